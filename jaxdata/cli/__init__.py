@@ -1,0 +1,21 @@
+"""The `jaxdata` command. Each command imports what it needs when it runs, so that help is instant."""
+
+from typing import Any
+
+import click
+
+from jaxdata.errors import Error
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Error as error:
+            raise click.ClickException(str(error)) from None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="jaxdata")
+def main() -> None:
+    """Convert shards into datasets, check them, and see what a training run will get."""

@@ -1,0 +1,163 @@
+"""Records in ArrayRecord files: one entry per example, and several for one longer than 64 KiB.
+
+The pieces let a crop or a stream row read a little of a long record.
+"""
+
+import bisect
+import collections
+import itertools
+import os
+import resource
+import threading
+from pathlib import Path
+
+import numpy as np
+from array_record.python.array_record_module import ArrayRecordReader, ArrayRecordWriter
+
+from jaxdata.errors import ConfigError
+from jaxdata.store.index import Index
+from jaxdata.store.location import Location
+from jaxdata.store.manifest import PartInfo
+from jaxdata.store.records import Fetched, by_part, cover
+
+PIECE_BYTES = 64 << 10
+SUFFIX = ".array_record"
+
+
+def extra_pieces(sizes: np.ndarray) -> np.ndarray:
+    """How many entries each record takes beyond its first."""
+    return np.maximum(sizes - 1, 0) // PIECE_BYTES
+
+
+class Writer:
+    def __init__(self, path: Path) -> None:
+        self._writer = ArrayRecordWriter(str(path), "group_size:1,uncompressed")
+
+    def write(self, records: memoryview, offsets: list[int]) -> None:
+        for begin, end in itertools.pairwise(offsets):
+            for first in range(begin, max(end, begin + 1), PIECE_BYTES):
+                self._writer.write(records[first : min(first + PIECE_BYTES, end)].tobytes())
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class _IdleReaders:
+    """Open readers that no thread is using, within a share of the process's limit on open files."""
+
+    def __init__(self) -> None:
+        self._readers: collections.OrderedDict[object, list[ArrayRecordReader]] = collections.OrderedDict()
+        self._count = 0
+        self._reset_lock()
+        os.register_at_fork(after_in_child=self._reset_lock)
+
+    def _reset_lock(self) -> None:
+        self._lock = threading.Lock()
+
+    def take(self, key: object) -> ArrayRecordReader | None:
+        with self._lock:
+            if key not in self._readers:
+                return None
+            self._count -= 1
+            readers = self._readers[key]
+            return readers.pop() if len(readers) > 1 else self._readers.pop(key)[0]
+
+    def put(self, key: object, reader: ArrayRecordReader) -> None:
+        with self._lock:
+            self._readers.setdefault(key, []).append(reader)
+            self._count += 1
+
+    def make_room(self) -> None:
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        limit = 4096 if limit == resource.RLIM_INFINITY else min(limit // 2, 4096)
+        with self._lock:
+            while self._count >= limit:
+                self._count -= len(self._readers.popitem(last=False)[1])
+
+    def forget(self, owner: object) -> None:
+        """Closes an owner's readers. It may run inside a garbage collection, so it never waits."""
+        if self._lock.acquire(blocking=False):
+            try:
+                for key in [key for key in self._readers if key[0] is owner]:  # type: ignore[index]
+                    self._count -= len(self._readers.pop(key))
+            finally:
+                self._lock.release()
+
+
+_IDLE = _IdleReaders()
+
+
+class ArrayRecords:
+    def __init__(self, location: Location, parts: tuple[PartInfo, ...], index: Index) -> None:
+        self._owner = object()
+        if location.folder is None and not location.url.startswith("gs://"):
+            raise ConfigError(
+                f"{location} has `store: array_record`, which is read from a folder or gs:// only. Mount the "
+                "bucket, or convert with `store: tensorstore`: batches and iterator states stay the same."
+            )
+        self._location, self._parts = location, parts
+        self._offsets, self._extra = index["offset"], index["extra_pieces"]
+        self._in_pieces = bool(self._extra[-1])
+        first_examples = np.cumsum([0, *(part.count for part in parts)])
+        self._first_entries = first_examples + self._extra[first_examples].astype(np.int64)
+        self._first_entry_list: list[int] = self._first_entries.tolist()
+
+    def __del__(self, forget: object = _IDLE.forget) -> None:
+        forget(self._owner)  # type: ignore[operator]
+
+    def read(self, examples: np.ndarray, first: np.ndarray, end: np.ndarray) -> Fetched:
+        if self._in_pieces:
+            skipped = first // PIECE_BYTES
+            counts = np.where(end > first, (end - 1) // PIECE_BYTES + 1 - skipped, 0)
+            wanted = examples + self._extra[examples].astype(np.int64) + skipped
+        else:
+            wanted, counts = examples, np.ones_like(examples)
+        entries, where = cover(wanted, counts)
+        pieces: list[bytes] = []
+        for part, local in by_part(entries, self._first_entries):
+            pieces += self._read(part, local.tolist())
+        edges = np.zeros(len(pieces) + 1, np.int64)
+        np.cumsum(np.fromiter(map(len, pieces), np.int64, len(pieces)), out=edges[1:])
+        starts = edges[where] + first % PIECE_BYTES
+        short = np.flatnonzero((starts + end - first > edges[np.minimum(where + counts, len(pieces))]) & (end > first))
+        if len(short):
+            part = bisect.bisect_right(self._first_entry_list, int(wanted[short[0]])) - 1
+            raise self._location.damaged(self._key(part), "a record is shorter than the index says")
+        return Fetched(pieces, starts, int(edges[-1]))
+
+    def read_one(self, example: int) -> bytes:
+        first, end = example + self._extra.item(example), example + 1 + self._extra.item(example + 1)
+        part = bisect.bisect_right(self._first_entry_list, first) - 1
+        base = self._first_entry_list[part]
+        record = b"".join(self._read(part, list(range(first - base, end - base))))
+        if len(record) != self._offsets.item(example + 1) - self._offsets.item(example):
+            raise self._location.damaged(self._key(part), "a record's size is not what the index says")
+        return record
+
+    def _key(self, part: int) -> str:
+        return f"parts/{self._parts[part].name}{SUFFIX}"
+
+    def _read(self, part: int, entries: list[int]) -> list[bytes]:
+        reader = _IDLE.take((self._owner, part)) or self._open(part)
+        try:
+            pieces = reader.read(entries)
+        except RuntimeError:
+            with self._location.naming(self._key(part), "read"):
+                raise
+        _IDLE.put((self._owner, part), reader)
+        return pieces
+
+    def _open(self, part: int) -> ArrayRecordReader:
+        _IDLE.make_room()
+        key, expected = self._key(part), self._first_entry_list[part + 1] - self._first_entry_list[part]
+        with self._location.naming(key, "read"):
+            if self._location.folder is not None:
+                size, stated = (self._location.folder / key).stat().st_size, self._parts[part].files[key].size
+                if size != stated:
+                    raise self._location.damaged(key, f"expected {stated} bytes, found {size}")
+            options = "readahead_buffer_size:0,max_parallelism:0"
+            reader = ArrayRecordReader(self._location / key, options, file_reader_buffer_size=0)
+        # A missing or cut file opens without complaint and reports no records.
+        if not reader.ok() or reader.num_records() != expected:
+            raise self._location.damaged(key, f"expected {expected} records, found {reader.num_records()}")
+        return reader

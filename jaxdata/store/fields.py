@@ -1,0 +1,69 @@
+"""What a dataset's fields are, as its manifest describes them."""
+
+from typing import Any, Literal
+
+import numpy as np
+
+from jaxdata.configuration import Strict
+
+Kind = Literal["text", "tokens", "codes", "latents", "vector", "timings", "string", "number", "category"]
+TOKEN_KINDS = ("text", "tokens")
+FRAME_KINDS = ("codes", "latents")
+SCALAR_KINDS = ("number", "category")
+
+
+class TokenizerInfo(Strict):
+    """The tokenizer of a text field. The dataset keeps a copy of it under `file`."""
+
+    name: str
+    identity: str
+    """The checksum of that copy, which is the same wherever the tokenizer was loaded from."""
+    eos: int | None = None
+    prefix: tuple[int, ...] = ()
+    """With `suffix`, the special tokens that it puts round a text. Stored ids are without them."""
+    suffix: tuple[int, ...] = ()
+
+    @property
+    def file(self) -> str:
+        return f"tokenizers/{self.identity}.json"
+
+
+class Field(Strict):
+    """One field. Numbers and categories live in the index, all other kinds in the records."""
+
+    kind: Kind
+    optional: bool = False
+    dtype: Literal["uint8", "uint16", "int32", "int64", "float16", "float32", "float64"] | None = None
+    """Of the stored values: see `with_defaults`. A number's is int64 or float64."""
+    width: int | None = None
+    """Codebooks of codes, channels of latents, size of a vector."""
+    size: int | None = None
+    """Codebook size of codes, vocabulary size of text and tokens where it is known."""
+    classes: tuple[str, ...] | None = None
+    tokenizer: TokenizerInfo | None = None
+    holds_eos: bool = False
+    """The tokens carry their own end-of-document ids, so layouts add none."""
+    codec: str | None = None
+    frame_rate: float | None = None
+
+    def with_defaults(self) -> "Field":
+        """Fills in the dtype and width that follow from the kind. Latents default to float32."""
+        small = self.size is not None and self.size <= 1 << 16
+        ids = "uint16" if small else "int32"
+        fixed = {"text": ids, "tokens": ids, "codes": ids, "vector": "float32", "timings": "int32"}
+        dtype = (fixed | {"string": "uint8", "latents": self.dtype or "float32"}).get(self.kind, self.dtype)
+        # A timing is (first token, end token, first frame) of one unit.
+        return self.model_copy(update={"dtype": dtype, "width": 3 if self.kind == "timings" else self.width})
+
+    @property
+    def in_record(self) -> bool:
+        return self.kind not in SCALAR_KINDS
+
+    @property
+    def unit_bytes(self) -> int:
+        """Bytes of one token, frame, vector, timing or string byte."""
+        return np.dtype(self.dtype).itemsize * (self.width or 1)
+
+    def definition(self) -> dict[str, Any]:
+        """What the fingerprint takes from the field: all but the place its tokenizer came from."""
+        return self.model_dump(mode="json", exclude_defaults=True, exclude={"tokenizer": {"name"}})

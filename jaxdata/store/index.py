@@ -1,0 +1,95 @@
+"""The index: columns of integers and floats with which everything is planned."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from jaxdata.store import cache, zarr
+from jaxdata.store.location import Location
+from jaxdata.store.manifest import ColumnInfo, checksum
+
+_CHUNK = 1 << 16
+_CHUNKS_PER_SHARD = 64
+_SHARD = _CHUNK * _CHUNKS_PER_SHARD
+
+
+def hash_text(text: str) -> int:
+    """The 64 bits that stand for an id, a group or a string in the index."""
+    return xxhash.xxh3_64_intdigest(text.encode())
+
+
+def column_folder(name: str, info: ColumnInfo) -> str:
+    return f"index/{name}-{info.dtype}-{info.checksum[:16]}"
+
+
+def _metadata(info: ColumnInfo) -> dict[str, Any]:
+    return zarr.metadata([info.count], info.dtype, _CHUNK, _CHUNKS_PER_SHARD, compress=True)
+
+
+def write_column(location: Location, name: str, values: np.ndarray) -> ColumnInfo:
+    """Stores a column under its checksum, integers in the narrowest type that holds them."""
+    values = values.view(np.uint8) if values.dtype == bool else values
+    low, high = (values.min().item(), values.max().item()) if len(values) else (0, 0)
+    if values.dtype.kind in "iu":
+        values = values.astype(np.int64 if low < 0 else np.min_scalar_type(high), copy=False)
+    values = np.ascontiguousarray(values)
+    info = ColumnInfo(dtype=values.dtype.name, count=len(values), checksum=checksum(values), low=low, high=high)
+    if not info.constant:
+        folder = column_folder(name, info)
+        with location.naming(folder, "write"):
+            array = zarr.create(location, folder, _metadata(info))
+            for first in range(0, len(values), _SHARD):
+                shard = values[first : first + _SHARD]
+                array[first : first + len(shard)].write(shard).result()
+    return info
+
+
+class Index:
+    """Columns by name. Each is loaded and verified on first use; a large one is memory-mapped."""
+
+    def __init__(self, location: Location, columns: dict[str, ColumnInfo]) -> None:
+        self._location = location
+        self.columns = columns
+        self._loaded: dict[str, np.ndarray] = {}
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        if name not in self._loaded:
+            info = self.columns[name]
+            if info.constant:
+                column = np.broadcast_to(np.array(info.low, info.dtype), info.count)
+            elif self._is_large(name):
+                column = cache.cached(info.checksum, info.dtype, lambda: self.stream(name))
+            else:
+                column = np.concatenate(list(self.stream(name)))
+            column.flags.writeable = False
+            self._loaded[name] = column
+        return self._loaded[name]
+
+    def take(self, name: str, rows: np.ndarray) -> np.ndarray:
+        """A few values, without fetching the whole of a large column for them."""
+        if name in self._loaded or not self._is_large(name) or not len(rows):
+            return self[name][rows]
+        return self._read(name, rows)
+
+    def stream(self, name: str) -> Iterator[np.ndarray]:
+        """A stored column shard by shard, straight from the dataset. Its checksum is checked at the end."""
+        info, hasher = self.columns[name], xxhash.xxh3_128()
+        for first in range(0, info.count, _SHARD):
+            shard = self._read(name, slice(first, min(first + _SHARD, info.count)))
+            hasher.update(shard.data)
+            yield shard
+        if hasher.hexdigest() != info.checksum:
+            detail = f"expected checksum {info.checksum}, found {hasher.hexdigest()}"
+            raise self._location.damaged(column_folder(name, info), detail)
+
+    def _is_large(self, name: str) -> bool:
+        info = self.columns[name]
+        return not info.constant and info.count * np.dtype(info.dtype).itemsize >= cache.LARGE_BYTES
+
+    def _read(self, name: str, rows: slice | np.ndarray) -> np.ndarray:
+        info = self.columns[name]
+        folder = column_folder(name, info)
+        with self._location.naming(folder, "read"):
+            return zarr.open(self._location, folder, _metadata(info), cached=False)[rows].read().result()

@@ -1,0 +1,132 @@
+"""The manifest: an immutable snapshot of a dataset, with its own checksum."""
+
+import hashlib
+import json
+from typing import Any, Literal
+
+import orjson
+import xxhash
+
+from jaxdata.configuration import Strict
+from jaxdata.errors import DataError
+from jaxdata.store.fields import Field
+from jaxdata.store.location import Location
+from jaxdata.store.moments import Moments
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+REFERENCE_ONLY = 255
+"""The split number of a record that serves as a reference and is no example."""
+
+StoreName = Literal["array_record", "tensorstore"]
+
+
+def checksum(data: Any) -> str:
+    """Of anything that holds bytes."""
+    return xxhash.xxh3_128_hexdigest(data)
+
+
+def digest(value: Any) -> str:
+    """Of a JSON value, whatever the order of its keys."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()[:32]
+
+
+class FileInfo(Strict):
+    size: int
+    checksum: str
+
+
+class PartInfo(Strict):
+    name: str
+    source: str
+    """Where its examples came from, for messages."""
+    count: int
+    size: int
+    """Bytes of its records."""
+    files: dict[str, FileInfo]
+    """By path from the dataset's folder."""
+
+    @property
+    def table(self) -> str:
+        """The part's own rows of the index, from which each snapshot's index is built."""
+        return f"parts/{self.name}.arrow"
+
+
+class ColumnInfo(Strict):
+    dtype: str
+    count: int
+    checksum: str
+    low: int | float
+    high: int | float
+
+    @property
+    def constant(self) -> bool:
+        """A constant column is not stored."""
+        return self.low == self.high
+
+
+class SplitInfo(Strict):
+    count: int
+    lengths: dict[str, int]
+    """Sum of tokens or frames, per field."""
+
+
+class Manifest(Strict):
+    format_version: int = FORMAT_VERSION
+    fingerprint: str
+    store: StoreName
+    fields: dict[str, Field]
+    splits: dict[str, SplitInfo]
+    """In the order of their numbers in the index."""
+    parts: tuple[PartInfo, ...]
+    columns: dict[str, ColumnInfo]
+    moments: dict[str, Moments] = {}
+    """Per latents field, over the train split."""
+    history: tuple[str, ...] = ()
+    """Fingerprints of the snapshots that this one extends, oldest first."""
+    conversion: dict[str, Any] = {}
+    """The converter's own notes: config, sources and counts."""
+
+    @property
+    def count(self) -> int:
+        """Examples in all splits."""
+        return sum(split.count for split in self.splits.values())
+
+
+def read_manifest(location: Location, fingerprint: str | None = None) -> Manifest:
+    """The newest snapshot, or the one with this fingerprint."""
+    key = MANIFEST if fingerprint is None else f"snapshots/{fingerprint}.json"
+    text = location.read(key)
+    if text is None:
+        raise DataError(
+            f"{location / key} does not exist: {location} is no dataset, or its conversion has not "
+            "finished. Check the path, or run `jaxdata convert` (again: it resumes)."
+        )
+    try:
+        body = orjson.loads(text)
+        version, stated = body["format_version"], body.pop("checksum")
+    except (orjson.JSONDecodeError, KeyError, TypeError):
+        raise DataError(
+            f"{location / key} is damaged, or not a jaxdata manifest. If this folder holds source "
+            "shards, convert it first with `jaxdata convert`."
+        ) from None
+    if version != FORMAT_VERSION:
+        raise DataError(
+            f"{location / key} has format version {version}, and this jaxdata reads {FORMAT_VERSION}. Upgrade jaxdata."
+        )
+    if stated != (found := _checksum_of(body)):
+        raise location.damaged(key, f"expected checksum {stated}, found {found}")
+    return Manifest.model_validate(body)
+
+
+def write_manifest(location: Location, manifest: Manifest) -> None:
+    """Keeps the snapshot, then makes it the newest in one atomic write."""
+    body = manifest.model_dump(mode="json", exclude_none=True)
+    text = orjson.dumps(body | {"checksum": _checksum_of(body)}, option=orjson.OPT_INDENT_2)
+    location.write(f"snapshots/{manifest.fingerprint}.json", text)
+    location.write(MANIFEST, text)
+
+
+def _checksum_of(body: dict[str, Any]) -> str:
+    # Keys keep their order, which numbers the fields and splits. `json` spells floats as `repr` does.
+    return checksum(json.dumps(body, separators=(",", ":")).encode())

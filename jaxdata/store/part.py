@@ -1,0 +1,178 @@
+"""Writing one part: its records, and its table of index rows."""
+
+import json
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+
+from jaxdata.errors import DataError
+from jaxdata.jit import kernel
+from jaxdata.store import array_record, tensorstore
+from jaxdata.store.examples import Examples, Ragged, count_changes
+from jaxdata.store.fields import Field
+from jaxdata.store.location import Location
+from jaxdata.store.manifest import FileInfo, PartInfo, StoreName, checksum
+from jaxdata.store.moments import Moments
+from jaxdata.store.records import padded
+from jaxdata.store.snapshot import column_name
+
+SCRATCH = "scratch"
+"""The folder of a local dataset in which parts are built."""
+
+
+class PartWriter:
+    """Builds a part aside, and moves it into the dataset under a name made from its contents.
+
+    Writing the same examples again, even at the same time, is therefore harmless. Use it in a `with`.
+    """
+
+    def __init__(self, location: Location, store: StoreName, fields: dict[str, Field]) -> None:
+        self._location, self._fields = location, fields
+        back_end: Any = array_record if store == "array_record" else tensorstore
+        self._suffix = back_end.SUFFIX
+        with location.naming(SCRATCH, "write"):
+            scratch = location.folder and location.folder / SCRATCH
+            if scratch:
+                scratch.mkdir(parents=True, exist_ok=True)
+            self._folder = Path(tempfile.mkdtemp(dir=scratch))
+            self._records = back_end.Writer(self._folder / f"part{self._suffix}")
+        self._tables: list[pa.Table] = []
+        self._moments = {name: Moments() for name, field in fields.items() if field.kind == "latents"}
+        self.count = 0
+        self.size = 0
+
+    def __enter__(self) -> "PartWriter":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def write(self, examples: Examples) -> None:
+        count = len(examples.ids)
+        if not count:
+            return
+        groups = pa.nulls(count) if examples.groups is None else examples.groups
+        names = {"id": examples.ids, "split": examples.splits, "group": groups}
+        table: dict[str, Any] = {name: values.cast(pa.string()) for name, values in names.items()}
+        payloads = []
+        for name, field in self._fields.items():
+            aspects, payload = _describe(name, field, examples.columns[name], count)
+            table |= {column_name(self._fields, name, aspect): values for aspect, values in aspects.items()}
+            if payload is not None:
+                payloads.append((payload.values, payload.lengths * field.unit_bytes))
+                if name in self._moments:
+                    train = pc.equal(table["split"], "train").fill_null(False).to_numpy(zero_copy_only=False)
+                    frames = payload.values if train.all() else payload.values[np.repeat(train, payload.lengths)]
+                    self._moments[name] = self._moments[name].add(frames)
+        records, offsets = _assemble(payloads, count)
+        edges = offsets.tolist()
+        digests = [xxhash.xxh3_64_intdigest(records[edges[i] : edges[i + 1]]) for i in range(count)]
+        self._tables.append(pa.table(table | {"size": np.diff(offsets), "digest": np.array(digests, np.uint64)}))
+        with self._location.naming(SCRATCH, "write"):
+            self._records.write(records, edges)
+        self.count += count
+        self.size += len(records)
+
+    def finish(self, source: str) -> PartInfo:
+        """Stores the part durably. It holds at least one example, and joins the dataset with `publish`."""
+        try:
+            table = pa.concat_tables(self._tables, promote_options="permissive").combine_chunks()
+        except pa.ArrowInvalid as error:
+            raise DataError(f"{source}: a number field mixes floats with too large integers: {error}") from None
+        moments = json.dumps({name: each.model_dump() for name, each in self._moments.items()})
+        table = table.replace_schema_metadata({"moments": moments})
+        with self._location.naming(SCRATCH, "write"):
+            self._records.close()
+            with pa.ipc.new_file(str(self._folder / "part.arrow"), table.schema) as writer:
+                writer.write_table(table)
+            paths = sorted(path for path in self._folder.rglob("*") if path.is_file())
+            infos = [_file_info(path) for path in paths]
+        name = checksum("".join(info.checksum for info in infos).encode())[:24]
+        keys = [f"parts/{name}{path.relative_to(self._folder).as_posix().removeprefix('part')}" for path in paths]
+        for key, path in zip(keys, paths, strict=True):
+            self._location.move_in(key, path)
+        files = dict(zip(keys, infos, strict=True))
+        return PartInfo(name=name, source=source, count=self.count, size=self.size, files=files)
+
+
+def read_table(location: Location, part: PartInfo) -> tuple[pa.Table, dict[str, Moments]]:
+    """A part's index rows, with ids, splits and groups as text, and its latents' moments."""
+    data = location.read(part.table)
+    if data is None or checksum(data) != part.files[part.table].checksum:
+        raise location.damaged(part.table, "it is missing" if data is None else "its checksum differs")
+    table = pa.ipc.open_file(data).read_all()
+    moments = json.loads(table.schema.metadata[b"moments"])
+    return table, {name: Moments(**each) for name, each in moments.items()}
+
+
+def hash_texts(texts: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    """`hash_text` of each string, and 0 for a null."""
+    cells = texts.cast(pa.large_binary()).to_pylist()
+    return np.array([0 if cell is None else xxhash.xxh3_64_intdigest(cell) for cell in cells], np.uint64)
+
+
+def text_bytes(texts: pa.Array) -> Ragged:
+    """Strings as UTF-8, a null as none."""
+    filled = texts.cast(pa.large_string()).fill_null("")
+    _, offsets, data = filled.buffers()
+    edges = np.frombuffer(offsets, np.int64)[filled.offset :][: len(filled) + 1]
+    values = np.frombuffer(data or b"", np.uint8)[edges[0] : edges[-1]]
+    return Ragged(values, np.diff(edges), texts.is_valid().to_numpy(zero_copy_only=False))
+
+
+def _describe(name: str, field: Field, column: Any, count: int) -> tuple[dict[str, Any], Ragged | None]:
+    """A field's index columns by aspect, and what goes into the records."""
+    if not field.in_record:
+        return {"value": column.cast(pa.string()) if field.kind == "category" else column}, None
+    aspects: dict[str, Any] = {}
+    if field.kind == "string":
+        aspects["hash"], column = hash_texts(column), text_bytes(column)
+    values, lengths = np.ascontiguousarray(column.values), np.asarray(column.lengths, np.int64)
+    shape = (int(lengths.sum()), *([field.width] if field.width else []))
+    if (values.dtype, values.shape, len(lengths)) != (np.dtype(field.dtype), shape, count):
+        raise TypeError(f"{name}: expected {count} examples in {field.dtype}{shape}, not {values.dtype}{values.shape}")
+    aspects["length"] = lengths
+    if field.optional:
+        aspects["present"] = np.ones(count, bool) if column.present is None else column.present
+    if field.kind == "codes":
+        aspects["changes"] = count_changes(values, lengths, values.shape[1])
+        aspects["coarse_changes"] = count_changes(values, lengths, 1)
+    return aspects, Ragged(values, lengths)
+
+
+def _assemble(payloads: list[tuple[np.ndarray, np.ndarray]], count: int) -> tuple[memoryview, np.ndarray]:
+    """The records end to end, and their `count + 1` offsets."""
+    offsets = np.zeros(count + 1, np.int64)
+    for _, sizes in payloads:
+        offsets[1:] += np.cumsum(padded(sizes))
+    records, places = np.zeros(offsets[-1], np.uint8), offsets[:-1].copy()
+    for values, sizes in payloads:
+        source = values.reshape(-1).view(np.uint8)
+        source.flags.writeable = False  # one compiled signature, whoever owns the memory
+        _scatter(source, sizes, records, places)
+        places += padded(sizes)
+    return records.data, offsets
+
+
+@kernel
+def _scatter(source: np.ndarray, sizes: np.ndarray, target: np.ndarray, places: np.ndarray) -> None:
+    first = 0
+    for example, size in enumerate(sizes):
+        piece, room = source[first : first + size], target[places[example] :]
+        for byte in range(size):
+            room[byte] = piece[byte]
+        first += size
+
+
+def _file_info(path: Path) -> FileInfo:
+    hasher = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while block := file.read(1 << 18):
+            hasher.update(block)
+    return FileInfo(size=path.stat().st_size, checksum=hasher.hexdigest())

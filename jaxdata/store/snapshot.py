@@ -1,0 +1,97 @@
+"""One snapshot of a dataset, open for reading."""
+
+import functools
+import os
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jaxdata.errors import ConfigError, DataError, suggest
+from jaxdata.store.array_record import ArrayRecords
+from jaxdata.store.fields import Field
+from jaxdata.store.index import Index
+from jaxdata.store.location import Location
+from jaxdata.store.manifest import checksum, read_manifest
+from jaxdata.store.records import Records, ranges
+from jaxdata.store.tensorstore import TensorStoreRecords
+
+if TYPE_CHECKING:
+    import tokenizers
+
+
+def column_name(fields: dict[str, Field], field: str, aspect: str) -> str:
+    """Columns carry a field's number, so that no name from a source becomes a path."""
+    return f"field{list(fields).index(field)}.{aspect}"
+
+
+class Snapshot:
+    """Opening reads the manifest alone. Records are numbered in stored order."""
+
+    def __init__(self, path: str | os.PathLike[str], fingerprint: str | None = None) -> None:
+        self.location = Location(path)
+        self.manifest = read_manifest(self.location, fingerprint)
+        self.fields = self.manifest.fields
+        self.fingerprint = self.manifest.fingerprint
+        self.index = Index(self.location, self.manifest.columns)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Snapshot, (self.location.url, self.fingerprint)
+
+    def __str__(self) -> str:
+        return str(self.location)
+
+    @functools.cached_property
+    def records(self) -> Records:
+        back_end = ArrayRecords if self.manifest.store == "array_record" else TensorStoreRecords
+        return back_end(self.location, self.manifest.parts, self.index)
+
+    def field(self, name: str) -> Field:
+        if name not in self.fields:
+            raise ConfigError(f"{self} has no field {name!r}. {suggest(name, self.fields)}")
+        return self.fields[name]
+
+    def column(self, field: str, aspect: str = "length") -> np.ndarray:
+        """A field's `length`, `present`, `value`, `hash`, `changes` or `coarse_changes`, per record."""
+        return self.index[column_name(self.fields, field, aspect)]
+
+    def bounds(self, field: str, aspect: str = "length") -> tuple[Any, Any]:
+        """The least and greatest value of a column, from the manifest."""
+        info = self.manifest.columns[column_name(self.fields, field, aspect)]
+        return info.low, info.high
+
+    def members(self, split: str | None) -> np.ndarray | None:
+        """The ascending record numbers of a split, or of all examples. None stands for every record."""
+        splits = list(self.manifest.splits)
+        if split is not None and split not in splits:
+            raise ConfigError(f"{self} has no examples in split {split!r}. {suggest(split, splits)}")
+        name = "members" if split is None else f"members{splits.index(split)}"
+        return self.index[name] if name in self.index.columns else None
+
+    def ids(self, records: np.ndarray) -> list[str]:
+        """From the index: no payload is read."""
+        records = np.asarray(records, np.int64)
+        edges = self.index.take("id.offset", np.concatenate([records, records + 1])).astype(np.int64)
+        first, sizes = edges[: len(records)], edges[len(records) :] - edges[: len(records)]
+        text = self.index.take("id.bytes", ranges(first, sizes)).tobytes()
+        ends = np.cumsum(sizes).tolist()
+        return [text[end - size : end].decode() for end, size in zip(ends, sizes.tolist(), strict=True)]
+
+    def find(self, hashes: np.ndarray) -> np.ndarray:
+        """The record whose id has each `hash_text`, or -1. No two ids of a dataset share a hash."""
+        known = self.index["id.sorted_hash"]
+        at = np.minimum(np.searchsorted(known, hashes.astype(known.dtype)), len(known) - 1)
+        return np.where(known[at] == hashes, self.index["id.hash_order"][at].astype(np.int64), -1)
+
+    def tokenizer(self, field: str) -> "tokenizers.Tokenizer | None":
+        """The dataset's own copy of a field's tokenizer."""
+        import tokenizers
+
+        info = self.field(field).tokenizer
+        if info is None:
+            return None
+        text = self.location.read(info.file)
+        if text is None:
+            raise DataError(f"{self.location / info.file} is missing. Restore it from a copy, or convert again.")
+        if (found := checksum(text)) != info.identity:
+            raise self.location.damaged(info.file, f"expected tokenizer {info.identity}, found {found}")
+        return tokenizers.Tokenizer.from_buffer(text)
