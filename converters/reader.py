@@ -1,0 +1,106 @@
+"""The reader protocol: a source lists its units of work, and reads each as batches of rows."""
+
+import dataclasses
+import os
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from converters.rows import Rows
+from jaxdata.configuration import Strict, resolve, validate
+
+UNIT_BYTES = 16 << 20
+"""About how much of a source makes one unit, where a format can be cut."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """What a config says about its source."""
+
+    items: tuple[Any, ...]
+    """The entries of `source`, as written."""
+    folder: Path
+    """Where relative paths start."""
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def paths(self) -> list[str]:
+        """The entries that are text, as absolute paths or URLs. Patterns are not expanded."""
+        return [resolve(item, self.folder) for item in self.items if isinstance(item, str | os.PathLike)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Unit:
+    """A piece of work. Its bounds depend on the source's bytes alone, never on the number of workers."""
+
+    name: str
+    """The file under the source's folder. Default ids begin with it."""
+    files: tuple[str, ...]
+    """Every file that its rows depend on, the main one first. A unit with none is never resumed."""
+    size: int
+    """Roughly its bytes in the source, for progress and estimates."""
+    piece: Any = None
+    """JSON that tells it from the other units of its files, such as a byte range."""
+    detail: Any = None
+    """Anything else that `read` needs. It is pickled, and follows from the files and the piece."""
+
+
+class Reader:
+    """One source format. Only `units` and `read` must be written.
+
+    A reader is pickled once to each worker, so what grows with the corpus belongs in its units. A fault of
+    the whole source raises `DataError`; a fault of one row is `rows.reject(...)`.
+    """
+
+    name: ClassVar[str] = "custom"
+    """What `format:` calls it."""
+    Options: ClassVar[type[Strict]] = Strict
+    """The keys that it takes under `options:`."""
+    deliberate: ClassVar[frozenset[str]] = frozenset()
+    """Reasons for rejection that the user asked for, which `max_rejected` does not count."""
+
+    def __init__(self, source: Source | None = None) -> None:
+        self.source = source or Source((), Path.cwd())
+        self.options: Any = validate(self.Options, self.source.options, f"options of format {self.name}")
+
+    @classmethod
+    def detects(cls, source: Source) -> bool:
+        return False
+
+    def defaults(self) -> dict[str, Any]:
+        """Config keys that the format implies. The user's win; `fields` are merged field by field."""
+        return {}
+
+    def files(self) -> Sequence[str]:
+        """The files that the source names, found cheaply. Units may depend on more.
+
+        While these and the units' files are unchanged, a rerun does nothing. A new one starts an append.
+        """
+        return [file for unit in self.units() for file in unit.files]
+
+    def units(self) -> Sequence[Unit]:
+        """All the work, in stored order. Checks of the whole corpus go here."""
+        raise NotImplementedError
+
+    def new_units(self, converted: Collection[str]) -> Sequence[Unit]:
+        """The work that is left when these files are in the dataset already."""
+        return [unit for unit in self.units() if not unit.files or any(file not in converted for file in unit.files)]
+
+    def read(self, unit: Unit, columns: Collection[str] | None) -> Iterator[Rows]:
+        """The unit's rows, in batches of a few MB. `columns` are the dotted names needed; None asks for all."""
+        raise NotImplementedError
+
+    def sample(self, unit: Unit, columns: Collection[str] | None) -> Iterator[Rows]:
+        """Like `read`, for a caller that will probably stop after the first batch."""
+        return self.read(unit, columns)
+
+    def check(self, rows: Rows, fields: Mapping[str, Any]) -> None:
+        """Rejects rows by their converted fields (`Ragged` or Arrow arrays, one entry per row)."""
+
+    def account(self, rows: Rows, fields: Mapping[str, Any]) -> dict[str, Any]:
+        """Nested numbers about a batch, whose `rows.kept` is final. They are summed into the report."""
+        return {}
+
+    def summarise(self, accounting: dict[str, Any]) -> dict[str, Any]:
+        """What the report shows of the summed accounting."""
+        return accounting

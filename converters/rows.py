@@ -1,0 +1,146 @@
+"""A batch of source rows in columns, with the rejections among them."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from jaxdata.store.examples import Ragged
+
+Column = pa.Array | list[Any] | Ragged
+"""A list holds None, numbers, strings, bytes, arrays, or lists and mappings of these."""
+
+KEY = "__key__"
+BATCH_ROWS = 2048
+BATCH_BYTES = 8 << 20
+_LISTED_DEPTH = 4
+
+
+class BadRow(Exception):
+    """Raised for one row's value, to have the row rejected."""
+
+    def __init__(self, reason: str, detail: str) -> None:
+        super().__init__(reason, detail)
+        self.reason, self.detail = reason, detail
+
+
+class Rows:
+    """`keys` tell the rows of a file apart: tar keys, or row numbers from 0. They are the column `__key__`.
+
+    For the ledger, `place` says where row i lies (default: "row <key>") and `files` in which file (default:
+    the unit's first). `ids` replaces the default ids. Rows marked in `reference_only` are stored in no split.
+    """
+
+    def __init__(
+        self,
+        columns: Mapping[str, Column],
+        keys: Sequence[Any],
+        *,
+        place: Callable[[int], str] | None = None,
+        files: Sequence[str] | None = None,
+        ids: Sequence[str] | None = None,
+        reference_only: np.ndarray | None = None,
+        size: int = 0,
+    ) -> None:
+        self.columns, self.keys, self.files, self.ids, self.reference_only = columns, keys, files, ids, reference_only
+        self.place = place or (lambda row: f"row {keys[row]}")
+        self.size = size
+        """Roughly the source bytes that it covers, for progress and estimates. 0 if unknown."""
+        self.rejected: dict[int, tuple[str, str]] = {}
+
+    @classmethod
+    def from_dicts(cls, records: Sequence[Mapping[str, Any]], keys: Sequence[Any], **others: Any) -> "Rows":
+        return cls(_Transposed(records), keys, **others)
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def reject(self, rows: int | Iterable[int] | np.ndarray, reason: str, detail: str | Callable[[int], str]) -> None:
+        """Rejects one row, several, or those of a mask. A row keeps the first reason given."""
+        if isinstance(rows, np.ndarray):
+            rows = (np.flatnonzero(rows) if rows.dtype == bool else rows).tolist()
+        for row in [int(rows)] if isinstance(rows, int | np.integer) else rows:
+            if row not in self.rejected:
+                self.rejected[row] = reason, detail if isinstance(detail, str) else detail(row)
+
+    @property
+    def kept(self) -> np.ndarray:
+        """A mask of the rows that are not rejected."""
+        mask = np.ones(len(self), bool)
+        mask[list(self.rejected)] = False
+        return mask
+
+    def find(self, path: str) -> Column | None:
+        """A column, or with dots what is inside one. None if no row has it."""
+        if path == KEY and KEY not in self.columns:
+            return list(self.keys)
+        return _find(self.columns, path)
+
+    def column(self, path: str) -> Column:
+        """Like `find`, with nulls for a column that no row has."""
+        found = self.find(path)
+        return pa.nulls(len(self)) if found is None else found
+
+    def leaves(self) -> Iterator[tuple[str, Column]]:
+        """Every column by its dotted name, with structs and mappings opened."""
+        return _leaves(self.columns, "", _LISTED_DEPTH)
+
+
+def cells(column: Column) -> list[Any]:
+    """A column as Python values."""
+    if isinstance(column, Ragged):
+        pieces = np.split(column.values, np.cumsum(column.lengths)[:-1])
+        return [each if column.present is None or column.present[i] else None for i, each in enumerate(pieces)]
+    return column if isinstance(column, list) else column.to_pylist()
+
+
+class _Transposed(Mapping[str, Column]):
+    """Records as columns. Only the columns asked for are built, however many keys the records have."""
+
+    def __init__(self, records: Sequence[Any]) -> None:
+        self._records = [each if type(each) is dict or isinstance(each, Mapping) else {} for each in records]
+
+    def __getitem__(self, name: str) -> Column:
+        if name not in self:
+            raise KeyError(name)
+        return [record.get(name) for record in self._records]
+
+    def __contains__(self, name: object) -> bool:
+        return any(name in record for record in self._records)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(dict.fromkeys(name for record in self._records for name in record if isinstance(name, str)))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+def _inside(column: Column) -> Mapping[str, Column]:
+    if isinstance(column, list):
+        return _Transposed(column)
+    if isinstance(column, pa.StructArray):
+        return {field.name: pc.struct_field(column, [i]) for i, field in enumerate(column.type)}
+    if isinstance(column, pa.MapArray):
+        return _Transposed([cell and dict(cell) for cell in column.to_pylist()])
+    return {}
+
+
+def _find(columns: Mapping[str, Column], path: str) -> Column | None:
+    if path in columns:
+        return columns[path]
+    dot = len(path)
+    while (dot := path.rfind(".", 0, dot)) > 0:
+        if path[:dot] in columns and (found := _find(_inside(columns[path[:dot]]), path[dot + 1 :])) is not None:
+            return found
+    return None
+
+
+def _leaves(columns: Mapping[str, Column], prefix: str, depth: int) -> Iterator[tuple[str, Column]]:
+    for name, column in columns.items():
+        inside = _inside(column) if depth else {}
+        if inside:
+            yield from _leaves(inside, f"{prefix}{name}.", depth - 1)
+        else:
+            yield prefix + name, column
