@@ -1,0 +1,95 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from transformers import MimiModel
+
+from converters.audio import AudioEncoder
+from converters.audio.mimi import Mimi
+from jaxdata import ConfigError
+from tests.converters.audio.sounds import TINY, save_random_mimi, sound
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
+# Round each stride of the encoder (4, 5, 6, 8, 2), and round the edges of buckets.
+LENGTHS = [1, 3, 21, 119, 959, 960, 961, 1919, 1920, 1921, 2881, 15359, 15360, 15361, 20000, 23041, 70001]
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return save_random_mimi(tmp_path_factory.mktemp("mimi"), **TINY)
+
+
+def alone(model, waveform, codebooks=8):
+    with torch.no_grad():
+        codes = model.encode(torch.from_numpy(waveform)[None, None], num_quantizers=codebooks).audio_codes
+    return codes[0].T.numpy()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("batch_frames", [None, 64])
+def test_codes_are_those_of_each_clip_alone(tiny, device, batch_frames):
+    model = MimiModel.from_pretrained(tiny)
+    waveforms = [sound(length, seed=length) for length in LENGTHS]
+    results = Mimi(tiny, device=device, batch_frames=batch_frames).encode(waveforms)
+    for waveform, (codes, latents) in zip(waveforms, results, strict=True):
+        np.testing.assert_array_equal(codes, alone(model, waveform))
+        np.testing.assert_array_equal(model.quantizer.encode(torch.from_numpy(latents.T)[None], 8)[:, 0].T, codes)
+    # The comparison is sharp: plain zero padding changes a last frame.
+    padded = [alone(model, np.pad(each, (0, 4000)))[: -(-len(each) // 1920)] for each in waveforms]
+    assert any((one != other).any() for one, (other, _) in zip(padded, results, strict=True))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_batch_mates_change_no_bit(tiny, device):
+    codec = Mimi(tiny, device=device, batch_frames=64)
+    waveforms = [sound(length, seed=length) for length in LENGTHS]
+    together, backwards = codec.encode(waveforms), codec.encode(waveforms[::-1])[::-1]
+    for waveform, one, other in zip(waveforms, together, backwards, strict=True):
+        for arrays in zip(one, other, codec.encode([waveform])[0], strict=True):
+            assert len({each.tobytes() for each in arrays}) == 1
+
+
+def test_the_real_mimi_gives_its_own_codes():
+    try:
+        encoder = AudioEncoder("kyutai/mimi", device="cpu")
+        info = encoder.info
+    except ConfigError as error:
+        pytest.skip(str(error))
+    assert (info.name, *info[2:]) == ("kyutai/mimi", 24000, 12.5, 8, 2048, 512, 320)
+    model = MimiModel.from_pretrained("kyutai/mimi")
+    waveforms = [sound(5000), sound(9601, seed=1)]
+    results = encoder.encode({"array": each, "sampling_rate": 24000} for each in waveforms)
+    for waveform, result in zip(waveforms, results, strict=True):
+        np.testing.assert_array_equal(result.codes, alone(model, waveform))
+        assert result.latents.shape == (len(result.codes), 512)
+
+
+def test_identity_follows_the_weights_and_not_the_folder(tiny, tmp_path):
+    assert Mimi(str(shutil.copytree(tiny, tmp_path / "copy"))).info == Mimi(tiny).info
+    other = Mimi(save_random_mimi(tmp_path / "other", seed=1, **TINY)).info
+    assert other.identity != Mimi(tiny).info.identity and other.name != Mimi(tiny).info.name
+
+
+def test_mistakes_name_their_key(tiny, tmp_path):
+    with pytest.raises(ConfigError, match=r"codebooks: .* has 1 to 8 codebooks, found 9"):
+        Mimi(tiny, codebooks=9)
+    with pytest.raises(ConfigError, match="device: cannot use 'gpu'"):
+        Mimi(tiny, device="gpu").encode([sound(10)])
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    (folder / "config.json").write_text(json.dumps({"model_type": "encodec"}))
+    with pytest.raises(ConfigError, match="'encodec' model, and only Mimi is built in"):
+        Mimi(str(folder))
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    with pytest.raises(ConfigError, match="Pickles are never read"):
+        Mimi(str(folder))
+
+
+def test_missing_weights_are_not_made_up(tiny, tmp_path):
+    from safetensors.torch import load_file, save_file
+
+    path = shutil.copytree(tiny, tmp_path / "model") / "model.safetensors"
+    save_file({name: each for name, each in load_file(path).items() if "downsample" not in name}, path)
+    with pytest.raises(ConfigError, match="lacks 1 of Mimi's weights"):
+        Mimi(str(path.parent)).encode([sound(10)])
