@@ -18,6 +18,10 @@ MAX_CONFIG_VALUES = 1_000_000
 ConfigLike = str | os.PathLike[str] | Mapping[str, Any]
 
 
+as_tuple = pydantic.BeforeValidator(lambda value: (value,) if isinstance(value, str | int | float) else value)
+"""Lets one value stand for a list of one."""
+
+
 class Strict(pydantic.BaseModel):
     """An immutable model that answers an unknown key with the nearest known one."""
 

@@ -1,0 +1,116 @@
+"""Presets with a channel per codebook. Their start, end and pad codes follow the dataset's codebook size."""
+
+import itertools
+
+from jaxdata.layouts.layout import Layout
+from jaxdata.layouts.parts import REFERENCE, REFERENCE_TEXT, Codes, Part, Text, Tokens
+from jaxdata.layouts.schema import need
+from jaxdata.store.snapshot import Snapshot
+
+
+def shape_of(data: Snapshot, codes: str) -> tuple[int, int]:
+    """The number of codebooks, and their size."""
+    field = need(data, codes, ("codes",))
+    return field.width or 0, field.size or 0
+
+
+def higgs_v3(data: Snapshot, text: str = "text", codes: str = "codes") -> Layout:
+    _, size = shape_of(data, codes)
+    delayed = {"pattern": "delayed", "before": size, "after": size + 1}
+    markers = {"tts": 151667, "audio": 151670, "text": 151672, "ref_audio": 151679, "ref_text": 151680}
+    return Layout(
+        parts=(
+            Tokens("<|tts|>"),
+            Tokens("<|ref_text|>", when=(REFERENCE, REFERENCE_TEXT)),
+            Text(text, reference=True),
+            Tokens("<|ref_audio|>", when=REFERENCE),
+            Codes(codes, reference=True, **delayed),
+            Tokens("<|text|>"),
+            Text(text, required=True),
+            Tokens("<|audio|>"),
+            Codes(codes, end=size + 1, **delayed),
+        ),
+        arrays={"text_ids": "tokens", "audio_codes": "codes", "audio_mask": "audio_mask", "labels": "code_labels"},
+        labels="shifted",
+        loss="audio",
+        default_specials={f"<|{name}|>": id for name, id in markers.items()},
+    )
+
+
+def _side(text: str, prefix: str = "", transcript: bool = True) -> Layout:
+    return Layout(
+        parts=(Text(text, special_tokens=True, transcript=transcript),),
+        arrays={f"{prefix}input_ids": "tokens", f"{prefix}attention_mask": "attention_mask"},
+    )
+
+
+def musicgen(data: Snapshot, codes: str = "codes", description: str | None = None, audio_channels: int = 1) -> Layout:
+    codebooks, size = shape_of(data, codes)
+    delays = [1 + k // max(audio_channels, 1) for k in range(codebooks)]
+    return Layout(
+        parts=(Codes(codes, pattern="delayed", delays=delays),),
+        arrays={"input_ids": "codes", "labels": "code_labels"},
+        labels="shifted",
+        drop_last=False,
+        audio_pad=size,
+        sides={"encoder": _side(description, "encoder_", transcript=False)} if description else {},
+    )
+
+
+def _decoder(codes: Codes, audio_pad: int, sides: dict[str, Layout]) -> Layout:
+    return Layout(
+        parts=(codes,),
+        arrays={"decoder_input_ids": "codes", "labels": "code_labels", "decoder_attention_mask": "attention_mask"},
+        labels="shifted",
+        audio_pad=audio_pad,
+        sides=sides,
+    )
+
+
+def parler(data: Snapshot, codes: str = "codes", text: str = "text", description: str = "description") -> Layout:
+    """The transcript and the description are each left out where the dataset has no field of the default name."""
+    codebooks, size = shape_of(data, codes)
+    sides = {}
+    if text != "text" or text in data.fields:
+        sides["prompt"] = _side(text, "prompt_")
+    if description != "description" or description in data.fields:
+        sides["encoder"] = _side(description, transcript=False)
+    delays = range(1, codebooks + 1)
+    return _decoder(Codes(codes, pattern="delayed", delays=delays, before=size + 1, end=size), size, sides)
+
+
+def dia(data: Snapshot, text: str = "text", codes: str = "codes", delays: tuple[int, ...] | None = None) -> Layout:
+    codebooks, size = shape_of(data, codes)
+    late = [1 + delay for delay in delays or (0, *range(8, 7 + codebooks))]
+    block = Codes(codes, pattern="delayed", delays=late, before=size + 2, end=size)
+    return _decoder(block, size + 1, {"encoder": _side(text)})
+
+
+def csm(
+    data: Snapshot, text: str = "text", codes: str = "codes", turns: tuple[tuple[str, str], ...] | None = None
+) -> Layout:
+    """`turns` are the (text, codes) fields of the later turns: by default `text_2` and `codes_2`, and so on.
+
+    A turn whose codes are null is left out. A reference comes first, as a turn without loss.
+    """
+    if turns is None:
+        numbered = ((f"{text}_{number}", f"{codes}_{number}") for number in itertools.count(2))
+        turns = tuple(itertools.takewhile(lambda turn: turn[1] in data.fields, numbered))
+    frames = {"pattern": "parallel", "end": 0, "token": 128002, "tail_token": 128003}
+    parts: list[Part] = [Text(text, reference=True, special_tokens=True), Codes(codes, reference=True, **frames)]
+    for number, (words, audio) in enumerate([(text, codes), *turns]):
+        when = (audio,) if number else ()
+        parts += [Text(words, special_tokens=True, when=when), Codes(audio, when=when, **frames)]
+    return Layout(
+        parts=tuple(parts),
+        arrays={
+            "input_ids": "tokens",
+            "frame_codes": "codes",
+            "audio_mask": "audio_mask",
+            "labels": "code_labels",
+            "attention_mask": "attention_mask",
+        },
+        loss="audio",
+        pad=128001,
+        audio_pad=-1,
+    )

@@ -1,0 +1,46 @@
+"""Presets without a codec: text for language models, and latent frames for flow matching."""
+
+from jaxdata.errors import ConfigError
+from jaxdata.layouts.layout import Channel, Layout
+from jaxdata.layouts.parts import Latents, Text, Token, Tokens
+from jaxdata.layouts.schema import need
+from jaxdata.store.fields import TOKEN_KINDS
+from jaxdata.store.snapshot import Snapshot
+
+
+def text(data: Snapshot, text: str = "text", eos: Token | None = None, special_tokens: bool = False) -> Layout:
+    field = need(data, text, TOKEN_KINDS)
+    if eos is None and field.tokenizer and not field.holds_eos:
+        eos = field.tokenizer.eos
+        if eos is None:
+            raise ConfigError(
+                f"Each document ends with EOS, and the tokenizer {field.tokenizer.name!r} of {data} names none. "
+                "Add `eos: ID` to the layout."
+            )
+    end = [] if eos is None or field.holds_eos else [Tokens(eos)]
+    return Layout(
+        parts=(Text(text, special_tokens=special_tokens), *end),
+        arrays={"inputs": "tokens", "targets": "token_labels"},
+        labels="shifted",
+    )
+
+
+def latent(
+    data: Snapshot,
+    latents: str = "latents",
+    text: str | None = "text",
+    conditions: tuple[str, ...] | None = None,
+    timings: bool | str = False,
+    pad: int = 0,
+) -> Layout:
+    """`text: null` is for untranscribed audio. The conditions default to all numbers, categories and vectors."""
+    if conditions is None:
+        kinds = ("number", "category", "vector")
+        conditions = tuple(name for name, field in data.fields.items() if field.kind in kinds)
+    arrays: dict[str, Channel] = {"latents": "latents"}
+    if text:
+        arrays |= {"text_ids": "tokens", "text_mask": "text_mask"}
+    if timings:
+        arrays["unit_ids"] = "units"
+    part = Latents(latents, text=text, timings="timings" if timings is True else timings or None, token=pad)
+    return Layout(parts=(part,), arrays=arrays, values=conditions, presence=True, pad=pad)
