@@ -20,8 +20,8 @@ def folder() -> Path:
     return Path(os.environ.get("JAXDATA_CACHE") or platformdirs.user_cache_dir("jaxdata"))
 
 
-def cached(key: str, dtype: np.typing.DTypeLike, build: Callable[[], Iterable[np.ndarray]]) -> np.ndarray:
-    """The pieces from `build`, joined. A cached copy is checksummed at each open, and rebuilt if damaged."""
+def _cached(key: str, dtype: np.typing.DTypeLike, build: Callable[[], Iterable[np.ndarray]]) -> np.ndarray:
+    """A cached copy is checksummed at each open, and rebuilt if damaged."""
     path = folder() / f"{key}.bin"
     try:
         if (data := _map(path)) is None:
@@ -38,6 +38,15 @@ def cached(key: str, dtype: np.typing.DTypeLike, build: Callable[[], Iterable[np
     if data is None:
         raise ConfigError(f"{path} changed as it was written. Set JAXDATA_CACHE to a sound local disk.")
     return data.view(dtype)
+
+
+def kept(key: str, size: int, dtype: np.typing.DTypeLike, build: Callable[[], Iterable[np.ndarray]]) -> np.ndarray:
+    """The pieces from `build`, joined: in memory where about `size` values are few, else in the cache."""
+    if size * np.dtype(dtype).itemsize >= LARGE_BYTES:
+        return _cached(key, dtype, build)
+    array = np.concatenate([piece.astype(dtype, copy=False) for piece in build()])
+    array.flags.writeable = False
+    return array
 
 
 def _map(path: Path) -> np.ndarray | None:

@@ -59,11 +59,8 @@ class Index:
             info = self.columns[name]
             if info.constant:
                 column = np.broadcast_to(np.array(info.low, info.dtype), info.count)
-            elif self._is_large(name):
-                column = cache.cached(info.checksum, info.dtype, lambda: self.stream(name))
             else:
-                column = np.concatenate(list(self.stream(name)))
-            column.flags.writeable = False
+                column = cache.kept(info.checksum, info.count, info.dtype, lambda: self.stream(name))
             self._loaded[name] = column
         return self._loaded[name]
 

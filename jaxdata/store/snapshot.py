@@ -45,6 +45,11 @@ class Snapshot:
         back_end = ArrayRecords if self.manifest.store == "array_record" else TensorStoreRecords
         return back_end(self.location, self.manifest.parts, self.index)
 
+    @property
+    def mean_record_bytes(self) -> float:
+        offsets = self.manifest.columns["offset"]
+        return offsets.high / (offsets.count - 1)
+
     def field(self, name: str) -> Field:
         if name not in self.fields:
             raise ConfigError(f"{self} has no field {name!r}. {suggest(name, self.fields)}")
