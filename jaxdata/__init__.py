@@ -7,11 +7,12 @@ from jaxdata.errors import ConfigError, DataError, Error, StateError
 
 if TYPE_CHECKING:
     from jaxdata.dataset import Dataset, open
+    from jaxdata.pipeline.pipeline import Pipeline
 
-__all__ = ["ConfigError", "DataError", "Dataset", "Error", "StateError", "open"]
+__all__ = ["ConfigError", "DataError", "Dataset", "Error", "Pipeline", "StateError", "open"]
 
 # Names load on first use, so that the command line and conversion workers start without JAX.
-_HOMES = {"Dataset": "dataset", "open": "dataset"}
+_HOMES = {"Dataset": "dataset", "open": "dataset", "Pipeline": "pipeline.pipeline"}
 _SUBPACKAGES = ("jax", "layouts", "torch")
 
 

@@ -1,0 +1,1 @@
+"""Speed and memory, each beside its fastest peer. `python -m benchmarks` prints the table."""

@@ -1,0 +1,21 @@
+"""The JAX edge: checkpoints, attention masks, and normalisation on the device."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jaxdata.jax.checkpoint import restore, save, saved_state, saved_statistics
+    from jaxdata.jax.normalizer import Normalizer
+
+__all__ = ["Normalizer", "restore", "save", "saved_state", "saved_statistics"]
+
+# Orbax and Flax take a second to import, which `device_batches` should not pay.
+_HOMES = {"Normalizer": "normalizer"} | dict.fromkeys(
+    ("restore", "save", "saved_state", "saved_statistics"), "checkpoint"
+)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"jaxdata.jax.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'jaxdata.jax' has no attribute {name!r}")

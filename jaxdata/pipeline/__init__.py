@@ -1,0 +1,1 @@
+"""From a plan to batches: reading, prefetching, and the iterator's state."""

@@ -1,0 +1,42 @@
+"""Reuses the memory of batches that nothing refers to any more. Fresh pages cost more than writing a batch does."""
+
+import collections
+import weakref
+from collections.abc import Callable
+
+import numpy as np
+
+_SMALL_BYTES = 32 << 10
+_KEPT_PER_SIZE = 32
+_ALIGNMENT = 64
+
+
+def aligned_bytes(size: int) -> np.ndarray:
+    """Aligned, so that JAX on the CPU takes the memory without a copy."""
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % _ALIGNMENT :][:size]
+
+
+class Buffers:
+    """A thread-safe allocator. Memory comes back when the last array, tensor or transfer that uses it is gone."""
+
+    def __init__(self, fresh: Callable[[int], np.ndarray] = aligned_bytes) -> None:
+        self._fresh = fresh
+        self._free: dict[int, collections.deque[memoryview]] = {}
+
+    def __call__(self, count: int, dtype: np.dtype) -> np.ndarray:
+        size = count * dtype.itemsize
+        if size < _SMALL_BYTES:
+            return np.empty(count, dtype)
+        step = 1 << (size.bit_length() - 3)  # a few sizes serve all the shapes of bucket mode
+        size += -size % step
+        if (free := self._free.get(size)) is None:
+            free = self._free.setdefault(size, collections.deque(maxlen=_KEPT_PER_SIZE))
+        try:
+            memory = free.pop()
+        except IndexError:
+            memory = self._fresh(size).data
+        # Every view of `owner` keeps it alive: numpy follows `base` only as far as the first array on foreign memory.
+        owner = np.frombuffer(memory, dtype, count)
+        weakref.finalize(owner, free.append, memory).atexit = False
+        return owner
