@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jaxdata.jax.checkpoint import restore, save, saved_state, saved_statistics
+    from jaxdata.jax.masks import attention_mask
     from jaxdata.jax.normalizer import Normalizer
 
-__all__ = ["Normalizer", "restore", "save", "saved_state", "saved_statistics"]
+__all__ = ["Normalizer", "attention_mask", "restore", "save", "saved_state", "saved_statistics"]
 
 # Orbax and Flax take a second to import, which `device_batches` should not pay.
-_HOMES = {"Normalizer": "normalizer"} | dict.fromkeys(
+_HOMES = {"Normalizer": "normalizer", "attention_mask": "masks"} | dict.fromkeys(
     ("restore", "save", "saved_state", "saved_statistics"), "checkpoint"
 )
 
