@@ -1,0 +1,10 @@
+"""Converting source corpora into jaxdata datasets."""
+
+from converters.jobs.job import convert
+from converters.reader import Reader, Source, Unit
+from converters.report import Report
+from converters.rows import Rows
+from converters.trial import dry_run
+from converters.verification import verify
+
+__all__ = ["Reader", "Report", "Rows", "Source", "Unit", "convert", "dry_run", "verify"]

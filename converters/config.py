@@ -71,7 +71,9 @@ class FieldSpec(Strict):
     def _keys_suit_the_kind(self) -> "FieldSpec":
         known = _KEYS.get(self.kind, set())
         for key in self.model_dump(exclude_defaults=True).keys() - known - {"kind", "from_", "optional"}:
-            raise ValueError(f"a {self.kind} field takes no {key!r}. {suggest(key, ['from', 'optional', *sorted(known)])}")
+            raise ValueError(
+                f"a {self.kind} field takes no {key!r}. {suggest(key, ['from', 'optional', *sorted(known)])}"
+            )
         if isinstance(self.from_, tuple) and (self.kind != "codes" or not self.from_):
             raise ValueError("only a codes field lists columns under `from`, one for each codebook")
         if self.kind == "text" and self.tokenizer is None:
@@ -161,9 +163,11 @@ def load(config: ConfigLike, overrides: Iterable[str] = ()) -> tuple[Config, Sou
     for keys in (data, *(fields.values() if isinstance(fields, Mapping) else ())):
         if isinstance(keys, dict) and isinstance(keys.get("tokenizer"), str | os.PathLike):
             keys["tokenizer"] = _local_or_hub(os.fspath(keys["tokenizer"]), folder)
+        if isinstance(keys, dict) and isinstance(keys.get("codec"), str | os.PathLike):
+            keys["codec"] = _local_or_hub(os.fspath(keys["codec"]), folder)
     loaded = validate(Config, data, "config" if isinstance(config, Mapping) else os.fspath(config))
     items = tuple(loaded.source) if isinstance(loaded.source, list | tuple) else (loaded.source,)
-    return loaded, Source(items, folder, loaded.options)
+    return loaded, Source(items, folder, loaded.options, loaded.fields, loaded.tokenizer)
 
 
 def default_store(output: str) -> StoreName:

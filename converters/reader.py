@@ -22,6 +22,9 @@ class Source:
     folder: Path
     """Where relative paths start."""
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    fields: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """The user's keys for each field, before the format's defaults join them."""
+    tokenizer: str | None = None
 
     @property
     def paths(self) -> list[str]:
@@ -70,6 +73,10 @@ class Reader:
     def defaults(self) -> dict[str, Any]:
         """Config keys that the format implies. The user's win; `fields` are merged field by field."""
         return {}
+
+    def identity(self) -> Any:
+        """JSON of all that decides its rows beside its files. A change is a change of config."""
+        return [self.name, self.options.model_dump(mode="json", exclude_defaults=True)]
 
     def files(self) -> Sequence[str]:
         """The files that the source names, found cheaply. Units may depend on more.

@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from jaxdata.cli import convert, verify
 from jaxdata.errors import Error
 
 
@@ -19,3 +20,7 @@ class _Commands(click.Group):
 @click.version_option(package_name="jaxdata")
 def main() -> None:
     """Convert shards into datasets, check them, and see what a training run will get."""
+
+
+main.add_command(convert.convert)
+main.add_command(verify.verify)

@@ -2,7 +2,7 @@
 
 import re
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -41,10 +41,12 @@ def publish(
     parts: Sequence[PartInfo],
     conversion: dict[str, Any],
     previous: Manifest | None = None,
+    when_sure: Callable[[], None] | None = None,
 ) -> Manifest:
     """Makes these parts the dataset. With `previous`, they begin with its parts and keep its classes.
 
     Refuses a repeated id and a group in two splits. It holds a few index columns in memory at a time.
+    `when_sure` runs after these checks, just before the manifest is written.
     """
     if previous is not None:
         if tuple(parts[: len(previous.parts)]) != previous.parts:
@@ -52,6 +54,8 @@ def publish(
         fields = previous.fields
     with tempfile.TemporaryDirectory() as folder:
         manifest = _Builder(location, fields, parts, Path(folder)).build(store, conversion, previous)
+    if when_sure is not None:
+        when_sure()
     write_manifest(location, manifest)
     return manifest
 

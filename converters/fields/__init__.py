@@ -1,0 +1,1 @@
+"""Turning source columns into the fields of a dataset."""

@@ -1,0 +1,153 @@
+"""Fields of arrays: tokens, codes, latents, vectors and timings. Values are checked before they are narrowed."""
+
+import numpy as np
+
+from converters.config import FieldSpec
+from converters.fields.arrays import FLAT, LEVELS, Arrays
+from converters.rows import Rows
+from jaxdata.errors import DataError
+from jaxdata.jit import kernel
+from jaxdata.store.examples import Ragged
+from jaxdata.store.fields import Field
+
+SNAC_WIDTH = 7
+_SNAC_LEVEL = np.array([0, 1, 2, 2, 1, 2, 2])
+_SNAC_OFFSET = np.array([0, 0, 0, 1, 1, 2, 3])
+"""Slot j of frame i is value `i * 2**level + offset` of its level."""
+
+
+def tokens(name: str, field: Field, arrays: Arrays, rows: Rows) -> Ragged:
+    _require_one_dimension(name, arrays, rows)
+    return Ragged(_integers(name, field, arrays, rows, "token_out_of_range"), arrays.sizes, arrays.present)
+
+
+def vector(name: str, field: Field, arrays: Arrays, rows: Rows) -> Ragged:
+    _require_one_dimension(name, arrays, rows)
+    fits = arrays.sizes == field.width
+    rows.reject(
+        ~fits & arrays.present,
+        "wrong_dim",
+        lambda row: f"{name}: expected {field.width} values, found {arrays.shape(row)}",
+    )
+    values = _floats(name, field, arrays, rows, "non_finite_vector")
+    values = values if fits.all() else values[np.repeat(fits, arrays.sizes)]
+    return Ragged(values.reshape(-1, field.width or 1), fits.astype(np.int64), arrays.present)
+
+
+def frames(name: str, spec: FieldSpec, field: Field, arrays: Arrays, rows: Rows, guessed: set[str]) -> Ragged:
+    """Codes, latents or timings from one column. `guessed` are the keys that came from a sample."""
+    width, (sizes, outer, inner) = field.width or 1, (arrays.sizes, arrays.outer, arrays.inner)
+    levels = outer == LEVELS
+    flat = (outer == FLAT) & (sizes % width == 0)
+    upright, turned = inner == width, outer == width
+    is_turned = spec.axes not in (None, "frames_first")
+    fits, opposite = (turned, upright) if is_turned else (upright, turned)
+    if width == 1:
+        fits = upright | turned
+    elif "axes" in guessed and (opposite & ~fits).sum() > (fits & ~opposite).sum():
+        rows.reject(fits & opposite, "ambiguous_axes", f"{name}: its neighbours are not {spec.axes}; set `axes`")
+    fits = fits | flat | (levels & (width == SNAC_WIDTH))
+    wanted = f"[{width}, frames]" if is_turned else f"[frames, {width}]"
+    reason = {"codes": "wrong_codebooks", "latents": "wrong_dim"}.get(field.kind, "wrong_shape")
+    rows.reject(~fits & (sizes > 0), reason, lambda row: f"{name}: expected {wanted}, found {arrays.shape(row)}")
+    lengths = np.where(fits, sizes // width, 0)
+    if field.kind != "timings":
+        rows.reject(arrays.present & (sizes == 0), "no_frames", f"{name}: it is empty")
+    values = _values(name, field, arrays, rows, guessed)
+    if not levels.any() and (width == 1 or not is_turned):
+        values = values if (fits | (sizes == 0)).all() else values[np.repeat(fits, sizes)]
+        return Ragged(values.reshape(-1, width), lengths, arrays.present)
+    slots = np.arange(width)
+    starts = arrays.starts[:, None] + (lengths[:, None] * slots if is_turned else slots)
+    steps = np.full(starts.shape, 1 if is_turned else width)
+    if width == SNAC_WIDTH:
+        starts[levels] = arrays.starts[levels, None] + lengths[levels, None] * (2**_SNAC_LEVEL - 1) + _SNAC_OFFSET
+        steps[levels] = 2**_SNAC_LEVEL
+    return Ragged(_arranged(values, starts, steps, lengths), lengths, arrays.present)
+
+
+def stacked(name: str, field: Field, columns: list[Arrays], rows: Rows) -> Ragged:
+    """Codes from a column for each codebook, or for each of SNAC's three levels."""
+    snac = len(columns) == 3 and field.width == SNAC_WIDTH
+    sizes = np.stack([column.sizes for column in columns], axis=1)
+    present = np.stack([column.present for column in columns], axis=1)
+    rows.reject(present.any(1) & ~present.all(1), "null_value", f"{name}: one of its columns is null")
+    for column in columns:
+        _require_one_dimension(name, column, rows)
+    even = (sizes == sizes[:, :1] * ([1, 2, 4] if snac else 1)).all(1)
+    expected = "lengths T, 2T and 4T" if snac else "columns of one length"
+    rows.reject(~even, "uneven_lengths", lambda row: f"{name}: expected {expected}, found {sizes[row].tolist()}")
+    lengths = np.where(even, sizes[:, 0], 0)
+    rows.reject(present.all(1) & (lengths == 0), "no_frames", f"{name}: it is empty")
+    values = np.concatenate([_integers(name, field, column, rows, "code_out_of_range") for column in columns])
+    starts = np.cumsum(sizes.T).reshape(sizes.T.shape).T - sizes
+    steps = np.ones_like(starts)
+    if snac:
+        starts, steps = starts[:, _SNAC_LEVEL] + _SNAC_OFFSET, steps[:, _SNAC_LEVEL] * 2**_SNAC_LEVEL
+    return Ragged(_arranged(values, starts, steps, lengths), lengths, present.any(1))
+
+
+def _require_one_dimension(name: str, arrays: Arrays, rows: Rows) -> None:
+    wide = (arrays.outer == LEVELS) | ((arrays.outer > 1) & (arrays.inner > 1))
+    rows.reject(wide, "wrong_shape", lambda row: f"{name}: expected one dimension, found {arrays.shape(row)}")
+
+
+def _values(name: str, field: Field, arrays: Arrays, rows: Rows, guessed: set[str]) -> np.ndarray:
+    if field.kind != "latents":
+        return _integers(name, field, arrays, rows, "code_out_of_range" if field.kind == "codes" else "bad_timings")
+    values = _floats(name, field, arrays, rows, "non_finite_latents")
+    narrowed = "dtype" in guessed and values.dtype == np.float16 and arrays.values.dtype != np.float16
+    if narrowed and ((values != arrays.values) & np.isfinite(arrays.values)).any():
+        raise DataError(
+            f"Field {name!r} began as float16, and near {rows.place(0)} has {arrays.values.dtype} values. "
+            "Set its `dtype`: float32 keeps them, float16 rounds them."
+        )
+    return values
+
+
+def _integers(name: str, field: Field, arrays: Arrays, rows: Rows, reason: str) -> np.ndarray:
+    values, size = arrays.values, field.size or 1 << 31
+    if values.dtype.kind == "f":
+        arrays.reject(
+            rows, ~np.isfinite(values) | (values != np.floor(values)), "not_an_integer", f"{name}: expected integers"
+        )
+        values = np.where(np.isfinite(values), values, 0).astype(np.float64)
+    # Read as unsigned, a negative number is a large one, so one pass checks both ends.
+    unsigned = values.view(f"u{values.itemsize}") if values.dtype.kind == "i" else values
+    limit = min(size, np.iinfo(values.dtype).max + 1) if values.dtype.kind == "i" else size
+    if len(values) and (unsigned.max().item() >= limit or (values.dtype.kind == "f" and values.min() < 0)):
+        outside = (values < 0) | (values >= size)
+        arrays.reject(rows, outside, reason, f"{name}: expected 0 to {size - 1}")
+        values = np.where(outside, 0, values)
+    return values.astype(field.dtype, copy=False)
+
+
+def _floats(name: str, field: Field, arrays: Arrays, rows: Rows, reason: str) -> np.ndarray:
+    with np.errstate(over="ignore", invalid="ignore"):
+        values = arrays.values.astype(field.dtype, copy=False)
+    # An exponent of all ones marks infinity and NaN; integers are compared far faster than float16.
+    bits = values.view(f"u{values.itemsize}")
+    exponent = np.array(np.inf, values.dtype).view(bits.dtype)
+    if len(values) and (bits & exponent).max() == exponent:
+        arrays.reject(rows, ~np.isfinite(values), reason, f"{name}: expected finite {values.dtype} values")
+    return values
+
+
+def _arranged(values: np.ndarray, starts: np.ndarray, steps: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Cell (t, k) of row i is `values[starts[i, k] + t * steps[i, k]]`."""
+    bits = np.ascontiguousarray(values).view(f"u{values.itemsize}")
+    bits.flags.writeable = False  # one compiled signature, whoever owns the memory
+    out = np.empty((lengths.sum(), starts.shape[1]), bits.dtype)
+    _arrange(bits, np.ascontiguousarray(starts), np.ascontiguousarray(steps), lengths, out)
+    return out.view(values.dtype)
+
+
+@kernel
+def _arrange(values: np.ndarray, starts: np.ndarray, steps: np.ndarray, lengths: np.ndarray, out: np.ndarray) -> None:
+    first = 0
+    for row, length in enumerate(lengths):
+        for k in range(out.shape[1]):
+            start, step = starts[row, k], steps[row, k]
+            for t in range(length):
+                out[first + t, k] = values[start + t * step]
+        first += length

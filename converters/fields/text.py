@@ -1,0 +1,138 @@
+"""Text fields: a column or a template over columns, with a language tag, tokenised as one string."""
+
+import string
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from converters.config import FieldSpec
+from converters.fields.scalars import texts
+from converters.fields.tokenizing import Encoder
+from converters.formats.members import load_text
+from converters.rows import BadRow, Rows, cells
+from jaxdata.errors import ConfigError, suggest
+from jaxdata.store.examples import Ragged
+from jaxdata.store.fields import Field
+from jaxdata.store.part import text_bytes
+from jaxdata.store.tokenizer import BYTES
+
+_MAX_DEPTH = 8
+
+
+def parse_template(name: str, template: str) -> list[tuple[str, str | None]]:
+    """Each literal text, with the column that follows it."""
+    try:
+        pieces = list(string.Formatter().parse(template))
+    except ValueError as error:
+        raise ConfigError(f"fields.{name}.template: {error}. Write a literal brace twice.") from None
+    for _, column, form, conversion in pieces:
+        if column == "" or form or conversion:
+            raise ConfigError(
+                f"fields.{name}.template: braces hold a column's name alone. Write a literal brace twice."
+            )
+    return [(literal, column) for literal, column, _, _ in pieces]
+
+
+def columns(name: str, spec: FieldSpec) -> dict[str, bool]:
+    """The columns that a text field reads, and whether each may be absent."""
+    if spec.template is None:
+        named = list(spec.columns(name))
+    else:
+        named = [column for _, column in parse_template(name, spec.template) if column]
+    named += [spec.language_from] if spec.language_from else []
+    for column in spec.defaults.keys() - set(named):
+        raise ConfigError(f"fields.{name}.defaults: the field reads no column {column!r}. {suggest(column, named)}")
+    return {column: spec.optional or column in spec.defaults for column in named}
+
+
+class TextMaker:
+    def __init__(self, name: str, spec: FieldSpec, field: Field, encoder: Encoder) -> None:
+        self._name, self._spec, self._field, self._encoder = name, spec, field, encoder
+        self.unknown = encoder.unknown
+        for token in spec.allow_special:
+            if token not in encoder.specials:
+                raise ConfigError(
+                    f"fields.{name}.allow_special: the tokenizer has no special token {token!r}. "
+                    f"{suggest(token, encoder.specials)}"
+                )
+        allowed = {token: encoder.specials[token] for token in spec.allow_special} | spec.tags
+        self._mark = encoder.marker(allowed) if allowed else None
+        self._pieces: list[tuple[str, str | None]] = [("", spec.columns(name)[0])]
+        if spec.template is not None:
+            own = encoder.marker(encoder.specials | spec.tags)
+            self._pieces = [(own(literal), column) for literal, column in parse_template(name, spec.template)]
+
+    def __call__(self, rows: Rows) -> Ragged:
+        rendered = self.render(rows)
+        present = np.array([text is not None for text in rendered], bool)
+        if self._spec.tokenizer == BYTES and not self._spec.tags:
+            ids = text_bytes(pa.array(rendered, pa.large_string()))
+        else:
+            ids = self._encoder.encode(rendered, rows, self._name)
+        return Ragged(ids.values.astype(self._field.dtype, copy=False), ids.lengths, present)
+
+    def render(self, rows: Rows) -> list[str | None]:
+        """What is tokenised for each row. None where a value is null and has no default."""
+        parts: list[list[Any]] = [self._tags(rows)] if self._spec.language_from else []
+        if self._spec.language_tag is not None:
+            parts.append([f"{self._spec.language_tag.lower()}: "] * len(rows))
+        for literal, column in self._pieces:
+            if literal or not column:
+                parts.append([literal] * len(rows))
+            if column:
+                parts.append(self._values(rows, column))
+        if len(parts) == 1:
+            return parts[0]
+        return [None if None in each else "".join(each) for each in zip(*parts, strict=True)] or [""] * len(rows)
+
+    def _tags(self, rows: Rows) -> list[str]:
+        column = str(self._spec.language_from)
+        default = self._spec.defaults.get(column)
+        tags = (default if tag is None else tag for tag in texts(rows.column(column), rows, column).to_pylist())
+        return ["" if tag is None else f"{tag}: ".lower() for tag in tags]
+
+    def _values(self, rows: Rows, column: str) -> list[str | None]:
+        found = rows.column(column)
+        if self._spec.template is not None:
+            found = [_rendered(cell, rows, row, column) for row, cell in enumerate(_cells(found, rows, column))]
+        values = texts(found, rows, column, "text_encoding_error").to_pylist()
+        if column in self._spec.defaults:
+            default = _render(self._spec.defaults[column], _MAX_DEPTH)
+            values = [default if value is None else value for value in values]
+        elif not self._spec.optional and None in values:
+            remedy = "`optional: true`" if self._spec.template is None else f"`defaults: {{{column}: ...}}`"
+            nulls = [row for row, value in enumerate(values) if value is None]
+            rows.reject(nulls, "null_value", f"{self._name}: {column} is null or absent; {remedy} admits that")
+        return values if self._mark is None else [value and self._mark(value) for value in values]
+
+
+def _cells(column: Any, rows: Rows, name: str) -> list[Any]:
+    if isinstance(column, pa.MapArray):
+        return [None if cell is None else dict(cell) for cell in column.to_pylist()]
+    if isinstance(column, pa.Array) and column.type in (pa.string(), pa.large_string()):
+        column = texts(column, rows, name, "text_encoding_error")
+    elif isinstance(column, pa.FloatArray):
+        return [None if cell is None else str(np.float32(cell)) for cell in column.to_pylist()]
+    return cells(column)
+
+
+def _rendered(cell: Any, rows: Rows, row: int, column: str) -> str | None:
+    try:
+        return cell if cell is None or type(cell) is str else _render(cell, _MAX_DEPTH)
+    except BadRow as fault:
+        rows.reject(row, fault.reason, f"{column}: {fault.detail}")
+        return None
+
+
+def _render(value: Any, depth: int) -> str:
+    """A mapping is its sorted `name: value` lines, without the null ones. A list is joined with commas."""
+    if isinstance(value, Mapping | list | tuple | np.ndarray) and not depth:
+        raise BadRow("wrong_type", f"a template's value may nest {_MAX_DEPTH} levels at most")
+    if isinstance(value, Mapping):
+        pairs = sorted((str(key), _render(each, depth - 1)) for key, each in value.items() if each is not None)
+        return "\n".join(f"{key}: {each}" for key, each in pairs)
+    if isinstance(value, list | tuple | np.ndarray) and getattr(value, "ndim", 1):
+        return ", ".join(_render(each, depth - 1) for each in value)
+    return load_text(value) if isinstance(value, bytes) else str(value)

@@ -1,0 +1,187 @@
+"""Finding and opening source files, on disk or at URLs."""
+
+import bz2
+import contextlib
+import fnmatch
+import glob
+import gzip
+import io
+import itertools
+import lzma
+import os
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO, cast
+
+import braceexpand
+import pyarrow as pa
+
+from converters import remote
+from converters.reader import Source
+from jaxdata.configuration import is_url
+from jaxdata.errors import ConfigError, DataError, suggest
+
+MARKER = "jaxdata.lock"
+"""Marks a folder as a conversion's output, which is never listed as a source."""
+MAX_FILES = 1_000_000
+MAX_EXPANSION = 500
+FREE_EXPANSION = 256 << 20
+"""A stream may decompress to this many bytes, plus `MAX_EXPANSION` times what was read of it."""
+
+_LEFTOVERS = re.compile(
+    r"(^|[/\\])(\._[^/\\]*|\.DS_Store|__MACOSX[/\\].*|Thumbs\.db|desktop\.ini)$|:Zone\.Identifier$", re.I | re.S
+)
+_MAGIC = re.compile(r"[*?\[]")
+_DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
+    rb"\x1f\x8b\x08": gzip.open,
+    rb"BZh[1-9]1AY&SY": bz2.open,
+    rb"\xfd7zXZ\x00": lzma.open,
+    rb"\x28\xb5\x2f\xfd": lambda file: pa.CompressedInputStream(file, "zstd"),
+}
+
+
+def is_leftover(name: str) -> bool:
+    """Whether macOS or Windows made this file for its own ends."""
+    return _LEFTOVERS.search(name) is not None
+
+
+def expand(source: Source, choose: Callable[[list[str]], list[str]] = list) -> dict[str, str]:
+    """The source's files, each with its name under the source's folder, in the order of those names.
+
+    `choose` picks among the files found in a folder.
+    """
+    found, roots = [], []
+    for pattern in source.paths:
+        for path in braces(pattern.removeprefix("file://")):
+            root, matches = _match(path, choose)
+            if not matches:
+                raise ConfigError(f"{path}: no source files here. {_nearby(path)}")
+            found += matches
+            roots.append(root)
+    chains = zip(*(root.rstrip("/").split("/") for root in roots), strict=False)
+    cut = sum(len(step[0]) + 1 for step in itertools.takewhile(lambda step: len(set(step)) == 1, chains))
+    return {path: path[cut:] for path in sorted(set(found))}
+
+
+def braces(pattern: str) -> list[str]:
+    if os.path.exists(pattern):
+        return [pattern]
+    try:
+        paths = list(itertools.islice(braceexpand.braceexpand(pattern, escape=False), MAX_FILES + 1))
+    except braceexpand.UnbalancedBracesError:
+        raise ConfigError(f"{pattern}: no such file, and its braces do not pair up.") from None
+    if len(paths) > MAX_FILES:
+        raise ConfigError(f"{pattern}: a brace range may name {MAX_FILES:,} files at most.")
+    return paths
+
+
+def _match(path: str, choose: Callable[[list[str]], list[str]]) -> tuple[str, list[str]]:
+    """The folder that a path or pattern starts in, and its files."""
+    if os.path.isdir(path):
+        return path, choose(list(_walk(path)))
+    magic = None if os.path.exists(path) else _MAGIC.search(path)
+    root = path[: magic.start() if magic else None].rpartition("/")[0]
+    if not is_url(path):
+        if not magic:
+            return root, [path] if os.path.exists(path) else []
+        matches = [each for each in glob.glob(path, recursive=True) if not is_leftover(each)]
+        files = [each for each in matches if not os.path.isdir(each) and not _in_output(each, root)]
+        return root, files or [file for each in matches if os.path.isdir(each) for file in choose(list(_walk(each)))]
+    if magic:
+        depth = None if "**" in path else path.count("/")
+        matches = fnmatch.filter(remote.list_below(root), path.replace("**/", "*"))
+        return root, [each for each in matches if depth in (None, each.count("/")) and not is_leftover(each)]
+    if remote.exists(path):
+        return root, [path]
+    if path.startswith("http") and not path.endswith("/"):
+        return root, []
+    below = remote.list_below(path)
+    outputs = tuple(each.removesuffix(MARKER) for each in below if each.endswith(f"/{MARKER}"))
+    return path, choose([each for each in below if not is_leftover(each) and not each.startswith(outputs)])
+
+
+def _in_output(path: str, root: str) -> bool:
+    while len(path := os.path.dirname(path)) > max(len(root), 1):
+        if os.path.exists(os.path.join(path, MARKER)):
+            return True
+    return False
+
+
+def _walk(folder: str) -> Iterator[str]:
+    def refuse(error: OSError) -> None:
+        raise DataError(f"Cannot list {error.filename}: {error.strerror}.")
+
+    seen = set()
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        real = os.path.realpath(parent)
+        if MARKER in names or real in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith(".") and name != "__MACOSX")
+        yield from (os.path.join(parent, name) for name in names if not name.startswith(".") and not is_leftover(name))
+
+
+def _nearby(path: str) -> str:
+    folder = path if os.path.isdir(path) else os.path.dirname(path)
+    if not os.path.isdir(folder):
+        return "Check `source`."
+    if os.path.exists(os.path.join(folder, MARKER)):
+        return f"{folder} is a conversion's output."
+    return suggest(os.path.basename(path), sorted(os.listdir(folder)))
+
+
+@contextlib.contextmanager
+def naming(path: str) -> Iterator[None]:
+    """Turns a failure to read or decompress into a `DataError` that names the file."""
+    try:
+        yield
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, pa.ArrowException) as error:
+        cause = str(getattr(error, "strerror", None) or error).strip().rstrip(".")
+        raise DataError(f"Cannot read {path}: {cause}. If it is cut or damaged, restore it or leave it out.") from error
+
+
+def open_file(path: str) -> io.BufferedReader:
+    """A seekable file of the stored bytes."""
+    with naming(path):
+        return io.BufferedReader(remote.RemoteFile(path), 4 << 20) if is_url(path) else open(path, "rb", 1 << 16)
+
+
+def size_of(path: str) -> int:
+    with naming(path):
+        return remote.RemoteFile(path).size if is_url(path) else os.path.getsize(path)
+
+
+def decompressed(file: io.BufferedReader, path: str) -> BinaryIO:
+    """A stream of what a gzip, bzip2, xz or zstd file holds. Any other file is returned as it is."""
+    head = file.peek(10)
+    for magic, decompressor in _DECOMPRESSORS.items():
+        if re.match(magic, head):
+            return cast(BinaryIO, io.BufferedReader(_Bounded(decompressor(file), file, path), 1 << 18))
+    return file
+
+
+@contextlib.contextmanager
+def open_stream(path: str) -> Iterator[BinaryIO]:
+    """The file's contents, decompressed if need be. Failures to read inside the block name the file."""
+    with naming(path), open_file(path) as file:
+        yield decompressed(file, path)
+
+
+class _Bounded(io.RawIOBase):
+    def __init__(self, stream: Any, file: io.BufferedReader, path: str) -> None:
+        self._stream, self._file, self._path, self._given = stream, file, path, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        count = self._stream.readinto(memoryview(buffer)[: 1 << 20])
+        self._given += count
+        if self._given > FREE_EXPANSION + MAX_EXPANSION * self._file.tell():
+            raise DataError(
+                f"{self._path} decompresses to more than {MAX_EXPANSION} times its size, which is the limit. "
+                "If it is sound, decompress it first."
+            )
+        return count

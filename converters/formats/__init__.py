@@ -1,0 +1,1 @@
+"""Readers of plain shards: tar, parquet, JSON lines, text and Python iterables."""

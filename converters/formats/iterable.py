@@ -1,0 +1,81 @@
+"""A user's own Python iterable of dicts. It is read once, in the calling process."""
+
+import itertools
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from converters.reader import Reader, Source, Unit
+from converters.rows import BATCH_BYTES, BATCH_ROWS, Rows
+from jaxdata.errors import ConfigError
+
+_MAX_SAMPLED_BATCHES = 32
+
+
+class IterableReader(Reader):
+    name = "iterable"
+
+    def __init__(self, source: Source, records: Iterable[Any]) -> None:
+        super().__init__(Source((), source.folder, source.options))
+        self._batches = _batches(iter(records))
+        self._sampled: list[list[Any]] = []
+
+    def units(self) -> Sequence[Unit]:
+        return [Unit("iterable", (), 0)]
+
+    def read(self, unit: Unit, columns: Collection[str] | None) -> Iterator[Rows]:
+        sampled, self._sampled = self._sampled, []
+        return _rows(itertools.chain(sampled, self._batches))
+
+    def sample(self, unit: Unit, columns: Collection[str] | None) -> Iterator[Rows]:
+        return _rows(itertools.chain(list(self._sampled), self._keeping()))
+
+    def _keeping(self) -> Iterator[list[Any]]:
+        while len(self._sampled) < _MAX_SAMPLED_BATCHES and (batch := next(self._batches, None)):
+            self._sampled.append(batch)
+            yield batch
+
+
+def _batches(records: Iterator[Any]) -> Iterator[list[Any]]:
+    batch, size = [], 0
+    for record in records:
+        if not isinstance(record, Mapping):
+            raise ConfigError(f"source: expected paths, or an iterable of dicts; found {record!r:.60}.")
+        batch.append(_copy(record, 4))
+        size += sum(getattr(value, "nbytes", 0) or _length(value) for value in record.values())
+        if len(batch) == BATCH_ROWS or size >= BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _copy(value: Any, depth: int) -> Any:
+    """A generator may fill one dict or buffer again for its next row."""
+    if isinstance(value, Mapping):
+        return {key: _copy(each, depth - 1) for key, each in value.items()} if depth else value
+    if isinstance(value, list | tuple):
+        nested = depth and value and not isinstance(value[0], int | float | str)
+        return [_copy(each, depth - 1) for each in value] if nested else list(value)
+    if hasattr(value, "__array__"):
+        array = np.asarray(value)
+        return array.copy() if array.ndim else array.item()
+    return value
+
+
+def _length(value: Any) -> int:
+    if isinstance(value, Mapping):
+        return sum(
+            getattr(each, "nbytes", 0) or len(each) for each in value.values() if isinstance(each, bytes | np.ndarray)
+        )
+    if isinstance(value, list):
+        return 32 * len(value) * (len(value[0]) if value and isinstance(value[0], list) else 1)
+    return len(value) if isinstance(value, str | bytes) else 8
+
+
+def _rows(batches: Iterable[list[Any]]) -> Iterator[Rows]:
+    first = 0
+    for batch in batches:
+        yield Rows.from_dicts(batch, range(first, first + len(batch)))
+        first += len(batch)

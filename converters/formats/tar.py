@@ -1,0 +1,228 @@
+"""WebDataset shards. One pass indexes the members, so that those of a sample need not be adjacent."""
+
+import array
+import contextlib
+import functools
+import os
+import tempfile
+from collections.abc import Collection, Iterator
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from converters import files
+from converters.formats import tar_headers
+from converters.formats.members import MAX_VALUE_BYTES, decode
+from converters.reader import Unit
+from converters.rows import BATCH_BYTES, BATCH_ROWS, KEY, BadRow, Rows
+from jaxdata.configuration import is_url
+from jaxdata.errors import DataError
+
+MAX_SUFFIXES = 1000
+_LINK = -1
+
+
+def units(path: str, name: str) -> list[Unit]:
+    return [Unit(name, (path,), files.size_of(path))]
+
+
+def read(
+    unit: Unit, columns: Collection[str] | None, dotted_keys: bool = False, sample: bool = False
+) -> Iterator[Rows]:
+    """With `sample`, the first batch comes before the rest of the archive is checked, where its order allows."""
+    path = unit.files[0]
+    with contextlib.ExitStack() as stack:
+        stream = stack.enter_context(files.open_stream(path))
+        in_place = stream.seekable() and not is_url(path)
+        store: Any = stream if in_place else stack.enter_context(tempfile.TemporaryFile())
+        index, done = _Index(path, columns, dotted_keys), 0
+        for _ in index.scan(stream, None if in_place else store):
+            if sample and not done and index.adjacent:
+                yield from index.batches(store, 0, BATCH_ROWS, unit.size)
+                done = BATCH_ROWS
+        yield from index.batches(store, done, len(index.keys), unit.size)
+
+
+class _Index:
+    def __init__(self, path: str, columns: Collection[str] | None, dotted_keys: bool) -> None:
+        self._path, self._dotted_keys = path, dotted_keys
+        self._wanted = None if columns is None else [column for column in columns if column != KEY]
+        self.keys: dict[str, int] = {}
+        self._suffixes: dict[str, int] = {}
+        self._names: list[list[str]] = []
+        self._members = array.array("q")  # sample, suffix, offset and size of each
+        self._span = 0
+        self._names_of = functools.cache(self._column_names)
+        self._suspects: dict[int, str] = {}
+
+    @property
+    def adjacent(self) -> bool:
+        """Whether the members so far came sample by sample, with all that is wanted."""
+        samples = self._members[::4]
+        several = len(samples) > len(self.keys) or (self._wanted is not None and len(self._wanted) == 1)
+        return several and bool((np.diff(samples) >= 0).all())
+
+    def scan(self, stream: BinaryIO, spool: BinaryIO | None) -> Iterator[None]:
+        """Indexes the archive, copying wanted members to `spool`. Pauses once, after a batch of samples."""
+        keys, suffixes, add = self.keys, self._suffixes, self._members.extend
+        walk: Any = tar_headers.members(stream, self._path)
+        consumed, paused = None, False
+        while True:
+            try:
+                name, offset, size, kind = walk.send(consumed)
+            except StopIteration:
+                return
+            consumed, self._span = False, offset + size
+            dot = name.find(".", name.rfind("/") + 1)
+            if dot <= name.rfind("/") + 1 or files.is_leftover(name):
+                continue
+            if self._dotted_keys:
+                dot = self._last_dot(name, dot)
+            sample = keys.setdefault(name[:dot].removeprefix("./"), len(keys))
+            suffix = name[dot + 1 :].lower()
+            number = suffixes.get(suffix)
+            if number is None:
+                number = self._add_suffix(suffix, name)
+            if number < 0:
+                if number < -1:
+                    self._suspects[sample] = name
+            elif size > MAX_VALUE_BYTES:
+                raise DataError(
+                    f"{self._path}: member {name} has {size} bytes; the limit is {MAX_VALUE_BYTES >> 20} MiB. "
+                    "Cut it into smaller samples, or leave it out."
+                )
+            else:
+                if kind == tar_headers.LINK:
+                    size = _LINK
+                elif spool is not None:
+                    offset, consumed = spool.tell(), True
+                    self._copy(stream.read(size), spool)
+                add((sample, number, offset, size))
+            if not paused and len(keys) > BATCH_ROWS:
+                paused = True
+                yield
+
+    def _copy(self, data: bytes, spool: BinaryIO) -> None:
+        try:
+            spool.write(data)
+        except OSError as error:
+            raise DataError(
+                f"Cannot unpack {self._path} in {tempfile.gettempdir()}: {error.strerror}. "
+                "Set TMPDIR to a folder with room."
+            ) from None
+
+    def _column_names(self, suffix: str) -> list[str]:
+        """The names under which a member is wanted: `codes.npy.gz` also answers to `codes.npy` and `codes`."""
+        plain = suffix.removesuffix(".gz")
+        if self._wanted is None:
+            return [plain]
+        spellings = (suffix, plain, plain.rpartition(".")[0])
+        found = {
+            column[: len(name)]
+            for column in self._wanted
+            for name in spellings
+            if name
+            and (column.lower() == name or column.lower().startswith(name + "."))
+            # A name without the extension reaches inside .json and .npz only, never to another member.
+            and (name != spellings[2] or column.lower() == name)
+        }
+        return sorted(found)
+
+    def _last_dot(self, name: str, first: int) -> int:
+        """Where the longest wanted suffix begins, or else the extension."""
+        dot = first if self._wanted is not None else -1
+        while dot >= 0:
+            if self._names_of(name[dot + 1 :].lower()):
+                return dot
+            dot = name.find(".", dot + 1)
+        last = name.rfind(".", first, len(name.removesuffix(".gz")))
+        return first if last < 0 else last
+
+    def _add_suffix(self, suffix: str, name: str) -> int:
+        """A wanted suffix's number; -2 for one that ends in a wanted one; else -1."""
+        pieces = suffix.split(".")
+        if self._wanted is None and len(pieces) > 1 and pieces[0].isdigit():
+            raise self._dotted(name)
+        if names := self._names_of(suffix):
+            if len(self._names) >= MAX_SUFFIXES:
+                raise self._dotted(name)
+            self._suffixes[suffix] = len(self._names)
+            self._names.append(names)
+        else:
+            tails = (".".join(pieces[first:]) for first in range(max(1, len(pieces) - 8), len(pieces)))
+            self._suffixes[suffix] = -2 if any(map(self._names_of, tails)) else -1
+        return self._suffixes[suffix]
+
+    def _dotted(self, name: str) -> DataError:
+        return DataError(
+            f"{self._path}: a key ends at the first dot of a member's name, so {name} has the suffix "
+            f"{name.rpartition('/')[2].partition('.')[2]!r}. If that is right, name it under `from`. "
+            "If the dot belongs to the key, set `options: {dotted_keys: true}` (options.dotted_keys=true)."
+        )
+
+    def batches(self, store: BinaryIO, first: int, end: int, source_size: int) -> Iterator[Rows]:
+        store.flush()
+        table = np.array(self._members, np.int64).reshape(-1, 4)
+        table = table[np.argsort(table[:, 0], kind="stable")]
+        starts = np.searchsorted(table[:, 0], np.arange(len(self.keys) + 1))
+        for sample, name in self._suspects.items():
+            if first <= sample < end and starts[sample] == starts[sample + 1]:
+                raise self._dotted(name)
+        bytes_before = np.append(0, np.cumsum(np.maximum(table[:, 3], 0)))[starts]
+        keys = list(self.keys)
+        while first < end:
+            fitting = int(np.searchsorted(bytes_before, bytes_before[first] + BATCH_BYTES))
+            last = min(first + BATCH_ROWS, max(fitting, first + 1), end)
+            members = table[starts[first] : starts[last]] - (first, 0, 0, 0)
+            for rows in self._decode(store.fileno(), members.tolist(), keys[first:last]):
+                rows.size = min(self._span, source_size) * len(rows) // len(keys)
+                first += len(rows)
+                yield rows
+
+    def _decode(self, descriptor: int, members: list[list[int]], keys: list[str]) -> Iterator[Rows]:
+        """The samples as one batch, or the first of them if compressed members grow too large."""
+        suffixes = {number: suffix for suffix, number in self._suffixes.items()}
+        columns: dict[str, list[Any]] = {}
+        faults: dict[int, BadRow] = {}
+        grown, previous = 0, -1
+        for row, number, offset, size in members:
+            if row != previous and grown > 4 * BATCH_BYTES:
+                keys, columns = keys[:row], {name: column[:row] for name, column in columns.items()}
+                break
+            previous, suffix = row, suffixes[number]
+            try:
+                if size == _LINK:
+                    raise BadRow("link", "it is a link; pack with `tar --dereference --hard-dereference`")
+                data = os.pread(descriptor, size, offset)
+                if len(data) != size:
+                    raise DataError(f"{self._path} ends inside {keys[row]}.{suffix}. Restore it, or leave it out.")
+                value = decode(suffix, data)
+                if suffix.endswith(("gz", "npz")):
+                    grown += _weight(value)
+            except BadRow as fault:
+                value = None
+                if self._wanted is not None:
+                    faults.setdefault(row, BadRow(fault.reason, f"{suffix}: {fault.detail}"))
+            for name in self._names[number]:
+                column = columns.get(name) or columns.setdefault(name, [None] * len(keys))
+                if column[row] is not None:
+                    raise DataError(
+                        f"{self._path}: sample {keys[row]!r} has two members for {name!r}. "
+                        "Remove the repeat, or give the whole suffix under `from`."
+                    )
+                column[row] = value
+        rows = Rows(columns, keys, place=lambda row: f"sample {keys[row]}")
+        for row, each in faults.items():
+            rows.reject(row, each.reason, each.detail)
+        yield rows
+
+
+def _weight(value: Any) -> int:
+    """Roughly the bytes of a decoded member."""
+    if isinstance(value, dict):
+        return sum(each.nbytes if isinstance(each, np.ndarray) else _length(each) for each in value.values())
+    return value.nbytes if isinstance(value, np.ndarray) else _length(value)
+
+
+def _length(value: Any) -> int:
+    return len(value) if isinstance(value, str | bytes | list) else 8

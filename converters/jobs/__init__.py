@@ -1,0 +1,1 @@
+"""Running a conversion: its output folder, its units of work, and the workers that do them."""

@@ -1,0 +1,192 @@
+"""What a run has to do, given its config, its sources and what the output holds."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from converters import settle
+from converters.config import Config, default_store
+from converters.jobs import sources
+from converters.jobs.sources import Changes, SourceFile
+from converters.jobs.work import Task, Work
+from converters.reader import Reader, Unit
+from converters.recipe import Recipe
+from converters.verification import check_files
+from jaxdata.errors import ConfigError, DataError
+from jaxdata.store.location import Location
+from jaxdata.store.manifest import Manifest, digest
+from jaxdata.store.tokenizer import load_tokenizer
+
+ANEW = "To replace the dataset, set `overwrite: true` (--overwrite); to keep it, name another output."
+
+
+@dataclasses.dataclass
+class Plan:
+    work: Work
+    tasks: list[Task]
+    base: Manifest | None
+    """The snapshot that is appended to."""
+    kept_files: list[SourceFile]
+    new_files: dict[str, SourceFile]
+    named: set[str]
+    identities: dict[str, Any]
+    """What later runs compare their configs with."""
+    notes: list[str] | None
+    """On the fields, if they were inferred."""
+
+
+class Planner:
+    def __init__(self, config: Config, reader: Reader, location: Location) -> None:
+        self._config, self._reader, self._location = config, reader, location
+        self._asked = settle.asked(config, reader)
+        self._named = sources.stat_all(reader.files())
+
+    def plan(self, previous: Manifest | None) -> Plan | None:
+        """None if there is nothing to do. Refuses what would lose the dataset that is there."""
+        if previous is not None:
+            try:
+                return self._extend(previous)
+            except _Conflict as conflict:
+                if not self._config.overwrite:
+                    raise conflict.error from None
+        units = self._reader.units()
+        return self._plan(units, *settle.settle(self._asked, self._reader, units), None, Changes(), set())
+
+    def _extend(self, previous: Manifest) -> Plan | None:
+        config, notes = self._config, previous.conversion
+        if "identities" not in notes:
+            raise _Conflict(ConfigError(f"{self._location} holds a dataset that no conversion wrote. {ANEW}"))
+        try:
+            if self._location.folder is not None or config.overwrite:
+                check_files(self._location, previous, deep=config.overwrite)
+            earlier, named = sources.load(self._location, previous)
+        except DataError as error:
+            raise _Conflict(DataError(f"{error} To convert anew, set `overwrite: true` (--overwrite).")) from None
+        changes = self._changes(earlier, named)
+        if not self._named and not config.append:
+            if config.overwrite:
+                raise _Conflict(ConfigError(ANEW))
+            # Only its rows can tell whether an iterable has changed.
+            units = self._reader.units()
+            return self._plan(units, *settle.settle(self._asked, self._reader, units), None, Changes(), set())
+        settled = self._check_config(previous)
+        if self._named and not changes.new:
+            return None
+        if config.overwrite:
+            raise _Conflict(ConfigError(ANEW))
+        units = self._reader.new_units(changes.same)
+        keys = notes["config"] | {"guessed": notes["guessed"], "fields": settled}
+        recipe, _ = settle.settle(keys, self._reader, units)
+        self._refuse_differences(notes["identities"]["settled"], self._identity(recipe))
+        return self._plan(units, recipe, None, previous, changes, named & {each.path for each in changes.gone})
+
+    def _changes(self, earlier: list[SourceFile], named: set[str]) -> Changes:
+        others = [each.path for each in earlier if each.path not in named and sources.exists(each.path)]
+        changes = sources.compare(earlier, sources.stat_all(others) | self._named)
+        gone = [each.path for each in changes.gone if each.path in named and not self._config.append]
+        if changes.changed or (gone and self._named):
+            paths, what = (changes.changed, "has changed") if changes.changed else (gone, "is no longer in `source`")
+            more = f" (and {len(paths) - 1} more)" if len(paths) > 1 else ""
+            adding = "" if changes.changed else "To add the new source to it, set `append: true` (--append). "
+            raise _Conflict(
+                DataError(f"{self._location} was converted from {paths[0]}{more}, which {what}. {adding}{ANEW}")
+            )
+        if self._named and not earlier and not self._config.append:
+            raise _Conflict(DataError(f"{self._location} holds a dataset from another source. {ANEW}"))
+        return changes
+
+    def _check_config(self, previous: Manifest) -> dict[str, Any]:
+        """Refuses a config that would give other examples. Returns the fields as they were settled."""
+        identities = previous.conversion["identities"]
+        local = {
+            field.tokenizer
+            for field in previous.fields.values()
+            if field.tokenizer and os.path.isabs(field.tokenizer.name)
+        }
+        if identities["asked"] == self._asked_digest() and all(
+            load_tokenizer(each.name)[1].identity == each.identity for each in local
+        ):
+            return previous.conversion["config"]["fields"]
+        recipe, _ = settle.settle(self._asked, self._reader, self._reader.units())
+        self._refuse_differences(identities["settled"], self._identity(recipe))
+        return recipe.written()["fields"]
+
+    def _refuse_differences(self, before: Any, now: Any) -> None:
+        if found := list(_differences(before, now, "")):
+            detail = "; ".join(found[:5])
+            raise _Conflict(ConfigError(f"{self._location} was converted with another config: {detail}. {ANEW}"))
+
+    def _shared(self) -> dict[str, Any]:
+        return {"format and options": self._reader.identity(), "store": self._store()}
+
+    def _store(self) -> Any:
+        return self._config.store or default_store(self._location.url)
+
+    def _asked_digest(self) -> str:
+        return digest(_as_json([self._asked, list(self._asked["fields"]), self._shared()]))
+
+    def _identity(self, recipe: Recipe) -> dict[str, Any]:
+        return _as_json(self._shared() | recipe.identity())
+
+    def _plan(
+        self,
+        units: Sequence[Unit],
+        recipe: Recipe,
+        notes: list[str] | None,
+        base: Manifest | None,
+        changes: Changes,
+        named: set[str],
+    ) -> Plan:
+        if self._store() == "array_record" and self._location.url.startswith("s3://"):
+            raise ConfigError("store: array_record cannot be read from s3://. Use `store: tensorstore`.")
+        recipe.texts  # noqa: B018  (a fault in a text field's keys is found before anything is written)
+        others = (file for unit in units for file in unit.files if file not in self._named)
+        present = self._named | sources.stat_all(others)
+        new = {path: each for path, each in present.items() if path not in changes.same}
+        settled = self._identity(recipe)
+        name = digest([settled, recipe.guessed, base and base.fingerprint])[:16]
+        work = Work(name, self._reader, recipe, self._location, self._store())
+        kept = [*(each for each in changes.gone if each.path not in new), *changes.same.values()]
+        identities = {"asked": self._asked_digest(), "settled": settled}
+        return Plan(work, _tasks(units, present, new), base, kept, new, named | set(self._named), identities, notes)
+
+
+class _Conflict(Exception):
+    """The output holds a dataset that this run can neither keep nor extend."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+def _tasks(units: Sequence[Unit], present: dict[str, SourceFile], new: dict[str, SourceFile]) -> list[Task]:
+    """The units that read a file share its blocks in order, so each hashes about what it has just read."""
+    readers: dict[str, list[int]] = {path: [] for path in new}
+    for number, unit in enumerate(units):
+        for path in unit.files:
+            readers.get(path, []).append(number)
+    blocks: list[list[tuple[str, int]]] = [[] for _ in units]
+    for path, numbers in readers.items():
+        numbers, count = numbers or [0], len(new[path].blocks)
+        for block in range(count):
+            blocks[numbers[block * len(numbers) // count]].append((path, block))
+    tasks, seen = [], dict[str, int]()
+    for unit, own in zip(units, blocks, strict=True):
+        paths = (*unit.files, *(path for path, _ in own))
+        key = digest([unit.name, unit.piece, own, [(path, present[path].size, present[path].stamp) for path in paths]])
+        seen[key] = seen.get(key, 0) + 1
+        tasks.append(Task(unit, f"{key}-{seen[key]}", tuple(own)))
+    return tasks
+
+
+def _as_json(value: Any) -> Any:
+    return json.loads(json.dumps(value, default=str))
+
+
+def _differences(before: Any, now: Any, key: str) -> Iterator[str]:
+    if isinstance(before, dict) and isinstance(now, dict):
+        for each in before | now:
+            yield from _differences(before.get(each), now.get(each), f"{key}.{each}" if key else each)
+    elif before != now:
+        yield f"{key} was {json.dumps(before):.80}, and is now {json.dumps(now):.80}"

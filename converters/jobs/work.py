@@ -1,0 +1,139 @@
+"""Doing one unit: its rows become parts, and a record of them is written last."""
+
+import contextlib
+import dataclasses
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from converters.jobs import sources
+from converters.jobs.output import JOBS
+from converters.reader import Reader, Unit
+from converters.recipe import Recipe, kept, printable
+from converters.rows import Rows
+from jaxdata.configuration import Strict
+from jaxdata.store.location import Location
+from jaxdata.store.manifest import PartInfo, StoreName, checksum
+from jaxdata.store.part import PartWriter
+
+PART_BYTES = 256 << 20
+PART_EXAMPLES = 1 << 19
+
+Progress = Callable[[int, int, int], None]
+"""Takes the source bytes, rows and rejections since its last call."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    unit: Unit
+    key: str
+    """Names its record. It follows from the unit and the state of its files."""
+    blocks: tuple[tuple[str, int], ...]
+    """The blocks of source files that it hashes."""
+
+
+class Outcome(Strict):
+    parts: list[PartInfo]
+    written: int
+    references: int
+    reasons: dict[str, int]
+    accounting: dict[str, Any]
+    block_checksums: list[str]
+    ledger: str | None
+    """The checksum of its rejections, if it has any."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Work:
+    """What all units of a job share. It is sent once to each worker."""
+
+    name: str
+    reader: Reader
+    recipe: Recipe
+    location: Location
+    store: StoreName
+
+    def file(self, task: Task, suffix: str) -> str:
+        return f"{JOBS}/{self.name}/{task.key}.{suffix}"
+
+    def run(self, task: Task, progress: Progress) -> Outcome:
+        unit, parts, ledger = task.unit, [], bytearray()
+        reasons: Counter[str] = Counter()
+        accounting: dict[str, Any] = {}
+        written = references = reported = 0
+        label = printable(unit.files[0] if unit.files else unit.name)
+        with contextlib.ExitStack() as stack:
+            writer = None
+            for rows in filter(len, self.reader.read(unit, self.recipe.columns)):
+                examples, counted = self.recipe.apply(self.reader, unit, rows)
+                add_numbers(accounting, counted)
+                for rejection in rejections(unit, rows, examples.ids):
+                    reasons[rejection["reason"]] += 1
+                    ledger += json.dumps(rejection, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
+                examples = kept(examples, rows.kept)
+                references += examples.splits.null_count
+                written += len(examples.ids) - examples.splits.null_count
+                if len(examples.ids):
+                    writer = writer or stack.enter_context(PartWriter(self.location, self.store, self.recipe.fields))
+                    writer.write(examples)
+                    if writer.size >= PART_BYTES or writer.count >= PART_EXAMPLES:
+                        parts.append(writer.finish(label))
+                        writer = None
+                        stack.close()
+                step = max(0, min(rows.size, unit.size - reported))
+                reported += step
+                progress(step, len(rows), len(rows.rejected))
+            if writer:
+                parts.append(writer.finish(label))
+        outcome = Outcome(
+            parts=parts,
+            written=written,
+            references=references,
+            reasons=reasons,
+            accounting=accounting,
+            block_checksums=[sources.hash_block(*block) for block in task.blocks],
+            ledger=checksum(ledger) if ledger else None,
+        )
+        if ledger:
+            self.location.write(self.file(task, "jsonl"), bytes(ledger))
+        text = outcome.model_dump_json().encode()
+        self.location.write(self.file(task, "json"), checksum(text).encode() + b"\n" + text)
+        progress(unit.size - reported, 0, 0)
+        return outcome
+
+    def finished(self, task: Task) -> Outcome | None:
+        """The task's outcome, if an earlier run left it and all its files whole."""
+        stated, _, text = (self.location.read(self.file(task, "json")) or b"").partition(b"\n")
+        if not task.unit.files or stated != checksum(text).encode():
+            return None
+        outcome = Outcome.model_validate_json(text)
+        if outcome.ledger and outcome.ledger != checksum(self.location.read(self.file(task, "jsonl")) or b""):
+            return None
+        for key, info in (each for part in outcome.parts for each in part.files.items()):
+            if self.location.folder is None:
+                if self.location.read(key, slice(0, 0)) is None:
+                    return None
+            elif not (path := self.location.folder / key).is_file() or path.stat().st_size != info.size:
+                return None
+        return outcome
+
+
+def rejections(unit: Unit, rows: Rows, ids: pa.Array) -> Iterator[dict[str, Any]]:
+    """The ledger's lines for a batch."""
+    for row, (reason, detail) in sorted(rows.rejected.items()):
+        file = rows.files[row] if rows.files else unit.files[0] if unit.files else unit.name
+        known = ids[row].as_py() or f"{unit.name}/{rows.keys[row]}"
+        yield {"id": known, "file": file, "place": rows.place(row), "reason": reason, "detail": detail}
+
+
+def add_numbers(total: dict[str, Any], more: dict[str, Any]) -> dict[str, Any]:
+    """Adds nested numbers to `total`, and returns it."""
+    for key, value in more.items():
+        if isinstance(value, dict):
+            add_numbers(total.setdefault(str(key), {}), value)
+        else:
+            total[str(key)] = total.get(str(key), 0) + (value.item() if hasattr(value, "item") else value)
+    return total

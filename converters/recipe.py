@@ -1,0 +1,207 @@
+"""A settled config, and its application to batches of rows."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from converters.audio import AudioEncoder, Encoded, Refusal
+from converters.config import FieldSpec
+from converters.fields import numeric, scalars, text
+from converters.fields.arrays import Arrays, gather
+from converters.fields.tokenizing import Encoder
+from converters.reader import Reader, Unit
+from converters.rows import KEY, Column, Rows, cells
+from jaxdata.errors import ConfigError, suggest
+from jaxdata.store.examples import Examples, Ragged
+from jaxdata.store.fields import Field
+from jaxdata.store.part import hash_texts
+
+
+@dataclasses.dataclass
+class Recipe:
+    """Everything that decides which examples a batch of rows gives."""
+
+    id: str | None
+    group: str | None
+    split: str | dict[str, float] | None
+    specs: dict[str, FieldSpec]
+    fields: dict[str, Field] = dataclasses.field(default_factory=dict)
+    guessed: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    """Per field, the keys that came from a sample and not from the user."""
+    tokenizers: dict[str, bytes] = dataclasses.field(default_factory=dict)
+    """Their JSON, by the file in which the dataset keeps it."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
+
+    @functools.cached_property
+    def columns(self) -> dict[str, tuple[str, bool]]:
+        """For each column that is read: the config key that names it, and whether it may be absent."""
+        named = [
+            (key, column, False) for key in ("id", "group", "split") if isinstance(column := getattr(self, key), str)
+        ]
+        for name, spec in self.specs.items():
+            wanted = (
+                text.columns(name, spec) if spec.kind == "text" else dict.fromkeys(spec.columns(name), spec.optional)
+            )
+            named += [(f"fields.{name}", column, optional) for column, optional in wanted.items()]
+        return {column: (key, optional) for key, column, optional in sorted(named, key=lambda each: not each[2])}
+
+    def written(self) -> dict[str, Any]:
+        """As a config would spell it."""
+        fields = {name: spec.written() for name, spec in self.specs.items()}
+        return {"id": self.id, "group": self.group, "split": self.split, "fields": fields}
+
+    def identity(self) -> dict[str, Any]:
+        """Like `written`, with each tokenizer and codec known by its contents and not by where it lies."""
+        keys = self.written()
+        for name, field in self.fields.items():
+            spec = keys["fields"][name]
+            spec["from"] = list(self.specs[name].columns(name))
+            if field.tokenizer:
+                spec |= {"tokenizer": field.tokenizer.identity, "eos": field.tokenizer.eos}
+            if "codec" in spec:
+                options = {key: value for key, value in spec.get("codec_options", {}).items() if key != "device"}
+                spec |= {"codec": self.audio_encoder(name).info.identity, "codec_options": options}
+        return keys | {"order of fields": list(self.fields)}
+
+    def audio_encoder(self, name: str) -> AudioEncoder:
+        """Codes and latents of one column share an encoder, and so one pass through the codec."""
+        spec = self.specs[name]
+        mates = [
+            each
+            for key, each in self.specs.items()
+            if (each.codec, each.columns(key)) == (spec.codec, spec.columns(name))
+        ]
+        codebooks = next((each.codebooks for each in [spec, *mates] if each.codebooks), None)
+        options = {key: value for each in [*mates, spec] for key, value in each.codec_options.items()}
+        known = [each.name for each in dataclasses.fields(AudioEncoder)][2:]
+        for key in options.keys() - set(known):
+            raise ConfigError(f"fields.{name}.codec_options: unknown key {key!r}. {suggest(key, known)}")
+        return AudioEncoder(str(spec.codec), codebooks, **options)
+
+    @functools.cached_property
+    def texts(self) -> dict[str, text.TextMaker]:
+        encoders: dict[tuple[str, int], Encoder] = {}
+        makers = {}
+        for name, field in self.fields.items():
+            if field.kind == "text" and field.tokenizer and field.size:
+                key = field.tokenizer.file, field.size
+                encoders[key] = encoders.get(key) or Encoder(self.tokenizers[key[0]], field.size)
+                makers[name] = text.TextMaker(name, self.specs[name], field, encoders[key])
+        return makers
+
+    def apply(self, reader: Reader, unit: Unit, rows: Rows) -> tuple[Examples, dict[str, Any]]:
+        """The batch as examples, one for each row whether it is rejected or not, and the reader's accounting."""
+        ids = self._ids(unit, rows)
+        groups = None if self.group is None else scalars.labels(rows.column(self.group), rows, self.group)
+        splits = self._splits(rows, ids, groups)
+        encode = functools.cache(lambda encoder, column: encoder.encode(cells(rows.column(column))))
+        columns = {name: self._field(name, rows, encode) for name in self.fields}
+        reader.check(rows, columns)
+        return Examples(ids, splits, columns, groups), reader.account(rows, columns)
+
+    def _ids(self, unit: Unit, rows: Rows) -> pa.Array:
+        if self.id is None:
+            if rows.ids is not None:
+                return scalars.labels(list(rows.ids), rows, "id")
+            keys = (
+                pa.array(np.arange(rows.keys.start, rows.keys.stop))
+                if isinstance(rows.keys, range)
+                else list(rows.keys)
+            )
+            start, nothing = (pa.scalar(each, pa.large_string()) for each in (f"{printable(unit.name)}/", ""))
+            return pc.binary_join_element_wise(start, scalars.labels(keys, rows, KEY), nothing)
+        ids = scalars.labels(rows.column(self.id), rows, self.id)
+        rows.reject(_blank(ids), "null_value", f"id: {self.id} is null, empty or absent")
+        return ids
+
+    def _splits(self, rows: Rows, ids: pa.Array, groups: pa.Array | None) -> pa.Array:
+        aside = np.zeros(len(rows), bool) if rows.reference_only is None else np.asarray(rows.reference_only, bool)
+        if isinstance(self.split, str):
+            splits = scalars.labels(rows.column(self.split), rows, self.split)
+            rows.reject(_blank(splits) & ~aside, "null_value", f"split: {self.split} is null, empty or absent")
+        else:
+            held = sorted((name, share) for name, share in (self.split or {}).items() if name != "train")
+            numbers = np.zeros(len(rows), np.int64)
+            if held:
+                places = (hash_texts(ids if groups is None else pc.coalesce(groups, ids)) >> np.uint64(11)) / 2.0**53
+                numbers = np.searchsorted(np.cumsum([share for _, share in held]), places, side="right")
+            splits = pa.array([*(name for name, _ in held), "train"]).take(numbers)
+        return pc.if_else(aside, None, splits) if aside.any() else splits
+
+    def _field(self, name: str, rows: Rows, encode: Callable[[AudioEncoder, str], list[Any]]) -> Ragged | pa.Array:
+        spec, field = self.specs[name], self.fields[name]
+        if spec.kind == "text":
+            return self.texts[name](rows)
+        sources = spec.columns(name)
+        column = rows.column(sources[0])
+        if spec.codec is not None:
+            column = _encoded(name, spec, encode(self.audio_encoder(name), sources[0]), rows)
+        if spec.kind in ("string", "category", "number"):
+            made = (scalars.numbers if spec.kind == "number" else scalars.labels)(column, rows, name)
+            present = made.is_valid().to_numpy(zero_copy_only=False)
+            if spec.classes is not None:
+                known = pc.is_in(made, pa.array(spec.classes, made.type)).to_numpy(zero_copy_only=False)
+                rows.reject(present & ~known, "unknown_class", lambda row: _unknown(name, made[row].as_py(), spec))
+        else:
+            made = self._arrays(name, field, [column, *map(rows.column, sources[1:])], rows)
+            present = made.present
+        if not spec.optional:
+            detail = f"{name}: {', '.join(sources)} is null or absent; `optional: true` admits that"
+            rows.reject(~present, "null_value", detail)
+        return made
+
+    def _arrays(self, name: str, field: Field, columns: list[Column], rows: Rows) -> Any:
+        spec = self.specs[name]
+        arrays = [arrays_of(name, spec, column, rows, self.guessed.get(name, [])) for column in columns]
+        if len(arrays) > 1:
+            return numeric.stacked(name, field, arrays, rows)
+        if spec.kind in ("tokens", "vector"):
+            return (numeric.tokens if spec.kind == "tokens" else numeric.vector)(name, field, arrays[0], rows)
+        return numeric.frames(name, spec, field, arrays[0], rows, set(self.guessed.get(name, [])))
+
+
+def arrays_of(name: str, spec: FieldSpec, column: Column, rows: Rows, guessed: list[str]) -> Arrays:
+    stated = None if "dtype" in guessed else spec.dtype
+    return gather(column, rows, name, stated or ("uint16" if spec.kind == "codes" else None))
+
+
+def kept(examples: Examples, mask: np.ndarray) -> Examples:
+    """The examples that a mask marks."""
+    if mask.all():
+        return examples
+
+    def take(column: Any) -> Any:
+        if not isinstance(column, Ragged):
+            return None if column is None else column.filter(mask)
+        present = None if column.present is None else column.present[mask]
+        return Ragged(column.values[np.repeat(mask, column.lengths)], column.lengths[mask], present)
+
+    columns = {name: take(column) for name, column in examples.columns.items()}
+    return Examples(take(examples.ids), take(examples.splits), columns, take(examples.groups))
+
+
+def printable(text: str) -> str:
+    """With the bytes of a file name that are not UTF-8 spelled out."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _blank(texts: pa.Array) -> np.ndarray:
+    return pc.equal(texts, "").fill_null(True).to_numpy(zero_copy_only=False)
+
+
+def _unknown(name: str, label: str, spec: FieldSpec) -> str:
+    return f"{name}: {label!r:.80} is not among its classes. {suggest(label[:80], spec.classes or ())}"
+
+
+def _encoded(name: str, spec: FieldSpec, results: list[Any], rows: Rows) -> list[Any]:
+    for row, result in enumerate(results):
+        if isinstance(result, Refusal):
+            rows.reject(row, result.reason, f"{name}: {result.detail}")
+    return [getattr(result, spec.kind) if isinstance(result, Encoded) else None for result in results]

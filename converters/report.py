@@ -1,0 +1,69 @@
+"""What a conversion tells its caller."""
+
+import dataclasses
+from typing import Any, Literal
+
+import yaml
+
+from jaxdata.store.location import Location
+from jaxdata.store.manifest import Manifest
+
+LEDGER = "rejects.jsonl"
+Status = Literal["converted", "appended", "unchanged", "partial"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """Counts are of the whole dataset, appends included; for a `partial` task, of its own units."""
+
+    output: str
+    status: Status
+    fingerprint: str | None
+    """None while other tasks of a job array are unfinished."""
+    written: int
+    reasons: dict[str, int]
+    """Rejected rows, by reason."""
+    references: int = 0
+    """Records that only serve as references. They count as neither read nor written."""
+    splits: dict[str, int] = dataclasses.field(default_factory=dict)
+    accounting: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The source format's own figures."""
+    resumed: int = 0
+    """Units that an earlier run, or another task, had finished."""
+
+    @classmethod
+    def of(cls, location: Location, manifest: Manifest, status: Status, resumed: int = 0) -> "Report":
+        notes = manifest.conversion
+        splits = {name: split.count for name, split in manifest.splits.items()}
+        others = notes["references"], splits, notes["accounting"], resumed
+        return cls(location.url, status, manifest.fingerprint, notes["written"], notes["reasons"], *others)
+
+    @property
+    def rejected(self) -> int:
+        return sum(self.reasons.values())
+
+    @property
+    def read(self) -> int:
+        return self.written + self.rejected
+
+    def __str__(self) -> str:
+        heading = {
+            "converted": f"Converted to {self.output}.",
+            "appended": f"Appended to {self.output}.",
+            "unchanged": f"{self.output} is up to date.",
+            "partial": f"This task is done. The last one to finish publishes {self.output}.",
+        }
+        lines = [heading[self.status], f"read {self.read:,}, written {self.written:,}, rejected {self.rejected:,}"]
+        if self.reasons:
+            lines.append(f"rejected: {listed(self.reasons)}" + (f" (see {LEDGER})" if self.fingerprint else ""))
+        if self.references:
+            lines.append(f"records that are only references: {self.references:,}")
+        if self.fingerprint:
+            lines += [f"splits: {listed(self.splits)}", f"fingerprint: {self.fingerprint}"]
+        if self.accounting:
+            lines.append(yaml.safe_dump(self.accounting, sort_keys=False, allow_unicode=True).rstrip())
+        return "\n".join(lines)
+
+
+def listed(counts: dict[str, int]) -> str:
+    return ", ".join(f"{name} {count:,}" for name, count in counts.items())

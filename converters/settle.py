@@ -1,0 +1,252 @@
+"""From a config to a recipe: the format's defaults, then a sample of the rows, decide what it leaves open."""
+
+import difflib
+import itertools
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from converters.config import Config, FieldSpec
+from converters.fields.arrays import FLAT, LEVELS
+from converters.fields.numeric import SNAC_WIDTH
+from converters.infer import infer
+from converters.reader import Reader, Unit
+from converters.recipe import Recipe, arrays_of
+from converters.rows import Rows
+from jaxdata.configuration import validate
+from jaxdata.errors import ConfigError, DataError, suggest
+from jaxdata.store.fields import Field
+from jaxdata.store.tokenizer import load_tokenizer, vocabulary_size
+
+_SAMPLE_ROWS = 1000
+_SAMPLE_BYTES = 32 << 20
+_LISTED_COLUMNS = 1000
+
+
+def asked(config: Config, reader: Reader) -> dict[str, Any]:
+    """The keys that decide the examples: the user's over the format's."""
+    defaults = reader.defaults()
+    keys = {
+        key: getattr(config, key) if key in config.model_fields_set else defaults.get(key)
+        for key in ("id", "group", "split")
+    }
+    return keys | {"tokenizer": config.tokenizer, "fields": _merged(defaults.get("fields", {}), config.fields)}
+
+
+def settle(keys: Mapping[str, Any], reader: Reader, units: Sequence[Unit]) -> tuple[Recipe, list[str] | None]:
+    """The recipe and, if its fields were inferred, notes on that."""
+    fields, id_column, notes = keys["fields"], keys["id"], None
+    if not any(spec and "kind" in spec for spec in fields.values()):
+        inferred, found_id, notes = infer(_sample(_batches(reader, units, None)), keys.get("tokenizer"))
+        fields, id_column = _merged(inferred, fields), id_column or found_id
+        if not any(fields.values()):
+            raise ConfigError(" ".join(["No field can be inferred; name them under `fields`.", *notes]))
+        for name in fields.keys() - inferred.keys():
+            raise ConfigError(f"fields.{name}: it has no `kind`, and is not inferred. {suggest(name, inferred)}")
+    specs = {name: _spec(name, spec, keys.get("tokenizer")) for name, spec in fields.items() if spec is not None}
+    recipe = Recipe(id_column, keys["group"], keys["split"], specs, guessed=dict(keys.get("guessed", {})))
+    batches = _batches(reader, units, recipe.columns)
+    sample = _sample(batches)
+    _check_columns(recipe, sample, reader, units)
+    shapes = {name: _Shapes(name, spec) for name, spec in specs.items() if _is_open(spec)}
+    for number, rows in enumerate(itertools.chain(sample, batches), 1):
+        for each in shapes.values():
+            each.add(rows)
+        if number >= len(sample) and all(each.keys() for each in shapes.values()):
+            break
+    for name, each in shapes.items():
+        found = {key: value for key, value in each.keys(last=True).items() if getattr(specs[name], key) is None}
+        specs[name], recipe.guessed[name] = specs[name].model_copy(update=found), sorted(found)
+    tokenizers = {name: load_tokenizer(name) for name in {spec.tokenizer for spec in specs.values()} if name}
+    recipe.tokenizers = {info.file: text for _, info, text in tokenizers.values()}
+    recipe.fields = {name: _field(name, recipe, tokenizers) for name in specs}
+    return recipe, notes
+
+
+def _merged(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """A null drops a field. Another kind keeps only its column, and a template or a column replaces either."""
+    fields = dict(defaults)
+    for name, spec in given.items():
+        base = dict(fields.get(name) or {})
+        if spec is not None and base:
+            if base["kind"] == "string" and "tokenizer" in spec:
+                base["kind"] = "text"
+            if spec.get("kind", base["kind"]) != base["kind"]:
+                base = {key: base[key] for key in ("from", "optional") if key in base}
+            if "from" in spec or "template" in spec:
+                base = {key: value for key, value in base.items() if key not in ("from", "template", "defaults")}
+        fields[name] = None if spec is None else base | spec
+    return fields
+
+
+def _spec(name: str, keys: dict[str, Any], tokenizer: str | None) -> FieldSpec:
+    if keys.get("kind") == "text" and tokenizer:
+        keys = {"tokenizer": tokenizer} | keys
+    return validate(FieldSpec, keys, f"fields.{name}")
+
+
+def _batches(reader: Reader, units: Iterable[Unit], columns: Collection[str] | None) -> Iterator[Rows]:
+    return (rows for unit in units for rows in reader.sample(unit, columns) if len(rows))
+
+
+def _sample(batches: Iterator[Rows]) -> list[Rows]:
+    sample, count, size = [], 0, 0
+    for rows in batches:
+        sample.append(rows)
+        count, size = count + len(rows), size + rows.size
+        if count >= _SAMPLE_ROWS or size >= _SAMPLE_BYTES:
+            break
+    if not sample:
+        raise DataError("The source has no rows. Check `source` and `format`.")
+    return sample
+
+
+def _check_columns(recipe: Recipe, sample: list[Rows], reader: Reader, units: Sequence[Unit]) -> None:
+    """Refuses a column that the sample lacks, unless it may be absent and resembles no other."""
+    missing = [column for column in recipe.columns if all(rows.find(column) is None for rows in sample)]
+    if not missing:
+        return
+    where = f"the first rows of {units[0].files[0] if units[0].files else units[0].name}"
+    if not any(rows.kept.any() for rows in sample):
+        row, (reason, detail) = next(iter(sample[0].rejected.items()))
+        raise DataError(f"None of {where} can be read. {sample[0].place(row)}: {reason}: {detail}.")
+    found = _sample(_batches(reader, units, None))
+    known = dict.fromkeys(name for rows in found for name, _ in itertools.islice(rows.leaves(), _LISTED_COLUMNS))
+    unused = [name.casefold() for name in known if name not in recipe.columns]
+    for column in missing:
+        key, optional = recipe.columns[column]
+        if not optional or difflib.get_close_matches(column.casefold(), unused, cutoff=0.85):
+            raise ConfigError(f"{key}: {where} have no column {column!r}. {suggest(column, known)}")
+
+
+def _is_open(spec: FieldSpec) -> bool:
+    """Whether the data must tell something of the field's shape."""
+    if spec.codec is not None:
+        return False
+    if spec.kind == "codes":
+        return not spec.codebooks or not (spec.axes or isinstance(spec.from_, tuple))
+    return (spec.kind == "vector" and not spec.dim) or (
+        spec.kind == "latents" and not (spec.dim and spec.axes and spec.dtype)
+    )
+
+
+class _Shapes:
+    """The shapes seen in a field's column, and the keys that follow from them."""
+
+    def __init__(self, name: str, spec: FieldSpec) -> None:
+        self._name, self._spec = name, spec
+        self._width_key = "codebooks" if spec.kind == "codes" else "dim"
+        self._seen: Counter[tuple[int, int]] = Counter()
+        self._dtypes: set[str] = set()
+        self._fault = ""
+
+    def add(self, rows: Rows) -> None:
+        scratch = Rows({}, rows.keys)
+        arrays = [
+            arrays_of(self._name, self._spec, rows.column(each), scratch, [])
+            for each in self._spec.columns(self._name)[:3]
+        ]
+        first, sound = arrays[0], scratch.kept & (arrays[0].sizes > 0)
+        outer, inner = first.outer, np.where(first.outer == FLAT, first.sizes, first.inner)
+        if isinstance(self._spec.from_, tuple):
+            count = len(self._spec.from_)
+            levels = (count == 3) & (arrays[-1].sizes == 4 * first.sizes)
+            outer, inner = np.where(levels, LEVELS, FLAT), np.zeros_like(inner)
+        self._seen.update(zip(outer[sound].tolist(), inner[sound].tolist(), strict=True))
+        self._dtypes |= {first.values.dtype.name} if sound.any() else set()
+        self._fault = self._fault or next((detail for _, detail in scratch.rejected.values()), "")
+
+    def keys(self, last: bool = False) -> dict[str, Any]:
+        """Empty while the shapes leave something open. With `last`, that is an error which asks for it."""
+        spec, width = self._spec, getattr(self._spec, self._width_key)
+        found = self._decide(width, last)
+        if found and spec.kind == "latents":
+            found["dtype"] = "float16" if self._dtypes == {"float16"} else "float32"
+        if found or not last:
+            return found
+        turned = "codebooks_first" if spec.kind == "codes" else "channels_first"
+        shapes = ", ".join(str([b] if a < 0 else [a, b]) for (a, b), _ in self._seen.most_common(3))
+        seen = (
+            f"Its shapes, such as {shapes}, do not tell"
+            if shapes
+            else f"No value tells ({self._fault or 'all are null'})"
+        )
+        wanted = f"`axes`: frames_first or {turned}" if width else f"`{self._width_key}`"
+        raise ConfigError(f"fields.{self._name}: set {wanted}. {seen}.")
+
+    def _decide(self, width: int | None, last: bool) -> dict[str, Any]:
+        spec, seen, key = self._spec, self._seen, self._width_key
+        flat, levels = (sum(count for (a, _), count in seen.items() if a == sort) for sort in (FLAT, LEVELS))
+        tables = Counter({shape: count for shape, count in seen.items() if shape[0] > 0})
+        if not seen:
+            return {key: width, "axes": "frames_first"} if width and last and spec.kind != "vector" else {}
+        if spec.kind == "vector":
+            return {key: _commonest((max(a, 1) * b, count) for (a, b), count in seen.items())[0]}
+        if isinstance(spec.from_, tuple):
+            return {key: SNAC_WIDTH if levels > flat else len(spec.from_)}
+        if not tables or levels > tables.total():
+            return {key: width or SNAC_WIDTH, "axes": "frames_first"} if width or levels else {}
+        turned = "codebooks_first" if spec.kind == "codes" else "channels_first"
+        if width:
+            votes = [
+                sum(count for shape, count in tables.items() if shape[axis] == width != shape[1 - axis])
+                for axis in (1, 0)
+            ]
+            if width == 1 or (last and not any(width in shape for shape in tables)):
+                votes = [1, 0]
+            widths = [width, width]
+        else:
+            commonest = [_commonest((shape[axis], count) for shape, count in tables.items()) for axis in (1, 0)]
+            widths, votes = [each[0] for each in commonest], [each[1] for each in commonest]
+        if spec.axes:
+            return {key: widths[spec.axes != "frames_first"], "axes": spec.axes}
+        if votes[0] == votes[1]:
+            return {}
+        return {key: widths[votes[1] > votes[0]], "axes": turned if votes[1] > votes[0] else "frames_first"}
+
+
+def _commonest(counts: Iterable[tuple[int, int]]) -> tuple[int, int]:
+    total: Counter[int] = Counter()
+    for value, count in counts:
+        total[value] += count
+    return total.most_common(1)[0]
+
+
+def _field(name: str, recipe: Recipe, tokenizers: Mapping[str, Any]) -> Field:
+    spec = recipe.specs[name]
+    keys: dict[str, Any] = {
+        "width": spec.codebooks or spec.dim,
+        "size": spec.codebook_size or spec.vocab_size,
+        "dtype": spec.dtype if spec.kind == "latents" else None,
+        "codec": spec.codec_name,
+        "frame_rate": spec.frame_rate,
+    }
+    listed = len(spec.columns(name))
+    if listed not in (1, keys["width"]) and (listed, keys["width"]) != (3, SNAC_WIDTH):
+        raise ConfigError(f"fields.{name}: `from` lists {listed} columns, but `codebooks` is {keys['width']}.")
+    if spec.tokenizer is not None:
+        tokenizer, info, _ = tokenizers[spec.tokenizer]
+        eos = tokenizer.token_to_id(spec.eos) if isinstance(spec.eos, str) else spec.eos
+        if spec.eos is not None and eos is None:
+            raise ConfigError(f"fields.{name}.eos: the tokenizer has no token {spec.eos!r}.")
+        size = max(vocabulary_size(tokenizer), *(number + 1 for number in (eos or 0, *spec.tags.values())))
+        keys |= {
+            "tokenizer": info if eos is None else info.model_copy(update={"eos": eos}),
+            "size": keys["size"] or size,
+        }
+    if spec.codec is not None:
+        info = recipe.audio_encoder(name).info
+        made = (
+            {"width": info.codebooks, "size": info.codebook_size}
+            if spec.kind == "codes"
+            else {"width": info.latent_dim}
+        )
+        for key, value in made.items():
+            if keys[key] not in (None, value):
+                raise ConfigError(f"fields.{name}: the codec {spec.codec} gives a {key} of {value}, not {keys[key]}.")
+        keys |= made | {"codec": spec.codec_name or info.name, "frame_rate": info.frame_rate}
+    return Field(
+        kind=spec.kind, optional=spec.optional, classes=spec.classes, holds_eos=spec.holds_eos, **keys
+    ).with_defaults()

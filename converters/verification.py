@@ -1,0 +1,134 @@
+"""Checking a dataset: its files, its tokenizers, and whether its sources have changed."""
+
+import concurrent.futures
+import dataclasses
+import os
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import xxhash
+
+from converters import files
+from converters.jobs import sources
+from converters.report import LEDGER
+from jaxdata.errors import DataError
+from jaxdata.store.index import Index
+from jaxdata.store.location import Location
+from jaxdata.store.manifest import FileInfo, Manifest, checksum, read_manifest
+from jaxdata.store.snapshot import Snapshot
+from jaxdata.store.tokenizer import load_tokenizer
+
+_THREADS = 8
+
+
+@dataclasses.dataclass
+class Verification:
+    problems: list[str] = dataclasses.field(default_factory=list)
+    notes: list[str] = dataclasses.field(default_factory=list)
+    """What was found in order, and what could not be checked."""
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+
+def verify(path: str | os.PathLike[str], deep: bool = False, tokenizer: str | None = None) -> Verification:
+    """Checks structure and sizes, or with `deep` every checksum. A changed source is a problem too.
+
+    With `tokenizer`, the dataset must have been made with that one.
+    """
+    snapshot, result = Snapshot(path), Verification()
+    manifest = snapshot.manifest
+    result.problems += _problems(snapshot.location, manifest, deep)
+    if result.ok:
+        checked = "every checksum matches" if deep else "all files have their sizes"
+        result.notes.append(f"{snapshot}: {manifest.count:,} examples in {len(manifest.parts):,} parts; {checked}.")
+    _check_tokenizers(snapshot, tokenizer, result)
+    result.problems += _caught(lambda: _check_sources(snapshot, deep, result))
+    return result
+
+
+def check_files(location: Location, manifest: Manifest, deep: bool) -> None:
+    """Raises for the first fault in the dataset's own files."""
+    for problem in _problems(location, manifest, deep, index=deep):
+        raise DataError(problem)
+
+
+def _caught(check: Callable[[], object]) -> list[str]:
+    try:
+        check()
+    except DataError as error:
+        return [str(error)]
+    return []
+
+
+def _problems(location: Location, manifest: Manifest, deep: bool, index: bool = True) -> Iterator[str]:
+    stated = {key: info for part in manifest.parts for key, info in part.files.items()}
+    if index and "ledger" in manifest.conversion:
+        stated[LEDGER] = FileInfo(**manifest.conversion["ledger"])
+    checks = [lambda key=key: _check_file(location, key, stated[key], deep) for key in stated]
+    checks += [lambda name=name: _check_column(location, manifest, name, deep) for name in manifest.columns if index]
+    checks += [lambda each=each: read_manifest(location, each) for each in (*manifest.history, manifest.fingerprint)]
+    checks += [lambda each=each: _check_tokenizer(location, each) for each in _tokenizers(manifest)]
+    with concurrent.futures.ThreadPoolExecutor(_THREADS) as pool:
+        found = list(pool.map(_caught, checks) if deep or location.folder is None else map(_caught, checks))
+    return (problem for problems in found for problem in problems)
+
+
+def _tokenizers(manifest: Manifest) -> set[tuple[str, str]]:
+    return {(field.tokenizer.file, field.tokenizer.identity) for field in manifest.fields.values() if field.tokenizer}
+
+
+def _check_tokenizer(location: Location, stated: tuple[str, str]) -> None:
+    text = location.read(stated[0])
+    if text is None or checksum(text) != stated[1]:
+        raise location.damaged(stated[0], "it is missing" if text is None else "it is not the dataset's tokenizer")
+
+
+def _check_file(location: Location, key: str, info: FileInfo, deep: bool) -> None:
+    if location.folder is not None and not (location.folder / key).is_file():
+        raise location.damaged(key, "it is missing")
+    if (size := files.size_of(location / key)) != info.size:
+        raise location.damaged(key, f"expected {info.size} bytes, found {size}")
+    if deep:
+        hasher = xxhash.xxh3_128()
+        with files.naming(location / key), files.open_file(location / key) as file:
+            while block := file.read(4 << 20):
+                hasher.update(block)
+        if hasher.hexdigest() != info.checksum:
+            raise location.damaged(key, f"expected checksum {info.checksum}, found {hasher.hexdigest()}")
+
+
+def _check_column(location: Location, manifest: Manifest, name: str, deep: bool) -> None:
+    index = Index(location, manifest.columns)
+    if not manifest.columns[name].constant:
+        for _ in index.stream(name) if deep else [index.take(name, _probes(manifest.columns[name].count))]:
+            pass
+
+
+def _probes(count: int) -> np.ndarray:
+    """Rows close enough together to touch every file of a column."""
+    return np.append(np.arange(0, count, 1 << 22), count - 1)
+
+
+def _check_tokenizers(snapshot: Snapshot, expected: str | None, result: Verification) -> None:
+    used = {name: field.tokenizer for name, field in snapshot.fields.items() if field.tokenizer}
+    result.notes += [f"Field {name!r} has the tokenizer {info.name} ({info.identity})." for name, info in used.items()]
+    if expected is not None:
+        identity = load_tokenizer(expected)[1].identity
+        if identity not in {info.identity for info in used.values()}:
+            result.problems.append(f"No field of {snapshot} was made with the tokenizer {expected} ({identity}).")
+
+
+def _check_sources(snapshot: Snapshot, deep: bool, result: Verification) -> None:
+    earlier, _ = sources.load(snapshot.location, snapshot.manifest)
+    changes = sources.compare(
+        earlier, sources.stat_all(each.path for each in earlier if sources.exists(each.path)), deep
+    )
+    result.problems += [f"The source {path} has changed since the conversion." for path in changes.changed]
+    if changes.same:
+        result.notes.append(f"{len(changes.same):,} of {len(earlier):,} source files are as they were.")
+    if changes.gone:
+        result.notes.append(
+            f"{len(changes.gone):,} source files are missing and not compared, such as {changes.gone[0].path}."
+        )
