@@ -81,8 +81,12 @@ class TensorStoreRecords:
         reads = [(part, self._open(part)[local].read()) for part, local in by_part(rows, self._first_rows)]
         pieces = []
         for part, future in reads:
-            with self._location.naming(_key(self._parts[part]), "read"):
+            try:
                 pieces.append(future.result().data)
+            except ValueError:
+                self._open.cache_clear()  # an open array remembers that a shard was missing, even once it is back
+                with self._location.naming(_key(self._parts[part]), "read"):
+                    raise
         return Fetched(pieces, where * ROW_BYTES + begin % ROW_BYTES, len(rows) * ROW_BYTES)
 
     def read_one(self, example: int) -> np.ndarray:
