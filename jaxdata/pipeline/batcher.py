@@ -60,9 +60,12 @@ class Batcher:
 
     def load(self, steps: list[Step], host_rows: list[np.ndarray]) -> Loaded:
         """Reads these ascending rows of each step."""
+        return self.load_examples(*gather(steps, host_rows))
+
+    def load_examples(self, drawn: Drawn, counts: np.ndarray, cuts: np.ndarray | None = None) -> Loaded:
+        """Reads examples, of which each row has so many."""
         if self._readers is None:
             self._readers = [SourceReader(population) for population in self._populations]
-        drawn, counts, cuts = gather(steps, host_rows)
         read = fetch(self._readers, drawn, cuts)
         cuts = _UNCUT.repeat(drawn.examples, axis=0) if cuts is None else cuts
         placed = Placed(read.data, np.append(0, np.cumsum(counts)), drawn.source, drawn.sizes, read.starts, cuts)

@@ -57,7 +57,25 @@ def encode(header: str, cursor: Cursor) -> dict[str, Any]:
     return {"plan_version": PLAN_VERSION, "step": cursor.step, "window": window, **json.loads(header)}
 
 
+def sealed(state: dict[str, Any]) -> dict[str, Any]:
+    """The same state under fixed keys. torch.distributed.checkpoint loads only the keys that it finds in place."""
+    return {"step": state["step"], "json": json.dumps(state)}
+
+
+def _unsealed(state: Any) -> Any:
+    if not isinstance(state, Mapping) or state.keys() != {"step", "json"}:
+        return state
+    try:
+        inner = json.loads(state["json"])
+        if inner["step"] != state["step"]:
+            raise ValueError(f"it has both step {state['step']} and step {inner['step']}")
+    except (ValueError, TypeError, KeyError) as error:
+        raise StateError(f"The iterator state is damaged: {error}.") from None
+    return inner
+
+
 def decode(state: Any) -> tuple[Header, Cursor]:
+    state = _unsealed(state)
     if not isinstance(state, Mapping) or "plan_version" not in state:
         raise StateError(f"Expected the dict that a jaxdata iterator's `get_state` gave, found {state!r:.200}.")
     if state["plan_version"] != PLAN_VERSION:
