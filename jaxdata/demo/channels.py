@@ -1,0 +1,49 @@
+"""What a pipeline's arrays mean, whatever its layout calls them."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+
+from jaxdata.pipeline.pipeline import Pipeline
+
+Batch = Mapping[str, jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Channels:
+    arrays: tuple[tuple[str, str, str], ...]
+    """The side ("" for the main sequence), name and channel of each."""
+    shifted: bool
+    code_values: int
+    """How many values a code channel takes, the layout's start, end and pad codes included."""
+
+    @classmethod
+    def of(cls, pipeline: Pipeline) -> "Channels":
+        programs = [population.program for population in pipeline.run.planner.populations]
+        arrays = [
+            (side, name, channel)
+            for side, track in programs[0].tracks.items()
+            for name, channel in track.layout.channels().items()
+            if channel != "attention_mask"
+        ]
+        codes = [0]
+        for program in programs:
+            fields = [program.field(slot) for slot in range(len(program.slots))]
+            codes += [(field.size or 0) - 1 for field in fields if field.kind == "codes"]
+            codes += [
+                program.layout.audio_pad,
+                *(int(program.main.steps[key].max()) for key in ("before", "after", "end")),
+            ]
+        # One more, to which a pad code of -1 wraps round.
+        return cls(tuple(arrays), programs[0].layout.shifted, max(codes) + 2)
+
+    def split(self, batch: Batch) -> dict[str, dict[str, jax.Array]]:
+        """By side and channel, as `[rows, length, columns]`. `segment_ids` and `positions` stay `[rows, length]`."""
+        sides: dict[str, dict[str, jax.Array]] = {}
+        for side, name, channel in self.arrays:
+            counters = {key: batch[f"{side}_{key}" if side else key] for key in ("segment_ids", "positions")}
+            pieces = jnp.split(batch[name], [1], axis=-1) if "+" in channel else [jnp.atleast_3d(batch[name])]
+            sides.setdefault(side, counters).update(zip(channel.split("+"), pieces, strict=True))
+        return sides
