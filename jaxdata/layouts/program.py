@@ -36,6 +36,8 @@ class Track:
 
     layout: Layout
     steps: np.ndarray
+    parts: tuple[Part, ...]
+    """The part that each step comes from."""
     constants: np.ndarray
     pad: int
     drop_last: int
@@ -124,6 +126,7 @@ class Program:
         texts = [part.text for part in layout.parts if isinstance(part, Text | Latents) and part.text]
         words = Vocabulary(layout, self.snapshot, texts)
         rows: list[tuple[int, ...]] = []
+        parts: list[Part] = []
         constants: list[int] = []
         prompt_steps = 0
         for number, part in enumerate(layout.parts):
@@ -140,6 +143,7 @@ class Program:
                 step["unless"] = 1 << self._slot(excluded) if excluded else 0
                 constants += step.get("table", ())
                 rows.append(tuple(step.get(name, 0) for name in kernel.STEP.names or ()))
+                parts.append(part)
         steps = np.array(rows, kernel.STEP)
         widths = sorted(set(steps["width"][steps["op"] == kernel.BLOCK].tolist())) or [0]
         if len(widths) > 1:
@@ -147,6 +151,7 @@ class Program:
         return Track(
             layout=layout,
             steps=steps,
+            parts=tuple(parts),
             constants=np.array(constants, np.int32),
             pad=words.token(layout.pad),
             drop_last=int(layout.drops_last and not self._stream),
