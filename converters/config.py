@@ -117,6 +117,7 @@ class Config(Strict):
     task: str | None = None
     append: bool = False
     overwrite: bool = False
+    listening: Annotated[int, pydantic.Field(ge=0)] = 0
 
     @pydantic.field_validator("fields", mode="before")
     @classmethod
@@ -144,6 +145,8 @@ class Config(Strict):
             match = re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", self.task)
             if not match or int(match[1]) >= int(match[2]):
                 raise ValueError(f"task: expected I/N with I from 0 to N-1, such as 0/8, found {self.task!r}")
+        if self.listening and not any(spec and spec.get("codec") for spec in self.fields.values()):
+            raise ValueError("`listening` keeps audio, so it needs a field with a `codec`")
         if self.append and self.overwrite:
             raise ValueError("give `append` or `overwrite`, not both")
         return self

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from converters.corpora import READERS
+from converters.corpora import READERS, Shar
 from converters.formats.iterable import IterableReader
 from converters.formats.shards import SUFFIXES, Shards
 from converters.reader import Reader, Source
@@ -23,7 +23,7 @@ def open_reader(given: Any, source: Source, format: str | None) -> Reader:
         return corpora[format](source)
     if format is not None and format not in SUFFIXES:
         raise ConfigError(f"format: unknown format {format!r}. {suggest(format, [*SUFFIXES, *corpora])}")
-    for reader in READERS if format is None else ():
+    for reader in READERS if format is None else [Shar] if format == "tar" else []:
         if reader.detects(source):
             return reader(source)
     if source.items and all(isinstance(item, str | os.PathLike) for item in source.items):

@@ -98,7 +98,7 @@ class Recipe:
 
     def apply(self, reader: Reader, unit: Unit, rows: Rows) -> tuple[Examples, dict[str, Any]]:
         """The batch as examples, one for each row whether it is rejected or not, and the reader's accounting."""
-        ids = self._ids(unit, rows)
+        ids = self.ids(unit, rows)
         groups = None if self.group is None else scalars.labels(rows.column(self.group), rows, self.group)
         splits = self._splits(rows, ids, groups)
         encode = functools.cache(lambda encoder, column: encoder.encode(cells(rows.column(column))))
@@ -106,7 +106,7 @@ class Recipe:
         reader.check(rows, columns)
         return Examples(ids, splits, columns, groups), reader.account(rows, columns)
 
-    def _ids(self, unit: Unit, rows: Rows) -> pa.Array:
+    def ids(self, unit: Unit, rows: Rows) -> pa.Array:
         if self.id is None:
             if rows.ids is not None:
                 return scalars.labels(list(rows.ids), rows, "id")

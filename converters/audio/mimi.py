@@ -7,8 +7,11 @@ on a CPU it goes alone, and on a GPU into a batch whose size and length are fixe
 
 import contextlib
 import functools
+import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -57,17 +60,20 @@ class Mimi:
             max_seconds=config.max_position_embeddings / config.encodec_frame_rate,
         )
         self._hop = round(config.sampling_rate / config.frame_rate)
+        self._pass = threading.local()
 
     def encode(self, waveforms: Sequence[np.ndarray]) -> list[tuple[np.ndarray, np.ndarray]]:
         buckets = defaultdict(list)
         for clip, waveform in enumerate(waveforms):
             buckets[self._shape(len(waveform))].append(clip)
-        results: dict[int, tuple[np.ndarray, np.ndarray]] = {}
-        with self._repeatable():
-            for shape, clips in buckets.items():
-                for first in range(0, len(clips), shape[0]):
-                    batch = clips[first : first + shape[0]]
-                    results |= zip(batch, self._run([waveforms[clip] for clip in batch], shape), strict=True)
+        batches = [
+            (clips[first : first + shape[0]], shape)
+            for shape, clips in sorted(buckets.items(), key=lambda bucket: -bucket[0][1])
+            for first in range(0, len(clips), shape[0])
+        ]
+        with self._threads() as pool:
+            outputs = pool.map(lambda batch: self._run([waveforms[clip] for clip in batch[0]], batch[1]), batches)
+            results = dict(zip(chain.from_iterable(clips for clips, _ in batches), chain(*outputs), strict=True))
         return [results[clip] for clip in range(len(waveforms))]
 
     def _shape(self, samples: int) -> tuple[int, int]:
@@ -84,46 +90,35 @@ class Mimi:
         for row, waveform in enumerate(waveforms):
             batch[row, : len(waveform)], lengths[row] = waveform, len(waveform)
         audio, ends = (self._torch.from_numpy(each).to(self._model.device) for each in (batch, lengths))
-        outputs = []
-
-        def pad_as_if_alone(layer: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-            # The model is causal, so only a strided layer's last step sees past a clip's end.
-            nonlocal ends
-            values, last = inputs[0], ends[:, None, None] - 1
-            edge = values.take_along_dim(last, 2) if layer.pad_mode == "replicate" else 0.0
-            inside = self._torch.arange(values.shape[2], device=values.device) <= last
-            ends = -(-ends // layer.conv.stride[0])
-            return (values.where(inside, edge), *inputs[1:])
-
-        with contextlib.ExitStack() as hooks:
-            for name, layer in self._strided_layers:
-                if shape[0] > 1:
-                    hooks.enter_context(layer.register_forward_pre_hook(pad_as_if_alone))
-                if name.endswith("downsample"):
-                    hooks.enter_context(layer.register_forward_hook(lambda _, __, output: outputs.append(output)))
+        self._pass.ends = ends if shape[0] > 1 else None
+        with self._torch.no_grad():
             codes = self._model.encode(audio[:, None], num_quantizers=self.info.codebooks).audio_codes
-        codes, latents = codes.cpu().numpy(), outputs[0].cpu().numpy()
+        codes, latents = codes.cpu().numpy(), self._pass.latents.cpu().numpy()
         frames = (-(-lengths[: len(waveforms)] // self._hop)).tolist()
         return [(codes[i, :, :n].T.astype(np.int32, "C"), latents[i, :, :n].T.copy()) for i, n in enumerate(frames)]
 
-    @contextlib.contextmanager
-    def _repeatable(self) -> Iterator[None]:
-        """Sums in full float32 and in one order, however many workers share the machine."""
-        torch = self._torch
-        threads = torch.get_num_threads()
-        torch.set_num_threads(1)
-        try:
-            with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
-                yield
-        finally:
-            torch.set_num_threads(threads)
+    def _pad_as_if_alone(self, layer: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The model is causal, so only a strided layer's last step sees past a clip's end."""
+        values, ends = inputs[0], self._pass.ends
+        if ends is None:
+            return inputs
+        last = ends[:, None, None] - 1
+        edge = values.take_along_dim(last, 2) if layer.pad_mode == "replicate" else 0.0
+        inside = self._torch.arange(values.shape[2], device=values.device) <= last
+        self._pass.ends = -(-ends // layer.conv.stride[0])
+        return (values.where(inside, edge), *inputs[1:])
 
-    @functools.cached_property
-    def _strided_layers(self) -> list[tuple[str, Any]]:
-        layers = self._model.named_modules()
-        return [
-            (name, each) for name, each in layers if type(each).__name__ == "MimiConv1d" and each.conv.stride[0] > 1
-        ]
+    @contextlib.contextmanager
+    def _threads(self) -> Iterator[ThreadPoolExecutor]:
+        """Cores take a clip each, so that sums run in one order however many there are, and in full float32."""
+        torch, cores = self._torch, self._torch.get_num_threads()
+        pool = ThreadPoolExecutor(cores if self._model.device.type == "cpu" else 1, "mimi", torch.set_num_threads, (1,))
+        try:
+            with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+                yield pool
+        finally:
+            pool.shutdown(cancel_futures=True)
+            torch.set_num_threads(cores)
 
     @functools.cached_property
     def _model(self) -> Any:
@@ -136,6 +131,11 @@ class Mimi:
         )
         if missing := sorted(name for name in loading["missing_keys"] if "decoder" not in name):
             raise ConfigError(f"codec: {self._folder} lacks {len(missing)} of Mimi's weights, such as {missing[0]}.")
+        for name, layer in model.named_modules():
+            if type(layer).__name__ == "MimiConv1d" and layer.conv.stride[0] > 1:
+                layer.register_forward_pre_hook(self._pad_as_if_alone)
+            if name.endswith("downsample"):
+                layer.register_forward_hook(lambda _, __, latents: setattr(self._pass, "latents", latents))
         try:
             return model.to(device).eval()
         except (RuntimeError, AssertionError) as error:  # torch asserts that it was built with CUDA

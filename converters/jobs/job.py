@@ -8,6 +8,7 @@ import tqdm
 import yaml
 
 from converters import config as configs
+from converters.audio import listening
 from converters.config import Config
 from converters.detect import open_reader
 from converters.jobs import cluster, output, processes
@@ -32,14 +33,19 @@ def convert(config: ConfigLike, overrides: Iterable[str] = (), *, progress: bool
     loaded, source = configs.load(config, overrides)
     location = Location(loaded.output)
     previous = output.existing(location, loaded.overwrite)
-    planner = Planner(loaded, open_reader(loaded.source, source, loaded.format), location)
+    reader = open_reader(loaded.source, source, loaded.format)
+    planner = Planner(loaded, reader, location)
     while True:
         plan = planner.plan(previous)
         if plan is None:
             assert previous is not None
             _tidy(location, previous)
-            return Report.of(location, previous, "unchanged")
-        if report := _Job(loaded, plan, previous, progress).run():
+            report: Report | None = Report.of(location, previous, "unchanged")
+        else:
+            report = _Job(loaded, plan, previous, progress).run()
+        if report:
+            if report.status != "partial":
+                listening.keep(location, loaded, reader)
             return report
         previous = output.existing(location, loaded.overwrite)
 

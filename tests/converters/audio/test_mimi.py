@@ -93,3 +93,13 @@ def test_missing_weights_are_not_made_up(tiny, tmp_path):
     save_file({name: each for name, each in load_file(path).items() if "downsample" not in name}, path)
     with pytest.raises(ConfigError, match="lacks 1 of Mimi's weights"):
         Mimi(str(path.parent)).encode([sound(10)])
+
+
+def test_the_number_of_cores_changes_no_bit(tiny):
+    cores, found = torch.get_num_threads(), set()
+    for count in (1, 3, cores):
+        torch.set_num_threads(count)
+        results = Mimi(tiny, device="cpu").encode([sound(length) for length in LENGTHS])
+        found.add(b"".join(latents.tobytes() for _, latents in results))
+        assert torch.get_num_threads() == count
+    assert len(found) == 1

@@ -1,0 +1,7 @@
+# A Lhotse Shar folder whose cuts have a custom array `codes`.
+source: ../../data/shar
+output: ../../data/speech
+fields:
+  text: {kind: text, tokenizer: openai-community/gpt2}
+  codes: {kind: codes, codebook_size: 1024, frame_rate: 50}
+  duration: {kind: number}

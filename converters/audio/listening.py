@@ -1,0 +1,97 @@
+"""Keeping a few held-out clips as WAV files beside a dataset, for listening tests."""
+
+import hashlib
+import io
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from converters import settle
+from converters.config import Config
+from converters.jobs import output
+from converters.jobs.lock import locked
+from converters.reader import Reader, Unit
+from converters.recipe import Recipe
+from converters.rows import Rows, cells
+from jaxdata.dataset import Dataset
+from jaxdata.errors import DataError, require
+from jaxdata.store.index import hash_text
+from jaxdata.store.location import Location
+from jaxdata.store.snapshot import Snapshot
+
+FOLDER, INDEX = "listening", "listening/index.json"
+SPLITS = ("val", "validation", "dev", "test")
+REFERENCE = "ref_id"
+
+
+def keep(location: Location, config: Config, reader: Reader) -> None:
+    """Brings the folder up to date with the published dataset. Its index is written last, so a rerun resumes."""
+    if not config.listening and location.read(INDEX) is None:
+        return
+    with locked(location):
+        snapshot, earlier = Snapshot(location.url), json.loads(location.read(INDEX) or b"{}")
+        if earlier.get("fingerprint") not in (snapshot.fingerprint, *snapshot.manifest.history):
+            output.remove(location, FOLDER)
+            earlier = {}
+        stamp = {"fingerprint": snapshot.fingerprint, "count": config.listening}
+        if not config.listening or all(earlier.get(key) == value for key, value in stamp.items()):
+            return
+        examples = list(_chosen(snapshot, config.listening))
+        wanted = {name for each in examples for name in (each["id"], each["reference"]) if name is not None}
+        clips = {name: files for name, files in earlier.get("clips", {}).items() if name in wanted}
+        clips |= _write_clips(location, config, reader, wanted.difference(clips))
+        index = stamp | {"examples": examples, "clips": clips}
+        location.write(INDEX, json.dumps(index, indent=2, ensure_ascii=False).encode())
+        listed = {clip["file"] for files in clips.values() for clip in files.values()}
+        for key in set(output.keys_below(location, FOLDER)) - listed - {INDEX}:
+            location.write(key, None)
+
+
+def _chosen(snapshot: Snapshot, count: int) -> Iterator[dict[str, Any]]:
+    """The first of each held-out split in the order of their ids' hashes, which no other example changes."""
+    order, dataset = snapshot.index["id.hash_order"], Dataset(snapshot)
+    numbers, named = snapshot.index["split"][order], REFERENCE in snapshot.fields
+    for number, split in enumerate(snapshot.manifest.splits):
+        for name in snapshot.ids(order[numbers == number][:count]) if split in SPLITS else ():
+            reference = dataset.by_id(name)[REFERENCE] if named else None
+            stored = isinstance(reference, str) and snapshot.find(np.array([hash_text(reference)], np.uint64))[0] >= 0
+            yield {"id": name, "split": split, "reference": reference if stored else None}
+
+
+def _write_clips(location: Location, config: Config, reader: Reader, wanted: set[str]) -> dict[str, Any]:
+    """For each id, a file per column of audio. Only the units that hold one of the ids have their audio read."""
+    if not wanted:
+        return {}
+    units = reader.units()
+    recipe, _ = settle.settle(settle.asked(config, reader), reader, units)
+    encoders = {spec.columns(name)[0]: recipe.audio_encoder(name) for name, spec in recipe.specs.items() if spec.codec}
+    id_columns, clips = [recipe.id] if recipe.id else [], dict[str, Any]()
+    for unit in units:
+        if not any(_found(recipe, unit, rows, wanted) for rows in reader.read(unit, id_columns)):
+            continue
+        for rows in reader.read(unit, [*id_columns, *encoders]):
+            for row, name in _found(recipe, unit, rows, wanted).items():
+                for number, (column, encoder) in enumerate(encoders.items()):
+                    cell = cells(rows.column(column)[row : row + 1])[0]
+                    if isinstance(samples := encoder.waveform(cell), np.ndarray):
+                        key = f"{FOLDER}/{hash_text(name):016x}-{number}.wav"  # no name from a source is a path
+                        clips.setdefault(name, {})[column] = _write(location, key, samples, encoder.info.sample_rate)
+    for name in sorted(wanted.difference(clips))[:1]:
+        raise DataError(
+            f"listening: {location} is converted, but its source has no readable audio with the id {name!r}. "
+            "Name all of the dataset's files in `source`, or leave `listening` out."
+        )
+    return clips
+
+
+def _found(recipe: Recipe, unit: Unit, rows: Rows, wanted: set[str]) -> dict[int, str]:
+    return {row: name for row, name in enumerate(recipe.ids(unit, rows).to_pylist()) if name in wanted}
+
+
+def _write(location: Location, key: str, samples: np.ndarray, rate: int) -> Mapping[str, str]:
+    file = io.BytesIO()
+    require("scipy.io.wavfile", "audio").write(file, rate, samples)
+    location.write(key, file.getvalue())
+    return {"file": key, "sha256": hashlib.sha256(file.getvalue()).hexdigest()}

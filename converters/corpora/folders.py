@@ -1,0 +1,142 @@
+"""Finding a corpus's folder, and the files that its index names."""
+
+import glob
+import hashlib
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple, TypeVar
+
+from converters import files, remote
+from converters.reader import UNIT_BYTES, Source
+from jaxdata.configuration import is_url
+from jaxdata.errors import ConfigError, DataError
+
+T = TypeVar("T")
+
+UNIT_ROWS = 1 << 14
+_GAP_BYTES = 1 << 14
+_RUN_BYTES = 8 << 20
+"""Spans that lie within the gap of each other are fetched in one read, of up to about this size."""
+
+
+def folders(source: Source, *markers: str) -> list[str]:
+    """The folders that the source names, itself or by one of the marker files in them, in the order given."""
+    found = []
+    for entry in source.paths:
+        pattern = entry.removeprefix("file://").rstrip("/")
+        for path in files.braces(pattern):
+            for match in [path] if is_url(path) or os.path.exists(path) else sorted(glob.glob(path)) or [path]:
+                found.append(os.path.dirname(match) if os.path.basename(match) in markers else match)
+    return found
+
+
+def first_with(source: Source, marker: str) -> str | None:
+    """The marker file in the source's first folder, if it has one."""
+    for folder in folders(source, marker)[:1]:
+        names_files = is_url(folder) and re.search(r"[*?]|\.(tar|tgz|gz|zst|parquet|jsonl?|txt)$", folder)
+        if not names_files and exists(f"{folder}/{marker}"):
+            return f"{folder}/{marker}"
+    return None
+
+
+def only_folder(source: Source, format: str, *markers: str) -> str:
+    found = folders(source, *markers)
+    if len(found) != 1:
+        raise ConfigError(
+            f"source: format {format} takes one folder, found {len(found)}. "
+            "Convert each by itself, and list the datasets under the pipeline's `sources`."
+        )
+    return found[0]
+
+
+def exists(path: str) -> bool:
+    """Whether this is an object or a regular file. A pipe or a device is neither."""
+    return remote.exists(path) if is_url(path) else os.path.isfile(path)
+
+
+def existing(path: str, where: str) -> str:
+    if not exists(path):
+        raise DataError(f"{where}: the file {path} is missing. Restore it, or make the corpus again.")
+    return path
+
+
+def plain(name: str, where: str) -> str:
+    """Refuses a name that could lead out of its folder."""
+    if name in ("", ".", "..") or re.search(r"[/\\\0]", name):
+        raise DataError(f"{where}: expected a plain file name, found {name!r:.200}.")
+    return name
+
+
+def child(folder: str, name: str, where: str) -> str:
+    """The file of this plain name in the folder."""
+    return existing(f"{folder}/{plain(name, where)}", where)
+
+
+def check_sha256(path: str, stated: str, by: str) -> None:
+    with files.naming(path), files.open_file(path) as file:
+        check_digest(path, hashlib.file_digest(file, "sha256").hexdigest(), stated, by)
+
+
+def check_digest(path: str, found: str, stated: str, by: str) -> None:
+    if found != stated.lower():
+        text = " Even other line ends change it." if path.endswith(".jsonl") else ""
+        raise DataError(
+            f"{path}: {by} gives the SHA-256 checksum {stated:.80}, found {found}.{text} "
+            "Restore the file, or make the corpus again."
+        )
+
+
+class Span(NamedTuple):
+    path: str
+    offset: int
+    size: int
+
+
+def read_spans(spans: Iterable[Span]) -> dict[Span, memoryview]:
+    """Opens each file once and reads it front to back, however the spans are scattered."""
+    by_file = defaultdict(list)
+    for span in sorted(set(spans)):
+        by_file[span.path].append(span)
+    found = {}
+    for path, some in by_file.items():
+        with files.naming(path), files.open_file(path) as file:
+            size = file.seek(0, os.SEEK_END)
+            for first, end, run in _runs(some):
+                if end > size:
+                    raise DataError(f"{path} has {size} bytes, but its index points up to byte {end}. Is it cut?")
+                file.seek(first)
+                data = memoryview(file.read(end - first))
+                # Where the gaps outweigh the spans, copies let them go.
+                sparse = 2 * sum(span.size for span in run) < len(data)
+                for span in run:
+                    piece = data[span.offset - first : span.offset - first + span.size]
+                    found[span] = memoryview(bytes(piece)) if sparse else piece
+    return found
+
+
+def _runs(spans: list[Span]) -> Iterable[tuple[int, int, list[Span]]]:
+    first, end, run = spans[0].offset, spans[0].offset, []
+    for span in spans:
+        if span.offset > end + _GAP_BYTES or end - first > _RUN_BYTES:
+            yield first, end, run
+            first, end, run = span.offset, span.offset, []
+        run.append(span)
+        end = max(end, span.offset + span.size)
+    yield first, end, run
+
+
+def chunks(
+    rows: Iterable[T], size_of: Callable[[T], int], limit: int = UNIT_BYTES
+) -> Iterator[tuple[int, int, list[T]]]:
+    """An index's rows in lists of one unit each, with the number of the first and their size."""
+    first, size, some = 0, 0, []
+    for row in rows:
+        some.append(row)
+        size += size_of(row)
+        if size >= limit or len(some) == UNIT_ROWS:
+            yield first, size, some
+            first, size, some = first + len(some), 0, []
+    if some:
+        yield first, size, some

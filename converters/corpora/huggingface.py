@@ -1,0 +1,74 @@
+"""Hugging Face datasets: on the hub, or in a folder that `save_to_disk` wrote."""
+
+import functools
+import os
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from converters.corpora import arrow_sets, folders
+from converters.corpora.arrow_sets import DICTIONARY, STATE
+from converters.reader import Reader, Source, Unit
+from converters.rows import Rows
+from jaxdata.configuration import Strict, is_url
+from jaxdata.errors import ConfigError
+
+SPLIT = "__split__"
+_HUB = "hf://"
+
+
+class HuggingFace(Reader):
+    """The dataset's own splits are kept, as the column `__split__`."""
+
+    name = "huggingface"
+
+    class Options(Strict):
+        name: str | None = None
+        split: str | None = None
+        revision: str | None = None
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        if not source.items or len(source.paths) != len(source.items):
+            raise ConfigError("source: format huggingface takes hub names or folders, such as hf://owner/name.")
+        self._places = [place for item in source.items for place in _places(os.fspath(item), source)]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in self.__dict__.items() if name != "_units"}
+
+    @classmethod
+    def detects(cls, source: Source) -> bool:
+        if any(path.startswith(_HUB) for path in source.paths):
+            return True
+        marker = folders.first_with(source, DICTIONARY) or folders.first_with(source, STATE)
+        return marker is not None and arrow_sets.is_saved(os.path.dirname(marker))
+
+    def defaults(self) -> dict[str, Any]:
+        return {"split": SPLIT}
+
+    def units(self) -> Sequence[Unit]:
+        return self._units
+
+    @functools.cached_property
+    def _units(self) -> list[Unit]:
+        found = []
+        for place in self._places:
+            prefix = f"{os.path.basename(place)}/" if len(self._places) > 1 else ""
+            for piece in arrow_sets.slices(place, self.options.name, self.options.split, self.options.revision):
+                found.append(Unit(prefix + piece.split, (piece.path,), piece.size, [piece.first, piece.end], piece))
+        return found
+
+    def read(self, unit: Unit, columns: Collection[str] | None) -> Iterator[Rows]:
+        for rows in arrow_sets.read(unit.detail, columns):
+            if columns is not None:  # so that it is never inferred as a field
+                rows.columns = {**rows.columns, SPLIT: pa.repeat(unit.detail.split, len(rows))}
+            yield rows
+
+
+def _places(item: str, source: Source) -> list[str]:
+    """Folders as absolute paths or URLs, and hub names as they are."""
+    if item.startswith(_HUB):
+        return [item.removeprefix(_HUB).removeprefix("datasets/").strip("/")]
+    found = folders.folders(Source((item,), source.folder), DICTIONARY, STATE)
+    return found if is_url(item) or all(map(os.path.isdir, found)) else [item]

@@ -1,0 +1,268 @@
+"""MOSS corpora: an index of rows that point into other people's tars and parquet files."""
+
+import collections
+import decimal
+import itertools
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import pydantic
+
+from converters import files
+from converters.corpora import folders, locators, schemas
+from converters.corpora.locators import CODEBOOKS, Fetched, Locator
+from converters.corpora.schemas import Count, Name, Schema, Seconds
+from converters.formats.members import MAX_VALUE_BYTES, load_json, load_npy
+from converters.reader import Reader, Source, Unit
+from converters.rows import BATCH_ROWS, BadRow, Rows
+from jaxdata.configuration import describe
+from jaxdata.errors import DataError
+
+MANIFEST = "manifest.json"
+MODES = ("instruction", "reference", "score")
+FRAME_RATE, MAX_REFERENCE_FRAMES = 12.5, 37
+UNIT_BYTES = 64 << 20
+"""More than elsewhere, since each unit opens every shard that its rows point into."""
+
+_BEFORE_REFERENCE = "user\n<user_inst>\n- Reference(s):\n"
+_AFTER_REFERENCE = (
+    "\n- Instruction:\n{conditioned_prompt}\n- Tokens:\n{moss_frames}\n- Quality:\nNone\n- Sound Event:\nNone"
+    "\n- Ambient Sound:\nNone\n- Language:\n{lang}\n- Text:\n{text}\n</user_inst>"
+)
+
+
+class _Manifest(Schema):
+    records: str
+    offsets: str
+    samples: Count
+    modes: dict[str, Count]
+    target_audio_hours: Seconds
+    records_sha256: str
+
+
+class _Head(Schema):
+    """What the checks of the whole corpus need of a row. The rest is the row's own affair."""
+
+    model_config = pydantic.ConfigDict(extra="allow")
+    uid: Name
+    mode: Any = None
+    dur_s: Any = None
+
+
+class _Row(Schema):
+    model_config = pydantic.ConfigDict(extra="allow")
+    uid: str
+    mode: Literal["instruction", "reference", "score"]
+    dur_s: Seconds
+    record_locator: Locator
+    target_locator: Locator
+    reference_uid: str | None = None
+    reference_evidence: Any = None
+    reference_locator: Locator | None = None
+    conditioning_measurements: dict[str, Any] | None = None
+
+    @property
+    def locators(self) -> list[Locator]:
+        reference = [self.reference_locator] if self.reference_locator and self.mode == "reference" else []
+        return [self.target_locator, self.record_locator, *reference]
+
+
+class _Entry(NamedTuple):
+    number: int
+    line: bytes
+    size: int
+    paths: tuple[str, ...]
+    """The target's shard first."""
+    members: tuple[tuple[str, str], ...]
+
+
+class IndexedManifest(Reader):
+    """Rows that share their target's shard go into one unit, and keep the manifest's order there."""
+
+    name = "indexed_manifest"
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        self._folder = folders.only_folder(source, self.name, MANIFEST)
+        self._path = folders.existing(f"{self._folder}/{MANIFEST}", "source")
+        self._manifest = schemas.document(_Manifest, self._path)
+        self._records = folders.child(self._folder, self._manifest.records, f"{self._path}, records")
+        self._offsets = folders.child(self._folder, self._manifest.offsets, f"{self._path}, offsets")
+
+    @classmethod
+    def detects(cls, source: Source) -> bool:
+        path = folders.first_with(source, MANIFEST)
+        keys = schemas.keys_of(path) & {"records", "offsets", "records_sha256"}
+        return len(keys) > 1 or bool(path and folders.first_with(source, "offsets.npy"))
+
+    def defaults(self) -> dict[str, Any]:
+        codes = {"kind": "codes", "codebooks": CODEBOOKS, "codebook_size": 1024, "frame_rate": FRAME_RATE}
+        fields: dict[str, Any] = {
+            "text": {"kind": "string"},
+            "codes": codes | {"axes": "frames_first"},
+            "ref_codes": codes | {"axes": "frames_first", "optional": True},
+            "mode": {"kind": "category", "classes": list(MODES)},
+        }
+        if tokenizer := (self.source.fields.get("text") or {}).get("tokenizer", self.source.tokenizer):
+            text = {"kind": "text", "tokenizer": tokenizer, "defaults": {"conditioned_prompt": "None", "lang": "None"}}
+            fields["text"] = text | {"template": f"{_BEFORE_REFERENCE}None{_AFTER_REFERENCE}"}
+            fields["text_after_reference"] = text | {"template": _AFTER_REFERENCE}
+        return {"fields": fields}
+
+    def files(self) -> Sequence[str]:
+        return [self._records, self._offsets, self._path]
+
+    def units(self) -> Sequence[Unit]:
+        by_shard = collections.defaultdict(list)
+        paths: dict[str, str] = {}
+        for entry in self._entries():
+            by_shard[entry.paths[:1]].append(entry)
+            for path in set(entry.paths).difference(paths):
+                where = f"{self._records}, line {entry.number}"
+                paths[path] = folders.existing(locators.shard_path(self._folder, path), where)
+        entries = list(itertools.chain.from_iterable(by_shard.values()))
+        members = locators.find_members(self._folder, (name for entry in entries for name in entry.members))
+        found = []
+        for first, size, some in folders.chunks(entries, lambda entry: entry.size, UNIT_BYTES):
+            shards = sorted({paths[path] for entry in some for path in entry.paths})
+            places = {name: members[name] for entry in some for name in entry.members if name in members}
+            lines = sorted((entry.number, entry.line) for entry in some)
+            found.append(Unit(self._manifest.records, (*self.files(), *shards), size, first, (lines, places)))
+        return found
+
+    def _entries(self) -> Iterator[_Entry]:
+        folders.check_sha256(self._records, self._manifest.records_sha256, self._path)
+        uids: dict[str, int] = {}
+        modes: collections.Counter[str] = collections.Counter()
+        seconds = 0.0
+        for number, line in enumerate(self._lines(), 1):
+            head = schemas.parse(_Head, line, f"{self._records}, line {number} by {self._manifest.offsets}")
+            if uids.setdefault(head.uid, number) != number:
+                raise DataError(
+                    f"{self._records}, line {number}: the uid {head.uid!r} is in line {uids[head.uid]} too."
+                )
+            modes[str(head.mode)] += 1
+            seconds += head.dur_s if isinstance(head.dur_s, int | float) and 0 <= head.dur_s < 1e9 else np.nan
+            try:
+                pointers = _Row.model_validate(dict(head)).locators
+            except pydantic.ValidationError:
+                pointers = []  # `read` rejects it
+            size = len(line) + sum(each.size or 4096 for each in pointers)
+            named = tuple(each.by_name for each in pointers if each.by_name)
+            yield _Entry(number, line, size, tuple(each.path for each in pointers), named)
+        self._check_totals(modes, seconds / 3600)
+
+    def _lines(self) -> Iterator[bytes]:
+        try:
+            offsets = load_npy(schemas.contents(self._offsets))
+        except BadRow as fault:
+            raise DataError(f"{self._offsets}: {fault.detail}.") from None
+        if offsets.dtype.kind not in "iu" or offsets.shape != (self._manifest.samples + 1,):
+            samples, found = self._manifest.samples, f"{offsets.dtype}{list(offsets.shape)}"
+            raise DataError(f"{self._offsets}: expected int64[{samples + 1}] for {samples} samples, found {found}.")
+        sizes, size = np.diff(offsets.astype(np.int64)), files.size_of(self._records)
+        if offsets[0] != 0 or offsets[-1] != size or ((sizes <= 0) | (sizes > MAX_VALUE_BYTES)).any():
+            raise DataError(
+                f"{self._offsets}: expected offsets that rise from 0 to {size}, the size of {self._records}."
+            )
+        with files.naming(self._records), files.open_file(self._records) as file:
+            yield from map(file.read, sizes.tolist())
+
+    def _check_totals(self, modes: collections.Counter[str], hours: float) -> None:
+        if modes != collections.Counter(self._manifest.modes):
+            raise DataError(f"{self._path}: modes is {self._manifest.modes}, but the rows have {dict(modes)}.")
+        stated = self._manifest.target_audio_hours
+        rounding = 10.0 ** min(0, int(decimal.Decimal(repr(stated)).normalize().as_tuple().exponent)) / 2
+        if abs(stated - hours) > rounding + 0.01 * hours:
+            raise DataError(f"{self._path}: target_audio_hours is {stated}, but the rows' dur_s add up to {hours:g}.")
+
+    def read(self, unit: Unit, columns: Collection[str] | None) -> Iterator[Rows]:
+        lines, members = unit.detail
+        parsed = [_parsed(line) for _, line in lines]
+        fetched = Fetched(
+            self._folder, [each for row in parsed if isinstance(row, _Row) for each in row.locators], members
+        )
+        for first in range(0, len(lines), BATCH_ROWS):
+            some = slice(first, first + BATCH_ROWS)
+            yield _rows(lines[some], parsed[some], fetched, unit.size * len(lines[some]) // len(lines))
+
+    def account(self, rows: Rows, fields: Mapping[str, Any]) -> dict[str, Any]:
+        totals: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+        table = zip(*(rows.column(name) for name in ("mode", "codes", "ref_codes", "dur_s")), strict=True)
+        for mode, codes, reference, seconds in itertools.compress(table, rows.kept):
+            reference_frames = len(reference) if isinstance(reference, np.ndarray) else 0
+            totals[mode].update(examples=1, frames=len(codes), reference_frames=reference_frames, hours=seconds / 3600)
+        return {"modes": {mode: dict(counts) for mode, counts in totals.items()}}
+
+
+def _parsed(line: bytes) -> _Row | str:
+    """The row, or what is wrong with it."""
+    try:
+        return _Row.model_validate(load_json(line))
+    except pydantic.ValidationError as error:
+        return describe(error)
+
+
+def _rows(lines: list[tuple[int, bytes]], parsed: list[_Row | str], fetched: Fetched, size: int) -> Rows:
+    records, faults = [], {}
+    for place, ((_, line), row) in enumerate(zip(lines, parsed, strict=True)):
+        try:
+            if isinstance(row, str):
+                raise BadRow("malformed", row)
+            records.append(_example(row, fetched))
+        except BadRow as fault:
+            records.append({"uid": load_json(line)["uid"]})
+            faults[place] = fault.reason, fault.detail
+    ids = [record["uid"] for record in records]
+    rows = Rows.from_dicts(records, ids, place=lambda row: f"line {lines[row][0]}", ids=ids, size=size)
+    for place, (reason, detail) in faults.items():
+        rows.reject(place, reason, detail)
+    return rows
+
+
+def _example(row: _Row, fetched: Fetched) -> dict[str, Any]:
+    """The keys of the JSON record and of the row, with the codes."""
+    record = load_json(fetched.bytes(row.record_locator))
+    if not isinstance(record, dict) or record.get("uid") != row.uid:
+        raise BadRow("record_mismatch", f"expected the record of {row.uid!r}, found {record!r:.100}")
+    codes, seconds = fetched.codes(row.target_locator), record.get("dur_s")
+    if record.get("moss_frames") != len(codes):
+        raise BadRow(
+            "frames_mismatch", f"moss_frames is {record.get('moss_frames')!r:.40}, but the target has {len(codes)}"
+        )
+    if not isinstance(seconds, int | float) or not row.dur_s - 0.05 <= seconds <= row.dur_s + 0.05:
+        raise BadRow("record_mismatch", f"dur_s is {row.dur_s} in the row, and {seconds!r:.40} in its record")
+    prompt = [record["prompt"]] if record.get("prompt") else []
+    if row.mode == "score":
+        if not row.conditioning_measurements:
+            raise BadRow("no_measurements", "a row in score mode needs conditioning_measurements")
+        prompt += [
+            f"{name}: {value}" for name, value in sorted(row.conditioning_measurements.items()) if value is not None
+        ]
+    made = {
+        "codes": codes,
+        "ref_codes": _reference(row, fetched),
+        "conditioned_prompt": "\n".join(map(str, prompt)) or None,
+    }
+    return (
+        record
+        | {name: value for name, value in row if not isinstance(value, Locator)}
+        | made
+        | {"moss_frames": len(codes)}
+    )
+
+
+def _reference(row: _Row, fetched: Fetched) -> np.ndarray | None:
+    if row.mode != "reference":
+        return None
+    if row.reference_uid == row.uid:
+        raise BadRow("own_reference", "reference_uid is the row's own uid")
+    if not (row.reference_uid and row.reference_evidence and row.reference_locator):
+        raise BadRow(
+            "missing_reference", "reference mode needs reference_uid, reference_evidence and reference_locator"
+        )
+    codes = fetched.codes(row.reference_locator)
+    if not 1 <= len(codes) <= MAX_REFERENCE_FRAMES:
+        raise BadRow("bad_reference", f"expected 1 to {MAX_REFERENCE_FRAMES} frames after the crop, found {len(codes)}")
+    return codes

@@ -1,0 +1,210 @@
+"""Folders of latents for flow-matching TTS, merged in the order given."""
+
+import collections
+import functools
+import os
+import typing
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from converters import files
+from converters.corpora import folders, latent_files, schemas
+from converters.corpora.folders import Span
+from converters.corpora.latent_files import INDEX, META, TIMINGS, Emotion, Language, Meta, Segment, Shard, Timing
+from converters.reader import Reader, Source, Unit
+from converters.rows import Rows
+from jaxdata.errors import ConfigError, DataError
+from jaxdata.store.examples import Ragged
+
+
+class _Entry(NamedTuple):
+    line: int
+    values: tuple[Any, ...]
+    """Of the `Segment`'s keys."""
+    shard: Shard
+    offset: int
+    frames: int
+    timing: tuple[int, Span] | None
+
+
+class LatentDir(Reader):
+    name = "latent_dir"
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        self._folders = folders.folders(source, INDEX)
+        seen: set[str] = set()
+        for folder in self._folders:
+            folders.existing(f"{folder}/{INDEX}", "source")
+            if os.path.realpath(folder) in seen:
+                raise ConfigError(f"source: the folder {folder} is given twice. List each once.")
+            seen.add(os.path.realpath(folder))
+        self._meta = self._agreed_meta()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in self.__dict__.items() if name != "_units"}
+
+    @classmethod
+    def detects(cls, source: Source) -> bool:
+        if not (path := folders.first_with(source, INDEX)):
+            return False
+        with files.open_stream(path) as file:
+            head = file.read(1 << 16)
+        return sum(f'"{key}"'.encode() in head for key in ("segment_id", "shard", "num_frames", "rate_bucket")) > 2
+
+    def _agreed_meta(self) -> Meta:
+        paths = [f"{folder}/{META}" for folder in self._folders]
+        found = {path: schemas.document(Meta, path) for path in paths if folders.exists(path)}
+        if not found:
+            return Meta()
+        first, meta = next(iter(found.items()))
+        for path in paths:
+            if path not in found:
+                raise DataError(f"{path} is missing, though {first} exists. Folders merge if all or none have one.")
+            for key, value in found[path]:
+                if value != getattr(meta, key):
+                    raise DataError(
+                        f"{key} is {getattr(meta, key)!r:.200} in {first} and {value!r:.200} in {path}. "
+                        "Their frames or buckets mean different things, so the folders cannot merge."
+                    )
+        return meta
+
+    def defaults(self) -> dict[str, Any]:
+        shards = {entry.shard for unit in self.units() for entry in unit.detail}
+        if not shards:
+            raise DataError(f"{self._folders[0]}/{INDEX} has no rows.")
+        dtype = np.result_type(*{shard.dtype for shard in shards}).name
+        latents = {"kind": "latents", "dim": shards.pop().dim, "dtype": dtype, "axes": "frames_first"}
+        condition = {"kind": "category", "optional": True}
+        fields = {
+            "text": {"kind": "text", "tokenizer": self.source.tokenizer or "bytes"},
+            "latents": latents | ({"frame_rate": 1000 / self._meta.frame_hop_ms} if self._meta.frame_hop_ms else {}),
+            "emotion": condition | {"classes": list(typing.get_args(Emotion))},
+            "intensity": {"kind": "number", "optional": True},
+            "rate_bucket": condition | {"classes": list(range(5))},
+            "loudness_bucket": condition | {"classes": list(range(3))},
+            "language": condition | {"classes": list(typing.get_args(Language))},
+        }
+        if any(folders.exists(f"{folder}/{TIMINGS}") for folder in self._folders):
+            fields["timings"] = {"kind": "timings"}
+        return {"group": "group", "split": "split", "fields": fields}
+
+    def files(self) -> Sequence[str]:
+        return [path for folder in self._folders for path in _index_files(folder)]
+
+    def units(self) -> Sequence[Unit]:
+        return self._units
+
+    @functools.cached_property
+    def _units(self) -> list[Unit]:
+        found, merged = [], _Merged()
+        for folder in self._folders:
+            index = _index_files(folder)
+            for first, size, some in folders.chunks(merged.add(folder), lambda entry: entry.shard.size(entry.frames)):
+                found.append(Unit(INDEX, (*index, *sorted({entry.shard.path for entry in some})), size, first, some))
+        return found
+
+    def read(self, unit: Unit, columns: Collection[str] | None) -> Iterator[Rows]:
+        entries: list[_Entry] = unit.detail
+        spans = [entry.shard.spans(entry.offset, entry.frames) for entry in entries]
+        data = folders.read_spans(span for some in spans for span in some)
+        by_key = zip(*(entry.values for entry in entries), strict=True)
+        table: dict[str, Any] = dict(zip(Segment.model_fields, map(list, by_key), strict=True))
+        table["latents"] = [each.shard.array([data[span] for span in spans[i]]) for i, each in enumerate(entries)]
+        if columns is None or "timings" in columns:
+            table |= _timing_columns(entries)
+        ids, paths = table["segment_id"], [unit.files[0]] * len(entries)
+        yield Rows(table, ids, place=lambda row: f"line {entries[row].line}", files=paths, ids=ids, size=unit.size)
+
+    def check(self, rows: Rows, fields: Mapping[str, Any]) -> None:
+        """A row with several faults gets the first reason in the order here."""
+        table: Any = rows.columns
+        last = {
+            row: rows.rejected.pop(row) for row, (why, _) in list(rows.rejected.items()) if why == "non_finite_latents"
+        }
+        tokens = fields["text"].lengths.tolist() if isinstance(fields.get("text"), Ragged) else None
+        for row, (text, frames) in enumerate(zip(table["text"], table["num_frames"], strict=True)):
+            if tokens is not None and not (tokens[row] and text.strip()):
+                rows.reject(row, "empty_text", "the text is empty")
+            if tokens is not None and tokens[row] > frames:
+                rows.reject(row, "text_longer_than_frames", f"{tokens[row]} text ids for {frames} frames")
+            if "timings" not in table:
+                continue
+            if table["n_tokens"][row] is None:
+                rows.reject(
+                    row, "no_timings", f"no {TIMINGS} has this segment; `fields: {{timings: null}}` does without"
+                )
+            elif table["timings_fault"][row]:
+                rows.reject(row, "timings_mismatch", table["timings_fault"][row])
+            elif tokens is not None and tokens[row] != table["n_tokens"][row]:
+                detail = f"n_tokens is {table['n_tokens'][row]}, but this tokenizer gives {tokens[row]}"
+                rows.reject(row, "timings_mismatch", detail)
+        for row, (reason, detail) in last.items():
+            rows.reject(row, reason, detail)
+
+    def account(self, rows: Rows, fields: Mapping[str, Any]) -> dict[str, Any]:
+        table: Any = rows.columns
+        kept = np.flatnonzero(rows.kept).tolist()
+        frames = sum(table["num_frames"][row] for row in kept)
+        counts = {"read": len(rows), "written": len(kept), "rejected": len(rows.rejected), "frames": frames}
+        totals = counts | {
+            "splits": dict(collections.Counter(table["split"][row] for row in kept)),
+            "reasons": dict(collections.Counter(reason for reason, _ in rows.rejected.values())),
+        }
+        if self._meta.frame_hop_ms:
+            totals["hours"] = frames * self._meta.frame_hop_ms / 3.6e6
+        return {"folders": {os.path.dirname(path): totals for path in (rows.files or ())[:1]}, "total": totals}
+
+
+def _index_files(folder: str) -> list[str]:
+    return [path for name in (INDEX, TIMINGS, META) if folders.exists(path := f"{folder}/{name}")]
+
+
+class _Merged:
+    """Checks each row against all earlier ones, of any folder."""
+
+    def __init__(self) -> None:
+        self._ids: dict[str, tuple[str, int]] = {}
+        self._groups: dict[str, tuple[str, str, int]] = {}
+        self._first: Shard | None = None
+
+    def add(self, folder: str) -> Iterator[_Entry]:
+        index, timed = f"{folder}/{INDEX}", f"{folder}/{TIMINGS}"
+        timings = latent_files.timing_lines(timed) if folders.exists(timed) else {}
+        for line, row, shard in latent_files.segments(folder):
+            first = self._first = self._first or shard
+            if shard.dim != first.dim:
+                raise DataError(f"{shard.path} has latents of dim {shard.dim}, and {first.path} of dim {first.dim}.")
+            if (place := self._ids.setdefault(row.segment_id, (index, line))) != (index, line):
+                raise DataError(
+                    f"{index}, line {line}: duplicate segment_id {row.segment_id!r}, "
+                    f"first in {place[0]}, line {place[1]}."
+                )
+            split, path, number = self._groups.setdefault(row.group, (row.split, index, line))
+            if split != row.split:
+                raise DataError(
+                    f"{index}, line {line}: the group {row.group!r} is in split {row.split!r} here, and in {split!r} "
+                    f"in {path}, line {number}. Keep each group in one split."
+                )
+            yield _Entry(
+                line, tuple(vars(row).values()), shard, row.offset, row.num_frames, timings.get(row.segment_id)
+            )
+
+
+def _timing_columns(entries: list[_Entry]) -> dict[str, list[Any]]:
+    """Timings that are absent or unsound have no units here, so that `check` can name the reason."""
+    data = folders.read_spans(entry.timing[1] for entry in entries if entry.timing)
+    units, tokens, faults = [], [], []
+    for entry in entries:
+        timing = fault = None
+        if entry.timing:
+            line, span = entry.timing
+            timing = schemas.parse(Timing, bytes(data[span]), f"{span.path}, line {line}")
+            fault = timing.fault(entry.frames)
+        sound = timing is not None and not fault and timing.n_tokens <= entry.frames
+        units.append(np.array(timing.units if timing and sound else [], np.int32).reshape(-1, 3))
+        tokens.append(timing.n_tokens if timing else None)
+        faults.append(fault)
+    return {"timings": units, "n_tokens": tokens, "timings_fault": faults}

@@ -1,0 +1,192 @@
+"""Lhotse Shar: shards of cuts, each with one tar or JSON file per field that follows the cuts in step."""
+
+import itertools
+import os
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pydantic
+
+from converters import files, remote
+from converters.corpora import schemas
+from converters.corpora.schemas import Name, Schema
+from converters.formats import tar_headers
+from converters.formats.members import MAX_VALUE_BYTES, decode, load_json
+from converters.reader import Reader, Source, Unit
+from converters.rows import BATCH_BYTES, BATCH_ROWS, BadRow, Rows
+from jaxdata.configuration import is_url
+from jaxdata.errors import ConfigError, DataError
+
+CUTS = "cuts"
+_SHARD = re.compile(r"(?P<folder>.*)/(?P<field>[^/.]+)\.(?P<number>[0-9]{6,})\.(tar|jsonl(\.gz)?)", re.S)
+
+
+class _Supervision(Schema):
+    start: float = 0
+    text: str | None = None
+    speaker: str | int | None = None
+    language: str | None = None
+
+
+class _Cut(Schema):
+    model_config = pydantic.ConfigDict(extra="allow")
+    id: Name
+    duration: float | None = None
+    supervisions: list[_Supervision] = []
+    custom: dict[str, Any] | None = None
+
+
+class _Value(Schema):
+    model_config = pydantic.ConfigDict(extra="allow")
+    cut_id: str
+
+
+class Shar(Reader):
+    """A row has the cut's `duration`, `text`, `speaker` and `language`, its plain custom values, and each field.
+
+    An array with a time axis is turned to suit its field's `axes`. A config may name the whole cut as `cut`.
+    """
+
+    name = "lhotse_shar"
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        self._names = files.expand(source, _shards)
+        self._cuts = [path for path in self._names if _field(path) == CUTS]
+        if not self._cuts:
+            raise ConfigError("source: format lhotse_shar needs files named cuts.NNNNNN.jsonl.gz, and found none.")
+
+    @classmethod
+    def detects(cls, source: Source) -> bool:
+        return any(_field(path) == CUTS for path in files.expand(source))
+
+    def defaults(self) -> dict[str, Any]:
+        cuts = itertools.islice(schemas.records(_Cut, self._cuts[0]), 100)
+        spoken = any("speaker" in _columns(cut, None) for _, cut in cuts)
+        return {"group": "speaker"} if spoken else {}
+
+    def units(self) -> Sequence[Unit]:
+        paths = list(self._names)
+        if paths == self._cuts:  # then the fields are those that lie beside them
+            paths += [path for folder in sorted(set(map(os.path.dirname, paths))) for path in _beside(folder)]
+        shards: dict[tuple[str, str], dict[str, str]] = {}
+        fields: dict[str, set[str]] = {}
+        for match in filter(None, map(_SHARD.fullmatch, paths)):
+            shard = shards.setdefault((match["folder"], match["number"]), {})
+            if shard.setdefault(match["field"], match[0]) != match[0]:
+                raise DataError(f"{match[0]} and {shard[match['field']]} are the same shard. Remove either.")
+            fields.setdefault(match["folder"], {CUTS}).add(match["field"])
+        found = []
+        for (folder, number), shard in sorted(shards.items()):
+            if CUTS not in shard and len(self._names) == len(self._cuts):
+                continue
+            for field in sorted(fields[folder].difference(shard)):
+                raise DataError(f"{folder}: shard {number} has no file for {field}, which other shards have.")
+            some = (shard.pop(CUTS), *(shard[field] for field in sorted(shard)))
+            found.append(Unit(self._names[some[0]], some, sum(map(files.size_of, some))))
+        return found
+
+    def read(self, unit: Unit, columns: Collection[str] | None) -> Iterator[Rows]:
+        heads = None if columns is None else {column.partition(".")[0] for column in columns}
+        paths = {str(_field(path)): path for path in unit.files[1:] if heads is None or _field(path) in heads}
+        streams = {name: self._stream(name, path) for name, path in paths.items()}
+        batch, size = [], 0
+        for line, cut in schemas.records(_Cut, unit.files[0]):
+            record, fault = _columns(cut, heads), None
+            for name, stream in streams.items():
+                key, value, weight = next(stream, (None, None, 0))
+                if key != cut.id:
+                    found = "nothing more" if key is None else repr(key)
+                    raise DataError(
+                        f"{paths[name]}: expected cut {cut.id!r} of {unit.files[0]}, line {line}, found {found}."
+                    )
+                record[name], size = None if isinstance(value, BadRow) else value, size + weight
+                fault = fault or ((value.reason, f"{name}: {value.detail}") if isinstance(value, BadRow) else None)
+            batch.append((cut.id, line, record, fault))
+            if len(batch) == BATCH_ROWS or size >= BATCH_BYTES:
+                yield _rows(batch, size)
+                batch, size = [], 0
+        for name, stream in streams.items():
+            for key, _, _ in stream:
+                raise DataError(f"{paths[name]} holds {key!r} after the last cut of {unit.files[0]}. Is that file cut?")
+        if batch:
+            yield _rows(batch, size)
+
+    def _stream(self, field: str, path: str) -> Iterator[tuple[str, Any, int]]:
+        if not path.endswith(".tar"):
+            return ((line.cut_id, dict(line).get(field), 0) for _, line in schemas.records(_Value, path))
+        axes = {
+            keys.get("axes") for name, keys in self.source.fields.items() if keys and keys.get("from", name) == field
+        }
+        return _members(path, 0 if axes <= {None, "frames_first"} else -1)
+
+
+def _field(path: str) -> str | None:
+    match = _SHARD.fullmatch(path)
+    return match["field"] if match else None
+
+
+def _shards(paths: list[str]) -> list[str]:
+    return [path for path in paths if _field(path)]
+
+
+def _beside(folder: str) -> list[str]:
+    paths = remote.list_below(folder) if is_url(folder) else [f"{folder}/{name}" for name in os.listdir(folder)]
+    return [path for path in _shards(paths) if os.path.dirname(path) == folder and _field(path) != CUTS]
+
+
+def _columns(cut: _Cut, heads: Collection[str] | None) -> dict[str, Any]:
+    """Texts are joined in order of time. A speaker or language is null unless all supervisions agree."""
+    spoken = [each.text for each in sorted(cut.supervisions, key=lambda each: each.start) if each.text]
+    record: dict[str, Any] = {"duration": cut.duration, "text": " ".join(spoken) or None}
+    for name in ("speaker", "language"):
+        values = {getattr(each, name) for each in cut.supervisions}
+        record[name] = values.pop() if len(values) == 1 else None
+    custom = {name: value for name, value in (cut.custom or {}).items() if not isinstance(value, dict)}
+    named = {} if heads is None else {"id": cut.id} | ({"cut": cut.model_dump()} if "cut" in heads else {})
+    return custom | {name: value for name, value in record.items() if value is not None} | named
+
+
+def _rows(batch: list[tuple[str, int, dict[str, Any], Any]], size: int) -> Rows:
+    ids, lines, records, faults = zip(*batch, strict=True)
+    rows = Rows.from_dicts(records, ids, place=lambda row: f"line {lines[row]}", ids=ids, size=size)
+    for row, fault in enumerate(faults):
+        if fault:
+            rows.reject(row, *fault)
+    return rows
+
+
+def _members(path: str, time_axis: int) -> Iterator[tuple[str, Any, int]]:
+    """Each cut's id, its value or `BadRow`, and its size. A value is followed by the JSON that describes it."""
+    contents = _contents(path)
+    for name, data in contents:
+        (key, _, suffix), (following, about) = name.rpartition("."), next(contents, ("nothing", b""))
+        if following not in (f"{key}.json", f"{key}.nometa"):
+            raise DataError(f"{path}: expected {key}.json after {name}, found {following}.")
+        try:
+            yield key, None if suffix == "nodata" else _value(suffix, data, load_json(about), time_axis), len(data)
+        except BadRow as fault:
+            yield key, fault, 0
+
+
+def _contents(path: str) -> Iterator[tuple[str, bytes]]:
+    with files.naming(path), files.open_file(path) as file:
+        for name, _, size, _ in tar_headers.members(file, path):
+            if size > MAX_VALUE_BYTES:
+                raise DataError(f"{path}: {name} has {size} bytes; the limit is {MAX_VALUE_BYTES >> 20} MiB.")
+            if not files.is_leftover(name):
+                yield name.removeprefix("./"), file.read(size)
+
+
+def _value(suffix: str, data: bytes, about: Any, time_axis: int) -> Any:
+    if suffix == "llc":
+        raise BadRow("wrong_type", "lilcom is not read; export this field with the `numpy` writer")
+    value = decode(suffix, data)
+    axis = about.get("temporal_dim") if isinstance(about, Mapping) else None
+    if isinstance(value, np.ndarray) and isinstance(axis, int) and -value.ndim <= axis < value.ndim:
+        value = np.moveaxis(value, axis, 0)
+        value = value[:, 0] if value.ndim == 3 and value.shape[1] == 1 else value  # a batch of one
+        return np.moveaxis(value, 0, time_axis)
+    return value
