@@ -109,7 +109,7 @@ class Pipeline:
 
     def batch_at(self, step: int) -> Batch:
         """The global batch."""
-        planned, batcher = self._step(step), self.run.batcher(np.int32)
+        planned, batcher = self.planned(step), self.run.batcher(np.int32)
         return batcher.render(batcher.load([planned], [np.arange(planned.rows)]), 0, planned.rows, planned.length)
 
     def explain(self, step: int) -> list[list[str]]:
@@ -118,7 +118,14 @@ class Pipeline:
 
     def segments(self, step: int) -> list[list[reports.Segment]]:
         """As `explain`, with each example's source, epoch, length and reference."""
-        return reports.segments(self.run.planner, self._step(step))
+        return reports.segments(self.run.planner, self.planned(step))
+
+    def planned(self, step: int) -> Step:
+        """A step in the planner's own terms, on which `batch_at` and `segments` are built."""
+        planned = next(self.run.planner.steps(self._cursor(step)), None)
+        if planned is None:
+            raise StepError(f"Step {step} is after the run's last: it has {self.num_steps} steps, counted from 0.")
+        return planned
 
     def shares(self, step: int) -> list[reports.Share]:
         """What each source gives to the steps before `step`."""
@@ -178,12 +185,6 @@ class Pipeline:
             if cursor.window.number > self._passed[-1].window.number and cursor.step > self._passed[-1].step:
                 self._passed.append(cursor)
         return cursor
-
-    def _step(self, step: int) -> Step:
-        planned = next(self.run.planner.steps(self._cursor(step)), None)
-        if planned is None:
-            raise StepError(f"Step {step} is after the run's last: it has {self.num_steps} steps, counted from 0.")
-        return planned
 
 
 class StepError(ConfigError, IndexError):
