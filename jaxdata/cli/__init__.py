@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from jaxdata.cli import convert, demo, verify
+from jaxdata.cli import convert, demo, inspect, plan, verify
 from jaxdata.errors import Error
 
 
@@ -24,4 +24,6 @@ def main() -> None:
 
 main.add_command(convert.convert)
 main.add_command(verify.verify)
+main.add_command(inspect.inspect)
+main.add_command(plan.plan)
 main.add_command(demo.demo)

@@ -1,0 +1,62 @@
+"""`jaxdata plan`"""
+
+import json
+import re
+import shutil
+
+import click
+
+_ROWS_SHOWN = 64
+
+
+@click.command()
+@click.argument("config", metavar="CONFIG.yaml")
+@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+@click.option("--hosts", type=click.IntRange(1), default=1, help="Give bytes per host for this many. Default: 1.")
+@click.option("--steps", type=click.IntRange(1), help="Replay this many steps, however long it takes.")
+@click.option("--step", type=click.IntRange(0), help="Draw this step's rows, and list their examples.")
+@click.option("--rows", metavar="FIRST:END", help=f"With --step: the rows to draw. Default: 0:{_ROWS_SHOWN}.")
+@click.option("--image", metavar="FILE", help="With --step: also draw them as .png, .svg or .pdf.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+def plan(
+    config: str,
+    overrides: tuple[str, ...],
+    hosts: int,
+    steps: int | None,
+    step: int | None,
+    rows: str | None,
+    image: str | None,
+    as_json: bool,
+) -> None:
+    """Show what a run will get, without reading a record.
+
+    \b
+      jaxdata plan pipeline.yaml batch.rows=256 --hosts 8
+      jaxdata plan pipeline.yaml --step 0 --image step.png
+    """
+    if step is None and (rows or image):
+        raise click.UsageError("--rows and --image go with --step N.")
+    if step is not None and steps:
+        raise click.UsageError("--steps sums up a run, and --step draws one batch. Give one of them.")
+    bounds = re.fullmatch(r"([0-9]{1,9}):([0-9]{1,9})", rows or f"0:{_ROWS_SHOWN}")
+    if not bounds:
+        raise click.UsageError(f"Expected --rows FIRST:END, such as 64:128, found {rows!r}.")
+
+    from jaxdata import views
+    from jaxdata.views import plan_tables, terminal
+
+    if step is None:
+        view = views.plan(config, overrides, steps=steps, hosts=hosts)
+        click.echo(json.dumps(view, indent=2) if as_json else terminal.tables(plan_tables.of_plan(view)))
+        return
+    view = views.step(config, step, overrides)
+    count = len(view["rows"])
+    shown = range(count)[int(bounds[1]) : int(bounds[2])]
+    if not shown:
+        raise click.ClickException(f"--rows {rows} holds none of the step's rows, which are 0:{count}.")
+    click.echo(json.dumps(view) if as_json else terminal.step(view, shown, shutil.get_terminal_size((120, 24)).columns))
+    if len(shown) < count and not as_json:
+        click.echo(f"\nThese are rows {shown.start}:{shown.stop} of {count:,}. Choose others with --rows FIRST:END.")
+    if image:
+        views.draw(view, image, shown)
+        click.echo(f"Wrote {image}", err=True)
