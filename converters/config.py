@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import pydantic
 
@@ -56,6 +56,13 @@ class FieldSpec(Strict):
     codec_name: str | None = None
     codec_options: dict[str, Any] = {}
     classes: tuple[str, ...] | None = None
+
+    @pydantic.field_validator("kind", mode="before")
+    @classmethod
+    def _known_kind(cls, kind: Any) -> Any:
+        if kind not in get_args(Kind):
+            raise ValueError(f"unknown kind {kind!r:.60}. {suggest(kind, get_args(Kind))}")
+        return kind
 
     @pydantic.field_validator("classes", mode="before")
     @classmethod

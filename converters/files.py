@@ -69,7 +69,7 @@ def braces(pattern: str) -> list[str]:
         return [pattern]
     try:
         paths = list(itertools.islice(braceexpand.braceexpand(pattern, escape=False), MAX_FILES + 1))
-    except braceexpand.UnbalancedBracesError:
+    except ValueError:
         raise ConfigError(f"{pattern}: no such file, and its braces do not pair up.") from None
     if len(paths) > MAX_FILES:
         raise ConfigError(f"{pattern}: a brace range may name {MAX_FILES:,} files at most.")
@@ -145,7 +145,9 @@ def naming(path: str) -> Iterator[None]:
 def open_file(path: str) -> io.BufferedReader:
     """A seekable file of the stored bytes."""
     with naming(path):
-        return io.BufferedReader(remote.RemoteFile(path), 4 << 20) if is_url(path) else open(path, "rb", 1 << 16)
+        if is_url(path):
+            return io.BufferedReader(remote.RemoteFile(path), 4 << 20)
+        return io.BufferedReader(io.FileIO(path), 1 << 16)
 
 
 def size_of(path: str) -> int:

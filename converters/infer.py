@@ -7,6 +7,7 @@ from collections import Counter
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from converters.audio import is_audio
 from converters.fields.arrays import FLAT, gather
@@ -62,7 +63,7 @@ def _values(batches: list[Rows], path: str) -> list[Any]:
     found: list[Any] = []
     for rows in batches:
         column = plain(rows.column(path))
-        if hasattr(column, "drop_null"):
+        if isinstance(column, pa.Array):
             column = column.drop_null()[:_CELLS]
         try:
             found += [cell for cell in cells(column) if cell is not None and not isinstance(cell, dict)][:_CELLS]

@@ -1,7 +1,7 @@
 """A batch of source rows in columns, with the rejections among them."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from jaxdata.store.examples import Ragged
 
-Column = pa.Array | list[Any] | Ragged
+Column: TypeAlias = pa.Array | list[Any] | Ragged
 """A list holds None, numbers, strings, bytes, arrays, or lists and mappings of these."""
 
 KEY = "__key__"

@@ -48,7 +48,7 @@ def settle(keys: Mapping[str, Any], reader: Reader, units: Sequence[Unit]) -> tu
     specs = {name: _spec(name, spec, keys.get("tokenizer")) for name, spec in fields.items() if spec is not None}
     recipe = Recipe(id_column, keys["group"], keys["split"], specs, guessed=dict(keys.get("guessed", {})))
     batches = _batches(reader, units, recipe.columns)
-    sample = _sample(batches)
+    sample = _sample(batches, appending="guessed" in keys)
     _check_columns(recipe, sample, reader, units)
     shapes = {name: _Shapes(name, spec) for name, spec in specs.items() if _is_open(spec)}
     for number, rows in enumerate(itertools.chain(sample, batches), 1):
@@ -91,14 +91,14 @@ def _batches(reader: Reader, units: Iterable[Unit], columns: Collection[str] | N
     return (rows for unit in units for rows in reader.sample(unit, columns) if len(rows))
 
 
-def _sample(batches: Iterator[Rows]) -> list[Rows]:
+def _sample(batches: Iterator[Rows], appending: bool = False) -> list[Rows]:
     sample, count, size = [], 0, 0
     for rows in batches:
         sample.append(rows)
         count, size = count + len(rows), size + rows.size
         if count >= _SAMPLE_ROWS or size >= _SAMPLE_BYTES:
             break
-    if not sample:
+    if not sample and not appending:
         raise DataError("The source has no rows. Check `source` and `format`.")
     return sample
 
@@ -106,7 +106,7 @@ def _sample(batches: Iterator[Rows]) -> list[Rows]:
 def _check_columns(recipe: Recipe, sample: list[Rows], reader: Reader, units: Sequence[Unit]) -> None:
     """Refuses a column that the sample lacks, unless it may be absent and resembles no other."""
     missing = [column for column in recipe.columns if all(rows.find(column) is None for rows in sample)]
-    if not missing:
+    if not missing or not sample:
         return
     where = f"the first rows of {units[0].files[0] if units[0].files else units[0].name}"
     if not any(rows.kept.any() for rows in sample):

@@ -4,16 +4,18 @@ import concurrent.futures
 import dataclasses
 import os
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
+import tensorstore as ts
 import xxhash
 
 from converters import files
 from converters.jobs import sources
 from converters.report import LEDGER
 from jaxdata.errors import DataError
-from jaxdata.store.index import Index
-from jaxdata.store.location import Location
+from jaxdata.store.index import Index, column_folder
+from jaxdata.store.location import Location, context
 from jaxdata.store.manifest import FileInfo, Manifest, checksum, read_manifest
 from jaxdata.store.snapshot import Snapshot
 from jaxdata.store.tokenizer import load_tokenizer
@@ -66,10 +68,10 @@ def _problems(location: Location, manifest: Manifest, deep: bool, index: bool = 
     stated = {key: info for part in manifest.parts for key, info in part.files.items()}
     if index and "ledger" in manifest.conversion:
         stated[LEDGER] = FileInfo(**manifest.conversion["ledger"])
-    checks = [lambda key=key: _check_file(location, key, stated[key], deep) for key in stated]
-    checks += [lambda name=name: _check_column(location, manifest, name, deep) for name in manifest.columns if index]
-    checks += [lambda each=each: read_manifest(location, each) for each in (*manifest.history, manifest.fingerprint)]
-    checks += [lambda each=each: _check_tokenizer(location, each) for each in _tokenizers(manifest)]
+    checks: list[Callable[[], object]] = [partial(_check_file, location, *each, deep) for each in stated.items()]
+    checks += [partial(_check_column, location, manifest, name, deep) for name in manifest.columns if index]
+    checks += [partial(read_manifest, location, each) for each in (*manifest.history, manifest.fingerprint)]
+    checks += [partial(_check_tokenizer, location, each) for each in _tokenizers(manifest)]
     with concurrent.futures.ThreadPoolExecutor(_THREADS) as pool:
         found = list(pool.map(_caught, checks) if deep or location.folder is None else map(_caught, checks))
     return (problem for problems in found for problem in problems)
@@ -100,15 +102,18 @@ def _check_file(location: Location, key: str, info: FileInfo, deep: bool) -> Non
 
 
 def _check_column(location: Location, manifest: Manifest, name: str, deep: bool) -> None:
-    index = Index(location, manifest.columns)
-    if not manifest.columns[name].constant:
-        for _ in index.stream(name) if deep else [index.take(name, _probes(manifest.columns[name].count))]:
-            pass
-
-
-def _probes(count: int) -> np.ndarray:
-    """Rows close enough together to touch every file of a column."""
-    return np.append(np.arange(0, count, 1 << 22), count - 1)
+    info = manifest.columns[name]
+    if info.constant:
+        return
+    # Opened as any zarr reader would, since ours takes the metadata from the manifest and never reads zarr.json.
+    folder = column_folder(name, info)
+    spec = {"driver": "zarr3", "kvstore": location.spec(f"{folder}/"), "fill_missing_data_reads": False}
+    spec["context"] = {"cache_pool": {"total_bytes_limit": 0}}
+    with location.naming(folder, "read"):
+        array = ts.open(spec, read=True, dtype=info.dtype, shape=[info.count], context=context()).result()
+        array[np.arange(0, info.count, array.chunk_layout.write_chunk.shape[0])].read().result()
+    for _ in Index(location, manifest.columns).stream(name) if deep else ():
+        pass
 
 
 def _check_tokenizers(snapshot: Snapshot, expected: str | None, result: Verification) -> None:

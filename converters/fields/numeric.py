@@ -1,5 +1,7 @@
 """Fields of arrays: tokens, codes, latents, vectors and timings. Values are checked before they are narrowed."""
 
+from typing import Any
+
 import numpy as np
 
 from converters.config import FieldSpec
@@ -69,8 +71,8 @@ def frames(name: str, spec: FieldSpec, field: Field, arrays: Arrays, rows: Rows,
 def stacked(name: str, field: Field, columns: list[Arrays], rows: Rows) -> Ragged:
     """Codes from a column for each codebook, or for each of SNAC's three levels."""
     snac = len(columns) == 3 and field.width == SNAC_WIDTH
-    sizes = np.stack([column.sizes for column in columns], axis=1)
-    present = np.stack([column.present for column in columns], axis=1)
+    sizes: Any = np.stack([column.sizes for column in columns], axis=1)
+    present: Any = np.stack([column.present for column in columns], axis=1)
     rows.reject(present.any(1) & ~present.all(1), "null_value", f"{name}: one of its columns is null")
     for column in columns:
         _require_one_dimension(name, column, rows)

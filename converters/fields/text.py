@@ -133,6 +133,6 @@ def _render(value: Any, depth: int) -> str:
     if isinstance(value, Mapping):
         pairs = sorted((str(key), _render(each, depth - 1)) for key, each in value.items() if each is not None)
         return "\n".join(f"{key}: {each}" for key, each in pairs)
-    if isinstance(value, list | tuple | np.ndarray) and getattr(value, "ndim", 1):
+    if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
         return ", ".join(_render(each, depth - 1) for each in value)
     return load_text(value) if isinstance(value, bytes) else str(value)

@@ -42,7 +42,7 @@ class Encoder:
             mark, like = f"\U000f0000{secrets.token_hex(8)}\U000f0001", self._added.get(token, AddedToken(token))
             self._tokenizer.add_tokens([AddedToken(mark, lstrip=like.lstrip, rstrip=like.rstrip, normalized=False)])
             # In a vocabulary with gaps, the first new ids may be taken.
-            if (given := self._tokenizer.token_to_id(mark)) >= self._size:
+            if (given := self._tokenizer.token_to_id(mark) or 0) >= self._size:
                 self._marks[token, number], self._meanings[given] = mark, number
         return self._marks[token, number]
 

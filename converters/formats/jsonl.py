@@ -1,6 +1,7 @@
 """JSON lines, and files that hold one JSON array. A large plain file of lines is cut at line ends."""
 
 import itertools
+import math
 import re
 from collections.abc import Collection, Iterator
 from typing import Any, BinaryIO
@@ -63,18 +64,18 @@ def read(unit: Unit, columns: Collection[str] | None) -> Iterator[Rows]:
             row += len(batch)
 
 
-def lines(file: BinaryIO, path: str, before: int = 0, size: int | None = None) -> Iterator[tuple[int, bytes]]:
-    """The lines that are not blank in the next `size` bytes, each with its number from `before` + 1."""
-    for number in itertools.count(before + 1):
-        if size is not None and size <= 0:
-            return
-        line = _line(file, path, number)
-        if not line:
-            return
-        if size is not None:
-            size -= len(line)
-        if not line.isspace():
+def lines(file: Any, path: str, before: int = 0, size: int | None = None) -> Iterator[tuple[int, bytes]]:
+    """The lines that are not blank in a buffered file's next `size` bytes, each with its number from `before` + 1."""
+    number, left, blanks = before, math.inf if size is None else size, 0
+    while left > 0 and (line := _line(file, path, number + 1)):
+        number, left = number + 1, left - len(line)
+        blanks = blanks + 1 if line.isspace() else 0
+        if not blanks:
             yield number, line
+        elif blanks > 100:  # a long run goes by the buffer
+            ahead = file.peek()
+            run = file.read(ahead.rfind(b"\n", 0, len(ahead) - len(ahead.lstrip())) + 1)
+            number, left, blanks = number + run.count(b"\n"), left - len(run), 0
 
 
 def _line(file: BinaryIO, path: str, number: int) -> bytes:

@@ -79,8 +79,8 @@ def _npy_header(header: bytes) -> tuple[int, tuple[int, ...], Any, np.dtype, int
     """numpy parses a header in 50 microseconds, and a corpus has few distinct ones."""
     file = io.BytesIO(header)
     try:
-        major, _ = np.lib.format.read_magic(file)
-        parse = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
+        version = np.lib.format.read_magic(file)
+        parse = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
         with warnings.catch_warnings(action="ignore"):
             shape, fortran, dtype = parse(file)
     except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError, tokenize.TokenError) as error:
@@ -88,8 +88,8 @@ def _npy_header(header: bytes) -> tuple[int, tuple[int, ...], Any, np.dtype, int
     if dtype.kind not in "biufU" or not dtype.itemsize:
         raise BadRow("wrong_type", f"expected a .npy of numbers, found {dtype}; nothing is unpickled")
     sound = all(type(n) is int and n >= 0 for n in shape) and math.prod(n or 1 for n in shape) < 1 << 48
-    if major not in (1, 2, 3) or len(shape) > 8 or not sound:
-        raise BadRow("malformed", f"not a valid .npy file: version {major}, shape {shape!s:.100}")
+    if version not in ((1, 0), (2, 0), (3, 0)) or len(shape) > 8 or not sound:
+        raise BadRow("malformed", f"not a valid .npy file: version {version}, shape {shape!s:.100}")
     return len(header), shape, "F" if fortran else "C", dtype, math.prod(shape) * dtype.itemsize
 
 

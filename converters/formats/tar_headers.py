@@ -27,7 +27,7 @@ def members(file: BinaryIO, path: str) -> Iterator[tuple[str, int, int, str]]:
     The caller may read a file's data, all of it or none, and says so by `send(True)`.
     """
     read, seekable = file.read, file.seekable()
-    place, extended = 0, {}
+    place, extended = 0, dict[bytes, bytes]()
     while True:
         header = read(BLOCK)
         if header == _ZEROS and not extended:
@@ -46,7 +46,9 @@ def members(file: BinaryIO, path: str) -> Iterator[tuple[str, int, int, str]]:
                     raise _fault(path, place, f"an extended header has {size} bytes; the limit is {MAX_HEADER_BYTES}")
                 data = read(size + -size % BLOCK)[:size]
                 if kind == ord("L"):
-                    extended[b"path"] = data.partition(b"\0")[0]
+                    extended[b"path"] = data.removesuffix(b"\0")
+                    if not data or b"\0" in extended[b"path"]:
+                        raise ValueError
                 elif kind in b"xX":
                     extended |= _pax(data)
                 place += BLOCK + size + -size % BLOCK

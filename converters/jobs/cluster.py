@@ -26,7 +26,7 @@ def run(work: Work, tasks: Sequence[Task], workers: int | None, progress: Progre
             ) from None
     gpus = any(str(spec.codec_options.get("device")).startswith("cuda") for spec in work.recipe.specs.values())
     remote, shared = ray.remote(num_gpus=int(gpus))(_run), ray.put(cloudpickle.dumps(work))
-    waiting, running, outcomes = list(reversed(tasks)), {}, {}
+    waiting, running, outcomes = list(reversed(tasks)), dict[object, Task](), {}
     try:
         while waiting or running:
             while waiting and len(running) < (workers or _IN_FLIGHT):

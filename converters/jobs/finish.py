@@ -78,7 +78,7 @@ def used_config(config: Config, plan: Plan) -> dict[str, Any]:
     """A config that gives this dataset from any folder, with nothing left to infer."""
     source = plan.work.reader.source
     items = [_absolute(item, source.folder) for item in source.items]
-    keys = {"source": items[0] if len(items) == 1 else items or None, "output": plan.work.location.url}
+    keys: dict[str, Any] = {"source": items[0] if len(items) == 1 else items or None, "output": plan.work.location.url}
     keys |= {key: getattr(config, key) for key in ("format", "options", "tokenizer", "append") if getattr(config, key)}
     keys |= {"store": plan.work.store, "max_rejected": max_rejected(config, plan)} | plan.work.recipe.written()
     keys["fields"] |= {name: None for name, spec in config.fields.items() if spec is None}
@@ -99,7 +99,7 @@ def _absolute(item: Any, folder: Path) -> Any:
 
 
 def _with_checksums(plan: Plan, outcomes: Sequence[Outcome]) -> list[sources.SourceFile]:
-    found = {}
+    found: dict[tuple[str, int], str] = {}
     for task, outcome in zip(plan.tasks, outcomes, strict=True):
         found |= dict(zip(task.blocks, outcome.block_checksums, strict=True))
     return [each.with_checksum(found[path, block] for block in each.blocks) for path, each in plan.new_files.items()]

@@ -130,6 +130,8 @@ class _Job:
                     f"To add these rows to it, set `append: true`. {ANEW}"
                 )
             return Report.of(self._location, previous, "unchanged")
+        if plan.repairs:
+            output.remove(self._location, "index")
         manifest = finish(self._config, plan, outcomes)
         output.sweep(self._location, manifest)
         status: Status = "appended" if plan.base else "converted"

@@ -35,6 +35,8 @@ class Plan:
     """What later runs compare their configs with."""
     notes: list[str] | None
     """On the fields, if they were inferred."""
+    repairs: bool
+    """The dataset that it replaces is damaged."""
 
 
 class Planner:
@@ -42,6 +44,7 @@ class Planner:
         self._config, self._reader, self._location = config, reader, location
         self._asked = settle.asked(config, reader)
         self._named = sources.stat_all(reader.files())
+        self._damaged = False
 
     def plan(self, previous: Manifest | None) -> Plan | None:
         """None if there is nothing to do. Refuses what would lose the dataset that is there."""
@@ -63,6 +66,7 @@ class Planner:
                 check_files(self._location, previous, deep=config.overwrite)
             earlier, named = sources.load(self._location, previous)
         except DataError as error:
+            self._damaged = True
             raise _Conflict(DataError(f"{error} To convert anew, set `overwrite: true` (--overwrite).")) from None
         changes = self._changes(earlier, named)
         if not self._named and not config.append:
@@ -76,7 +80,13 @@ class Planner:
             return None
         if config.overwrite:
             raise _Conflict(ConfigError(ANEW))
-        units = self._reader.new_units(changes.same)
+        # Default ids begin with a unit's name, which for an iterable is always the same.
+        units = [
+            unit if unit.files else dataclasses.replace(unit, name=f"{unit.name}-{len(previous.history) + 1}")
+            for unit in self._reader.new_units(changes.same)
+        ]
+        if not units:
+            return None
         keys = notes["config"] | {"guessed": notes["guessed"], "fields": settled}
         recipe, _ = settle.settle(keys, self._reader, units)
         self._refuse_differences(notes["identities"]["settled"], self._identity(recipe))
@@ -150,7 +160,8 @@ class Planner:
         work = Work(name, self._reader, recipe, self._location, self._store())
         kept = [*(each for each in changes.gone if each.path not in new), *changes.same.values()]
         identities = {"asked": self._asked_digest(), "settled": settled}
-        return Plan(work, _tasks(units, present, new), base, kept, new, named | set(self._named), identities, notes)
+        tasks = _tasks(units, present, new)
+        return Plan(work, tasks, base, kept, new, named | set(self._named), identities, notes, self._damaged)
 
 
 class _Conflict(Exception):

@@ -31,7 +31,7 @@ _WORKER = (
 
 def cores() -> int:
     """That this process may use."""
-    return numba.config.NUMBA_DEFAULT_NUM_THREADS  # type: ignore[attr-defined]
+    return numba.config.NUMBA_DEFAULT_NUM_THREADS
 
 
 def run(work: Work, tasks: Sequence[Task], workers: int | None, progress: Progress) -> dict[str, Outcome]:
