@@ -20,6 +20,11 @@ def need(snapshot: Snapshot, name: str, kinds: tuple[str, ...], recipes: dict[st
     """A field of one of these kinds, or an error that shows the conversion config that makes it."""
     field = snapshot.fields.get(name)
     if field is not None and field.kind in kinds:
+        if field.kind == "codes" and field.size is None:
+            raise ConfigError(
+                f"The layout needs the codebook size of field {name!r}, and {snapshot} was converted without it. "
+                f"Convert again with `fields.{name}.codebook_size=N`."
+            )
         return field
     found = (
         f"which has no such field. {suggest(name, snapshot.fields)}" if field is None else f"where it is {field.kind}."

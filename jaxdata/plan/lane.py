@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxdata.plan import hashing
+from jaxdata.plan.buckets import Shapes
 from jaxdata.plan.config import Shuffle
 from jaxdata.plan.drawn import Drawn, concatenate
 from jaxdata.plan.population import Population
@@ -58,7 +59,7 @@ class Lane:
         epochs, position = divmod(target - self._before(era.first_epoch), era.size)
         return era.first_epoch + epochs, position
 
-    def draw(self, place: Place, count: int) -> Drawn:
+    def draw(self, place: Place, count: int, shapes: Shapes) -> Drawn:
         """The next `count` examples, at least one, through as many epochs as it takes."""
         first, pieces = self._before(place.epoch) + place.position, []
         edges = [*(self._before(era.first_epoch) for era in self.eras), first + count]
@@ -67,7 +68,7 @@ class Lane:
                 epochs = numbers // era.size
                 positions = numbers - epochs * era.size
                 epochs += era.first_epoch
-                pieces.append(self._examples(era, epochs, self._order(era, epochs, positions)))
+                pieces.append(self._examples(era, epochs, self._order(era, epochs, positions), shapes))
         return concatenate(pieces)
 
     def sample(self, count: int) -> np.ndarray:
@@ -123,15 +124,15 @@ class Lane:
             self._by_id = known = epoch, np.argsort(np.concatenate(digests), kind="stable")
         return known[1]
 
-    def _examples(self, era: Era, epochs: np.ndarray, places: np.ndarray) -> Drawn:
+    def _examples(self, era: Era, epochs: np.ndarray, places: np.ndarray, shapes: Shapes = ()) -> Drawn:
         if len(era.populations) == 1:
-            return self._from(era.populations[0], 0, epochs, places)
+            return self._from(era.populations[0], 0, epochs, places, shapes)
         offsets = np.cumsum([0, *(population.count for population in era.populations)])
         owners = np.searchsorted(offsets, places, side="right") - 1
         order = np.argsort(owners, kind="stable")
         shares = np.split(order, np.cumsum(np.bincount(owners))[:-1])
         pieces = [
-            self._from(population, offset, epochs[share], places[share])
+            self._from(population, offset, epochs[share], places[share], shapes)
             for population, offset, share in zip(era.populations, offsets.tolist(), shares, strict=False)
             if len(share)
         ]
@@ -139,9 +140,11 @@ class Lane:
         back[order] = np.arange(len(order))
         return concatenate(pieces).take(back)
 
-    def _from(self, population: Population, offset: int, epochs: np.ndarray, places: np.ndarray) -> Drawn:
+    def _from(
+        self, population: Population, offset: int, epochs: np.ndarray, places: np.ndarray, shapes: Shapes
+    ) -> Drawn:
         blocks = None
         if block := self._shuffle.block:
             low = places - places % block - offset
             blocks = np.maximum(low, 0), np.minimum(low + block, population.count)
-        return population.draw(places - offset, epochs, blocks)
+        return population.draw(places - offset, epochs, blocks, shapes)

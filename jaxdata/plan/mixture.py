@@ -74,10 +74,10 @@ class Mixture:
             for lane, place, weight in zip(self._lanes, places, weights, strict=True)
         ]
 
-    def refill(self, takes: Sequence[Take], places: Sequence[Place]) -> list[Taken]:
-        """A window again, from what each lane gave to it. Nothing is owed after it."""
+    def refill(self, takes: Sequence[Take], places: Sequence[Place], shapes: Shapes) -> list[Taken]:
+        """A window again, from what each lane gave to it under the shapes of the time. Nothing is owed after it."""
         return [
-            self._settle(lane, place, take, lane.draw(place, take.examples) if take.examples else None)
+            self._settle(lane, place, take, lane.draw(place, take.examples, shapes) if take.examples else None)
             for lane, place, take in zip(self._lanes, places, takes, strict=True)
         ]
 
@@ -121,15 +121,17 @@ class Mixture:
         if owed < 1:
             return Taken(Take(), None, place)
         if by_positions:
-            drawn = lane.draw(place, int(min(math.ceil(owed / lane.mean_length * 1.05) + 8, most)))
+            drawn = lane.draw(place, int(min(math.ceil(owed / lane.mean_length * 1.05) + 8, most)), self._shapes)
             while drawn.lengths[:, 0].sum() - place.skip < owed and drawn.examples < most:
                 more = lane.draw(
-                    Place(*lane.advance(place, drawn.examples)), int(min(drawn.examples, most - drawn.examples))
+                    Place(*lane.advance(place, drawn.examples)),
+                    int(min(drawn.examples, most - drawn.examples)),
+                    self._shapes,
                 )
                 drawn = concatenate([drawn, more])
             drawn = drawn.take(slice(np.searchsorted(np.cumsum(drawn.lengths[:, 0]) - place.skip, owed) + 1))
         else:
-            drawn = lane.draw(place, int(min(owed, most)))
+            drawn = lane.draw(place, int(min(owed, most)), self._shapes)
         positions = int(drawn.lengths[:, 0].sum()) - place.skip
         take = Take(drawn.examples)
         if self._row_tokens:

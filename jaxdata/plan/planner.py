@@ -107,7 +107,7 @@ class Planner:
     def _plan(self, start: WindowStart) -> Window | None:
         config, (step, column) = self.config, divmod(start.unit, self.per_step)
         taken = (
-            self._mixture.refill(start.takes, start.places)
+            self._mixture.refill(start.takes, start.places, start.cuts[0].shapes)
             if start.cuts
             else self._mixture.fill(step, column, start.places)
         )

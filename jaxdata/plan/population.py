@@ -5,6 +5,7 @@ import numpy as np
 from jaxdata.errors import ConfigError, suggest
 from jaxdata.layouts.presets import resolve
 from jaxdata.layouts.program import Program
+from jaxdata.plan.buckets import Shapes
 from jaxdata.plan.config import PipelineConfig
 from jaxdata.plan.drawn import Drawn
 from jaxdata.plan.references import References
@@ -36,7 +37,9 @@ class Population:
         """No example takes more positions."""
         return int(self.program.main.measure(self.sizes.bounds(1)).max())
 
-    def draw(self, places: np.ndarray, epochs: np.ndarray, blocks: tuple[np.ndarray, np.ndarray] | None) -> Drawn:
+    def draw(
+        self, places: np.ndarray, epochs: np.ndarray, blocks: tuple[np.ndarray, np.ndarray] | None, shapes: Shapes
+    ) -> Drawn:
         """The examples at these places of the selection. Under block shuffle, `blocks` bounds each one's block."""
         records = self.selection.records(places)
         sizes = self.sizes.own(records)
@@ -44,7 +47,7 @@ class Population:
             sizes[np.flatnonzero(dropped)[:, None], self.sizes.text_slots] = 0
         unmatched = np.zeros(len(records), np.int64)
         if self._references:
-            references = self._references.draw(records, epochs, sizes, blocks)
+            references = self._references.draw(records, epochs, sizes, blocks, shapes)
             unmatched += references < 0
         else:
             references = self.sizes.given_references(records)

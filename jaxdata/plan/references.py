@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxdata.jit import kernel
 from jaxdata.plan import hashing
+from jaxdata.plan.buckets import Shapes
 from jaxdata.plan.selection import Selection
 from jaxdata.plan.sizes import Sizes
 from jaxdata.store import cache
@@ -24,9 +25,17 @@ class References:
         self._probe = sizes.with_shortest_reference(sizes.bounds(1)[:1])
 
     def draw(
-        self, records: np.ndarray, epochs: np.ndarray, sizes: np.ndarray, blocks: tuple[np.ndarray, np.ndarray] | None
+        self,
+        records: np.ndarray,
+        epochs: np.ndarray,
+        sizes: np.ndarray,
+        blocks: tuple[np.ndarray, np.ndarray] | None,
+        shapes: Shapes,
     ) -> np.ndarray:
-        """A record for each, or -1. `blocks` bounds each example's candidates by their places in the selection."""
+        """A record for each, or -1. `blocks` bounds each example's candidates by their places in the selection.
+
+        With several `shapes`, an epoch has two turns, and takes the candidate that leaves less padding.
+        """
         groups = self._index["group"][records].astype(np.int64)
         if blocks is None:
             members, costs, starts = self._by_group
@@ -41,12 +50,26 @@ class References:
         others = end - first - has_self
         if not len(members):
             return np.full(len(records), -1)
-        turn = ((hashing.noise(self._sizes.key("reference"), records) >> 1) + epochs) % np.maximum(others, 1)
-        chosen = members.take(first + turn, mode="clip").astype(np.int64)
-        itself = np.flatnonzero(chosen == records)
-        chosen[itself] = members[end[itself] - 1]
-        chosen[others < 1] = -1
-        return chosen
+        phase = hashing.noise(self._sizes.key("reference"), records) >> 1
+
+        def candidate(turn: np.ndarray) -> np.ndarray:
+            chosen = members.take(first + (phase + turn) % np.maximum(others, 1), mode="clip").astype(np.int64)
+            itself = np.flatnonzero(chosen == records)
+            chosen[itself] = members[end[itself] - 1]
+            chosen[others < 1] = -1
+            return chosen
+
+        if len(shapes) < 2:
+            return candidate(epochs)
+        turns = np.where(others >= 4, 2, 1)  # with fewer, an epoch's two would overlap the next one's
+        one, other = candidate(epochs * turns), candidate((epochs + 1) * turns - 1)
+        return np.where(self._padding(sizes, other, shapes) < self._padding(sizes, one, shapes), other, one)
+
+    def _padding(self, sizes: np.ndarray, references: np.ndarray, shapes: Shapes) -> np.ndarray:
+        sizes = sizes.copy()
+        self._sizes.add_references(sizes, references)
+        lengths, ends = self._measure(sizes), np.array([length for _, length in shapes])
+        return ends[np.searchsorted(ends, lengths)] - lengths
 
     def _costs(self, records: np.ndarray) -> np.ndarray:
         """The positions that each takes as a reference, beyond what the shortest possible one takes."""

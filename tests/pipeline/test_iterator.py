@@ -150,7 +150,8 @@ def test_more_parts_than_the_limit_on_open_files(tmp_path):
     script = f"""
 import resource, jaxdata
 resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
-run = jaxdata.Pipeline.from_config(dict(sources=[{path!r}], layout="higgs_v3", batch=dict(rows=8, length=512), epochs=3))
+config = dict(sources=[{path!r}], layout="higgs_v3", batch=dict(rows=8, length=512), epochs=3)
+run = jaxdata.Pipeline.from_config(config)
 print(sum(batch["segment_ids"].max(axis=1).sum() for batch in run.host_batches()))
 """
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout == "450\n"

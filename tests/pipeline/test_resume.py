@@ -15,7 +15,7 @@ from tests.runs import all_segments, assert_same, joined, pipeline, saved, state
 MODES = {
     "pack": {"reference": "same_group", "dropout": {"reference": 0.2}, "random_key": True, "length": 150},
     "pad": {"mode": "pad", "length": 64},
-    "bucket": {"mode": "bucket", "length": 64},
+    "bucket": {"mode": "bucket", "reference": "same_group", "length": 96},
     "stream": {"mode": "stream", "layout": {"name": "text", "eos": 0}, "length": 7},
     "block": {"shuffle": {"block": 8}, "reference": "same_group", "length": 150},
 }

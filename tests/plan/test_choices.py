@@ -40,6 +40,17 @@ def test_a_reference_is_another_of_the_group_that_fits_and_changes_each_epoch(tm
     assert run.shares(run.num_steps)[0].without_reference == without >= 8
 
 
+def test_in_buckets_too_a_reference_changes_each_epoch(tmp_path):
+    rows = {row["id"]: row for row in clips(200, speakers=45)}
+    chosen = collections.defaultdict(dict)
+    for each in all_segments(
+        pipeline(write(tmp_path, list(rows.values())), reference="same_group", mode="bucket", epochs=6)
+    ):
+        assert each.reference != each.id and rows[each.reference]["group"] == rows[each.id]["group"]
+        chosen[each.id][each.epoch] = each.reference
+    assert all(references[epoch] != references[epoch + 1] for references in chosen.values() for epoch in range(5))
+
+
 def test_a_cropped_reference_loses_its_transcript(tmp_path):
     rows = {row["id"]: row for row in clips(80)}
     run = pipeline(write(tmp_path, list(rows.values())), reference={"same_group": True, "max_frames": 10})

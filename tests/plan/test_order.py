@@ -160,6 +160,8 @@ def test_a_stream_holds_every_token_once_per_epoch(tmp_path, shuffle, store):
             stream += [*inputs[: min(used, 1)], *targets[targets != -100]]
         if step % 50 == 0:
             assert [len(row) for row in run.explain(step)] == batch["segment_ids"].max(axis=1).tolist()
+    rows = [row for row in rows if len(row["text"])]
+    assert run.left_out == [{"empty": len(lengths) - len(rows)}]
     expected = [token for row in rows for token in (*row["text"], 0)]
     for epoch in (stream[: len(expected)], stream[len(expected) :]):
         assert sorted(epoch) == sorted(expected) and (epoch == expected) == (not shuffle)

@@ -9,6 +9,7 @@ from jaxdata.store.snapshot import Snapshot
 
 
 def text(data: Snapshot, text: str = "text", eos: Token | None = None, special_tokens: bool = False) -> Layout:
+    """An empty document gets no EOS, and so takes no position."""
     field = need(data, text, TOKEN_KINDS)
     if eos is None and field.tokenizer and not field.holds_eos:
         eos = field.tokenizer.eos
@@ -17,9 +18,9 @@ def text(data: Snapshot, text: str = "text", eos: Token | None = None, special_t
                 f"Each document ends with EOS, and the tokenizer {field.tokenizer.name!r} of {data} names none. "
                 "Add `eos: ID` to the layout."
             )
-    end = [] if eos is None or field.holds_eos else [Tokens(eos)]
+    end = [] if eos is None or field.holds_eos else [Tokens(eos, when=text)]
     return Layout(
-        parts=(Text(text, special_tokens=special_tokens), *end),
+        parts=(Text(text, special_tokens=special_tokens, when=text), *end),
         arrays={"inputs": "tokens", "targets": "token_labels"},
         labels="shifted",
     )
