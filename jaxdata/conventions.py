@@ -1,0 +1,119 @@
+"""Batches in the forms that existing trainers take. Each is a Grain transform of numpy batches."""
+
+from typing import TYPE_CHECKING, Any
+
+import grain
+import numpy as np
+
+from jaxdata.errors import ConfigError
+from jaxdata.jit import kernel
+
+if TYPE_CHECKING:
+    from jaxdata.pipeline.pipeline import Pipeline
+
+_IGNORED = -100
+_BESIDE_TOKENS = {"codes", "tokens+codes", "latents"}
+
+
+class Convention(grain.transforms.Map):
+    """For layouts that are one sequence of tokens with labels. The layout tells their names, and whether they shift."""
+
+    def __init__(self, pipeline: "Pipeline") -> None:
+        layout = pipeline.run.planner.populations[0].program.layout
+        names = {channel: name for name, channel in layout.channels().items()}
+        if "token_labels" not in names or names.keys() & _BESIDE_TOKENS or layout.sides:
+            raise ConfigError(
+                f"{type(self).__name__} batches hold one sequence of tokens and their labels, and this layout gives "
+                f"{', '.join([*layout.channels(), *layout.sides])}. Use its arrays as they are, or a layout such as "
+                "`text`, `kani` or `orpheus`."
+            )
+        self._tokens, self._labels, self._shifted = names["tokens"], names["token_labels"], layout.shifted
+        self._sequences = {*layout.channels(), "segment_ids", "positions"}
+        self._packed = pipeline.config.batch.mode == "pack"
+
+    def __call__(self, batch: dict[str, np.ndarray]) -> dict[str, Any]:
+        return self.map(batch)
+
+
+class HuggingFace(Convention):
+    """The rows' documents end to end as `[1, T]`, without padding, for `model(**batch)`.
+
+    Labels are unshifted, so under a shifted layout each document gets its last label back as one more token. There is
+    no `attention_mask`, and `use_cache` is false: with either, documents would attend to each other.
+    """
+
+    def map(self, element: dict[str, np.ndarray]) -> dict[str, Any]:
+        segments = element["segment_ids"]
+        counts = segments.max(axis=1)
+        documents = int(counts.sum())
+        out, ends = np.empty((3, 1, segments.size + documents), np.int64), np.zeros(max(documents, 1) + 1, np.int32)
+        if documents:
+            _flatten(element[self._tokens], element[self._labels], segments, self._shifted, out[:, 0], ends)
+        else:
+            # A model cannot take an empty sequence, and a rank whose rows are all padding must still take the step.
+            out[:, 0, 0], ends[1], counts[0] = (element[self._tokens][0, 0], _IGNORED, 0), 1, 1
+        longest, (ids, labels, positions) = int(np.diff(ends).max()), out[:, :, : ends[-1]]
+        values = {
+            name: array[np.arange(array.shape[1]) < counts[:, None]] if self._packed else array[counts > 0]
+            for name, array in element.items()
+            if name not in self._sequences
+        }
+        return values | {
+            "input_ids": ids,
+            "labels": labels,
+            "position_ids": positions,
+            "cu_seq_lens_q": ends,
+            "cu_seq_lens_k": ends.copy(),
+            "max_length_q": longest,
+            "max_length_k": longest,
+            "use_cache": False,
+        }
+
+
+class MaxText(Convention):
+    """`inputs` and shifted `targets`, each with `_position` and `_segmentation`. A target without a loss is 0."""
+
+    def map(self, element: dict[str, np.ndarray]) -> dict[str, Any]:
+        labels = element[self._labels]
+        if not self._shifted:
+            labels = np.pad(labels[:, 1:], ((0, 0), (0, 1)), constant_values=_IGNORED)
+        has_loss = labels != _IGNORED
+        return {
+            "inputs": element[self._tokens],
+            "inputs_position": element["positions"],
+            "inputs_segmentation": element["segment_ids"],
+            "targets": labels * has_loss,
+            "targets_position": element["positions"].copy(),
+            "targets_segmentation": element["segment_ids"] * has_loss,
+        }
+
+
+CONVENTIONS: dict[str, type[Convention]] = {"huggingface": HuggingFace, "maxtext": MaxText}
+
+
+@kernel
+def _flatten(
+    tokens: np.ndarray, labels: np.ndarray, segments: np.ndarray, shifted: bool, out: np.ndarray, ends: np.ndarray
+) -> None:
+    """Fills the rows of `out` with ids, labels and positions, and `ends[1:]` with where each document ends."""
+    at = document = 0
+    for row in range(len(segments)):
+        first, own = 0, segments[row]
+        while first < len(own) and own[first]:
+            end = first + 1
+            while end < len(own) and own[end] == own[first]:
+                end += 1
+            ids, targets, positions = out[0, at:], out[1, at:], out[2, at:]
+            count = end - first
+            for i, token in enumerate(tokens[row, first:end]):
+                ids[i] = token
+            if shifted and labels[row, end - 1] != _IGNORED:
+                ids[count] = labels[row, end - 1]
+                count += 1
+            targets[0] = _IGNORED
+            for i, label in enumerate(labels[row, first + 1 - shifted : first + count - shifted]):
+                targets[i + 1] = label
+            for i in range(count):
+                positions[i] = i
+            at, first, document = at + count, end, document + 1
+            ends[document] = at

@@ -1,0 +1,21 @@
+"""The torch edge: a loader of tensors, a map-style dataset, attention masks, and a Hugging Face trainer."""
+
+from typing import Any
+
+from jaxdata.errors import require
+
+require("torch", "torch")
+
+from jaxdata.torch.examples import Examples  # noqa: E402
+from jaxdata.torch.loader import Loader  # noqa: E402
+from jaxdata.torch.masks import attention_mask  # noqa: E402
+
+__all__ = ["Examples", "Loader", "attention_mask"]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "Trainer":  # only its users need transformers
+        from jaxdata.torch.trainer import Trainer
+
+        return Trainer
+    raise AttributeError(f"module 'jaxdata.torch' has no attribute {name!r}")

@@ -1,0 +1,196 @@
+"""A pipeline's batches as tensors, for each rank of a torch job."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+
+from jaxdata.conventions import CONVENTIONS
+from jaxdata.errors import ConfigError, suggest
+from jaxdata.pipeline.hosts import Host
+from jaxdata.pipeline.iterator import BatchIterator, Options
+from jaxdata.pipeline.pipeline import Pipeline
+from jaxdata.pipeline.state import sealed
+from jaxdata.torch import ranks, wrappers
+from jaxdata.torch.examples import preload
+from jaxdata.torch.tensors import Transfer, transfer_to
+
+_log = logging.getLogger("jaxdata")
+
+
+class Loader(IterableDataset):
+    """This rank's rows of each global batch, with int64 in place of int32. It needs no DataLoader.
+
+    The rank is that in the default process group, in `group`, or along the data-parallel dimensions of `mesh`. These
+    are told by their names, unless `data_dims` lists them. `convention` is "huggingface" or "maxtext".
+
+    A pass goes through all the pipeline's epochs. It begins at the first step or, until a pass has reached the end, at
+    the state that was loaded.
+    """
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        *,
+        device: torch.device | str | int | None = None,
+        convention: str | None = None,
+        group: Any = None,
+        mesh: Any = None,
+        data_dims: str | Sequence[str] | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        threads: int | None = None,
+        prefetch: int | None = None,
+    ) -> None:
+        if not isinstance(pipeline, Pipeline):
+            raise ConfigError(f"Expected a pipeline from `jaxdata.Pipeline.from_config`, found {pipeline!r:.200}.")
+        if convention is not None and convention not in CONVENTIONS:
+            raise ConfigError(f"There is no convention {convention!r}. {suggest(convention, CONVENTIONS)}")
+        self.pipeline, self.device = pipeline, torch.device("cpu" if device is None else device)
+        if self.device.type == "cuda" and not torch.cuda.is_available():
+            raise ConfigError(f"The device is {self.device}, and torch finds no GPU. Leave `device` out for the CPU.")
+        self.convention = CONVENTIONS[convention](pipeline) if convention else None
+        self._threads, self._prefetch = threads, prefetch
+        self._chosen = ranks.chosen_host(group, mesh, data_dims, rank, world_size)
+        self._parents_host: Host | None = None
+        self._resumed: Pipeline | None = None
+        self._turns_from: int | None = None
+        """In a worker: the step that went to worker 0 when the pass began."""
+        self._restored_worker: tuple[Pipeline, int] | None = None
+        self._latest, self._copies = _at_start(pipeline), wrappers.Copies()
+        self._seed_checked, self._warned = rank is not None, False
+        if self._chosen or ranks.host_in_job():
+            self._host()
+        preload(pipeline.run.planner, pipeline.run.batcher(np.int64))
+
+    def __len__(self) -> int:
+        """The steps of a whole pass. The first call replays the plan."""
+        steps = (self._resumed or self.pipeline).num_steps
+        if steps is None:
+            raise EndlessError("The run never ends, so its loader has no len. Set `epochs` in the pipeline config.")
+        return steps - self.pipeline.first_step
+
+    def __iter__(self) -> "LoaderIterator":
+        wrappers.refuse_accelerate()
+        wrappers.refuse_batching()
+        worker, pipeline = get_worker_info(), self._resumed or self.pipeline
+        if worker is not None and self.device.type != "cpu":
+            raise ConfigError(f"DataLoader workers cannot copy to {self.device}. Use num_workers=0, or no `device`.")
+        self._copies.pass_begins(worker)
+        self._warn_of_repeats(pipeline)
+        pipeline, self._turns_from = self._restored_worker or (pipeline, pipeline.first_step)
+        self._restored_worker = None
+        transfer, convention = transfer_to(self.device), self.convention
+
+        def finish(batch: dict[str, np.ndarray], rows: int) -> dict[str, Any]:
+            return transfer.send(convention(batch) if convention else batch)
+
+        options = Options(self._host(), self._threads, self._prefetch, finish, transfer.integers, transfer.memory)
+        batches = pipeline.batches(options)
+        if worker is not None:
+            first = (self._turns_from + worker.id - pipeline.first_step) % worker.num_workers
+            batches.set_slice(slice(first, None, worker.num_workers))
+        self._latest = batches.__iter__()
+        return LoaderIterator(self, self._latest, transfer)
+
+    def state_dict(self) -> dict[str, Any]:
+        """After the last batch taken; equal on all ranks. Every jaxdata call that takes a state takes this one."""
+        state = sealed(self._latest.get_state())
+        if get_worker_info() is not None:
+            return state | {"turns_from": self._turns_from}
+        self._copies.check_state_is_here()
+        return state
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes the state of a loader, or of a JAX or numpy iterator. A pass that is under way goes on from there."""
+        if get_worker_info() is not None and "turns_from" in state_dict:  # from a StatefulDataLoader
+            state = dict(state_dict)
+            turns_from = state.pop("turns_from")
+            self._restored_worker = self.pipeline.resume(state), turns_from
+            return
+        self._resumed = self.pipeline.resume(state_dict)
+        self._latest.set_state(state_dict)
+        if get_worker_info() is None:
+            self._copies.state_loaded()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Changes nothing, since the config holds the epochs. Accelerate calls it on every rank before it iterates."""
+        wrappers.refuse_accelerate()
+
+    def __getstate__(self) -> dict[str, Any]:
+        wrappers.refuse_accelerate()
+        return self.__dict__ | {"_latest": None, "_parents_host": ranks.host_in_job()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._latest = _at_start(self._resumed or self.pipeline)
+
+    def _host(self) -> Host:
+        """Looked up anew for each pass: scripts often make the loader before the process group."""
+        in_worker = get_worker_info() is not None
+        host = self._chosen or ranks.host_in_job() or (self._parents_host if in_worker else None) or ranks.lone_host()
+        for rows, _ in self.pipeline.shapes:
+            host.check(rows)
+        if host.count > 1 and not (self._seed_checked or in_worker) and host == ranks.host_in_job():
+            ranks.check_seed(self._latest.get_state())
+            self._seed_checked = True
+        return host
+
+    def _warn_of_repeats(self, pipeline: Pipeline) -> None:
+        """A look at the first batch is no pass."""
+        repeated = min(self._latest.step - pipeline.first_step, self._latest.stats().batches)
+        if repeated > 1 and pipeline.config.shuffle.order == "random" and not self._warned:
+            self._warned = True
+            _log.warning(
+                "A new pass over the loader gives the same batches again, from step %d. For new epochs, set `epochs` "
+                "in the pipeline config and iterate once; for evaluation, set `shuffle: false`.",
+                pipeline.first_step,
+            )
+
+    def _pass_ends(self) -> None:
+        if self._resumed is not None:
+            worker = get_worker_info()
+            self._copies.resumed_pass_ends(worker)
+            if worker is None:
+                self._resumed = None
+
+
+class LoaderIterator:
+    """One pass. Its threads stop when it is dropped, as by a `break`, and the loader keeps its state."""
+
+    def __init__(self, loader: Loader, batches: BatchIterator, transfer: Transfer) -> None:
+        self._loader, self._batches, self._transfer = loader, batches, transfer
+        self._ended = False
+
+    def __iter__(self) -> "LoaderIterator":
+        return self
+
+    def __next__(self) -> dict[str, Any]:
+        if self._ended:
+            raise StopIteration
+        if (worker := get_worker_info()) is not None:
+            self._loader._copies.check_worker(worker)
+        if (batch := next(self._batches, None)) is None:
+            self._ended = True
+            self._loader._pass_ends()
+            raise StopIteration
+        self._loader._latest = self._batches
+        return self._transfer.receive(batch)
+
+    def close(self) -> None:
+        self._ended = True
+        self._batches.close()
+
+    __del__ = close
+
+
+class EndlessError(ConfigError, TypeError):
+    """A TypeError is how `len` says that there is no length."""
+
+
+def _at_start(pipeline: Pipeline) -> BatchIterator:
+    """Holds a state, and reads nothing."""
+    return pipeline.batches(Options(Host(0, 1))).__iter__()
