@@ -1,8 +1,9 @@
 """Trains a tiny model on any pipeline config. Run it again with the same --checkpoints to resume.
 
-    python examples/train.py pipeline.yaml batch.rows=8 epochs=null --steps 300 --checkpoints checkpoints/tiny
+    python examples/train.py CONFIG.yaml batch.rows=4 batch.length=512 epochs=null --steps 300 --checkpoints DIR
 
-The loop is `jaxdata/demo/training.py`, and the model `jaxdata/demo/model.py`. Copy them to begin your own.
+On a CPU, keep the batch as small as that. The loop is `jaxdata/demo/training.py`, and the model
+`jaxdata/demo/model.py`: copy them to begin your own.
 """
 
 import statistics

@@ -13,8 +13,8 @@ Batch = Mapping[str, jax.Array]
 
 @dataclasses.dataclass(frozen=True)
 class Channels:
-    arrays: tuple[tuple[str, str, str], ...]
-    """The side ("" for the main sequence), name and channel of each."""
+    arrays: tuple[tuple[str, str, str, int], ...]
+    """Of each: its side ("" for the main sequence), its name, its channel, and the values that a position has."""
     shifted: bool
     code_values: int
     """How many values a code channel takes, the layout's start, end and pad codes included."""
@@ -22,8 +22,9 @@ class Channels:
     @classmethod
     def of(cls, pipeline: Pipeline) -> "Channels":
         programs = [population.program for population in pipeline.run.planner.populations]
+        blank = pipeline.blank_batches()[0]
         arrays = [
-            (side, name, channel)
+            (side, name, channel, blank[name][0, 0].size)
             for side, track in programs[0].tracks.items()
             for name, channel in track.layout.channels().items()
             if channel != "attention_mask"
@@ -39,10 +40,18 @@ class Channels:
         # One more, to which a pad code of -1 wraps round.
         return cls(tuple(arrays), programs[0].layout.shifted, max(codes) + 2)
 
+    def columns(self) -> dict[tuple[str, str], int]:
+        """By side and channel, the last axis of what `split` gives."""
+        found = {}
+        for side, _, channel, columns in self.arrays:
+            first, _, second = channel.partition("+")
+            found |= {(side, first): 1, (side, second): columns - 1} if second else {(side, first): columns}
+        return found
+
     def split(self, batch: Batch) -> dict[str, dict[str, jax.Array]]:
         """By side and channel, as `[rows, length, columns]`. `segment_ids` and `positions` stay `[rows, length]`."""
         sides: dict[str, dict[str, jax.Array]] = {}
-        for side, name, channel in self.arrays:
+        for side, name, channel, _ in self.arrays:
             counters = {key: batch[f"{side}_{key}" if side else key] for key in ("segment_ids", "positions")}
             pieces = jnp.split(batch[name], [1], axis=-1) if "+" in channel else [jnp.atleast_3d(batch[name])]
             sides.setdefault(side, counters).update(zip(channel.split("+"), pieces, strict=True))

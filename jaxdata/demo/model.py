@@ -10,7 +10,6 @@ from flax import nnx
 from jaxdata.demo.channels import Batch, Channels
 from jaxdata.errors import ConfigError
 from jaxdata.jax.masks import attention_mask
-from jaxdata.pipeline.pipeline import Pipeline
 
 _IGNORED = -100
 _HEADS = 2
@@ -67,22 +66,19 @@ class TinyModel(nnx.Module):
     A side, such as an encoder's text, goes before the main sequence: its segment ids match those of the same examples.
     """
 
-    def __init__(self, pipeline: Pipeline, width: int, layers: int, rngs: nnx.Rngs) -> None:
-        self.channels = Channels.of(pipeline)
-        shapes = jax.eval_shape(self.channels.split, pipeline.blank_batches()[0])
-        if not shapes[""].keys() & {"latents", *_LABELS.values()}:
+    def __init__(self, channels: Channels, width: int, layers: int, rngs: nnx.Rngs) -> None:
+        self.channels, columns = channels, channels.columns()
+        if not any(("", channel) in columns for channel in ("latents", *_LABELS.values())):
             raise ConfigError("The layout gives neither labels nor latents, so there is nothing to learn.")
-        spellings = {"tokens": (4, 256), "codes": (1, self.channels.code_values)}
+        spellings = {"tokens": (4, 256), "codes": (1, channels.code_values)}
         self.ids = nnx.Dict(
             {
-                f"{side}_{channel}": Ids(found[channel].shape[-1], *spellings[channel], width, rngs)
-                for side, found in shapes.items()
-                for channel in spellings
-                if channel in found
+                f"{side}_{channel}": Ids(count, *spellings[channel], width, rngs)
+                for (side, channel), count in columns.items()
+                if channel in spellings
             }
         )
-        if "latents" in shapes[""]:
-            dim = shapes[""]["latents"].shape[-1]
+        if dim := columns.get(("", "latents")):
             self.from_latents = nnx.Linear(dim + 1, width, rngs=rngs)
             self.to_velocity = nnx.Linear(width, dim, kernel_init=nnx.initializers.zeros, rngs=rngs)
         self.blocks = nnx.List([Block(width, rngs) for _ in range(layers)])

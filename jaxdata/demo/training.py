@@ -1,7 +1,6 @@
 """The training loop: batches on a mesh, and checkpoints that hold the iterator beside the model."""
 
 import contextlib
-import functools
 import os
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -11,12 +10,10 @@ import optax
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxdata.demo.channels import Batch
+from jaxdata.demo.channels import Batch, Channels
 from jaxdata.demo.model import TinyModel
 from jaxdata.jax import restore, save
 from jaxdata.pipeline.pipeline import Pipeline
-
-_adam = functools.cache(optax.adam)  # equal optimisers share a compiled step
 
 
 class Trained(NamedTuple):
@@ -37,13 +34,8 @@ def train(
 ) -> Iterator[Trained]:
     """Trains on all devices until the data ends or `steps` are done, from the latest of the `checkpoints` if any."""
     mesh = Mesh(jax.devices(), "data")
-
-    @functools.partial(jax.jit, out_shardings=NamedSharding(mesh, PartitionSpec()))
-    def create() -> tuple[TinyModel, nnx.Optimizer]:
-        model = TinyModel(pipeline, width, layers, nnx.Rngs(0))
-        return model, nnx.Optimizer(model, _adam(learning_rate), wrt=nnx.Param)
-
-    model, optimizer = create()
+    create = jax.jit(_create, static_argnums=range(4), out_shardings=NamedSharding(mesh, PartitionSpec()))
+    model, optimizer = create(Channels.of(pipeline), width, layers, learning_rate)
     with contextlib.closing(iter(pipeline.device_batches(NamedSharding(mesh, PartitionSpec("data"))))) as batches:
         if checkpoints:
             restore(checkpoints, batches, model, optimizer=optimizer)
@@ -56,6 +48,11 @@ def train(
                 saved = batches.step
         if checkpoints and batches.step > saved:
             save(checkpoints, batches, model, optimizer=optimizer)
+
+
+def _create(channels: Channels, width: int, layers: int, learning_rate: float) -> tuple[TinyModel, nnx.Optimizer]:
+    model = TinyModel(channels, width, layers, nnx.Rngs(jax.random.key(0, impl="unsafe_rbg")))
+    return model, nnx.Optimizer(model, optax.adam(learning_rate), wrt=nnx.Param)
 
 
 @nnx.jit

@@ -57,7 +57,8 @@ def _section(body: Element, table: Table) -> Element:
 def _plots(view: View, key: str) -> list[Element]:
     kind, _, name = key.partition(":")
     if kind == "lengths":
-        return [_histogram(title, **each["histogram"]) for title, each in dataset_tables.distributions(view).items()]
+        found = dataset_tables.distributions(view).items()
+        return [_histogram(title, **each["histogram"]) for title, each in found if each["min"] < each["max"]]
     if kind == "usage":
         field = view["fields"][name]
         series = {"codes used": "used", "perplexity": "perplexity"}

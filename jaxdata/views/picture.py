@@ -14,8 +14,8 @@ _COLOURS = {
     "audio": "#7cc8a0",
 }
 _PADDING, _LABEL = "#f0f0f0", "#c0392b"
-_WIDTH, _ROW_HEIGHT = 15, 0.42
-_CHARACTERS = 280
+_WIDTH, _ROW_HEIGHT = 15, 0.48
+_CHARACTERS = 220
 """Of ids, that fit into a row."""
 MAX_ROWS = 512
 
@@ -32,7 +32,7 @@ def draw(view: View, path: str | os.PathLike[str], rows: range | None = None) ->
     figure = Figure((_WIDTH, 1.3 + _ROW_HEIGHT * len(rows)), dpi=120, layout="constrained")
     axes, length, kinds = figure.subplots(), view["length"], set()
     for number in rows:
-        row, top = view["rows"][number], number - 0.36
+        row, top = view["rows"][number], number - 0.14
         spans, colours = [(0, length)], [_PADDING]
         for each in row["segments"]:
             start = each["start"]
@@ -41,14 +41,14 @@ def draw(view: View, path: str | os.PathLike[str], rows: range | None = None) ->
                 colours.append(_COLOURS[part["kind"]])
                 kinds.add(part["kind"])
                 start += part["positions"]
-            if (room := each["positions"] * _CHARACTERS // length - 3) > 3:
+            if (room := each["positions"] * _CHARACTERS // length - 1) > 3:
                 name = each["id"] if len(each["id"]) <= room else f"…{each['id'][1 - room :]}"
-                middle = each["start"] + each["positions"] / 2
-                axes.text(middle, top + 0.31, printable(name), size=6, ha="center", va="center", parse_math=False)
-        axes.broken_barh(spans, (top, 0.6), facecolors=colours, linewidth=0)
+                label = f" {printable(name)}"
+                axes.text(each["start"], top, label, size=7, va="bottom", parse_math=False, in_layout=False)
+        axes.broken_barh(spans, (top, 0.38), facecolors=colours, linewidth=0)
         labelled = [(start, end - start) for start, end in row["supervised"]]
-        axes.broken_barh(labelled, (top + 0.64, 0.1), facecolors=_LABEL, linewidth=0)
-        axes.vlines([each["start"] for each in row["segments"]], top - 0.06, top + 0.74, "black", linewidth=0.9)
+        axes.broken_barh(labelled, (top + 0.41, 0.08), facecolors=_LABEL, linewidth=0)
+        axes.vlines([each["start"] for each in row["segments"]], top - 0.28, top + 0.49, "black", linewidth=0.9)
     axes.set(xlim=(0, length), ylim=(rows[-1] + 0.5, rows[0] - 0.5), yticks=rows, xlabel="position", ylabel="row")
     axes.spines[["top", "right", "left"]].set_visible(False)
     axes.tick_params(axis="y", length=0)

@@ -1,0 +1,98 @@
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+import yaml
+from click.testing import CliRunner
+from flax import nnx
+
+import jaxdata
+from jaxdata.cli import main
+from jaxdata.demo.channels import Channels
+from jaxdata.demo.model import TinyModel
+from jaxdata.layouts import PRESETS
+from tests import fixtures
+
+ROOT = Path(__file__).parents[1]
+CODEBOOKS = {"orpheus": 7, "llasa": 1, "neutts": 1}
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    """Its folder and what it printed."""
+    folder = tmp_path_factory.mktemp("demo")
+    command = [sys.executable, "-m", "jaxdata", "demo", "--output", "tour"]
+    return folder, subprocess.run(command, cwd=folder, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def test_the_demo_learns_and_resumes_with_the_same_batches_and_losses(demo):
+    first, last = map(float, re.search(r"loss (\S+) at the first step, (\S+) at the last", demo[1]).groups())
+    assert last < first / 2 and "on 4 CPU devices" in demo[1]
+    compared = re.findall(r"^ +\d+  (\S+  \w{8}) +(\S+  \w{8})$", demo[1], re.M)
+    assert len(set(compared)) > 3 and all(unbroken == resumed for unbroken, resumed in compared)
+
+
+def test_the_demo_leaves_a_folder_with_files_alone(demo):
+    result = CliRunner().invoke(main, ["demo", "--output", str(demo[0])])
+    assert result.exit_code == 1 and "is not empty" in result.stderr
+
+
+def test_the_code_in_the_page_on_inspecting_runs(demo, monkeypatch):
+    monkeypatch.chdir(demo[0])
+    page = (ROOT / "docs/inspecting.md").read_text()
+    commands = [line.partition("#")[0].split()[1:] for line in page.splitlines() if line.startswith("jaxdata ")]
+    assert commands[0] == ["demo", "--output", "tour"]
+    for arguments in commands[1:]:
+        assert CliRunner().invoke(main, arguments, catch_exceptions=False).exit_code == 0, arguments
+    for code in re.findall(r"```python\n(.*?)```", page, re.S):
+        exec(code, {})
+
+
+def test_the_example_trains_and_resumes_where_it_stopped(tmp_path):
+    rows = [
+        row | {"latents": np.sin(row["codes"][:, :1] + [0, 0.1, 0.2])} for row in fixtures.clips(40, frames=(8, 12))
+    ]
+    fixtures.write(tmp_path / "data", rows, {"text": {"kind": "tokens"}, "latents": {"kind": "latents", "width": 3}})
+    config = {"sources": ["data"], "layout": "latent", "batch": {"rows": 8, "length": 24}}
+    (tmp_path / "pipeline.yaml").write_text(yaml.safe_dump(config))
+    script = runpy.run_path(ROOT / "examples/train.py")["main"]
+
+    def train(*arguments):
+        small = ["epochs=null", "--width=16", "--layers=1", "--learning-rate=0.02"]
+        return CliRunner().invoke(script, [str(tmp_path / "pipeline.yaml"), *small, *arguments], catch_exceptions=False)
+
+    unbroken, saved = train("--steps=41").stdout.splitlines(), f"--checkpoints={tmp_path / 'checkpoints'}"
+    assert float(unbroken[-1].split()[-1]) < 0.8 * float(unbroken[0].split()[-1])
+    assert train("--steps=21", saved).stdout.splitlines() + train("--steps=41", saved).stdout.splitlines() == unbroken
+    refused = train("seed=1", saved)
+    assert refused.exit_code == 1 and "seed" in refused.stderr
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_the_model_takes_every_preset(tmp_path, name):
+    width = CODEBOOKS.get(name, 4)
+    fields = {key: {"kind": "tokens"} for key in ("text", "text_after_reference", "description")}
+    fields |= {"codes": {"kind": "codes", "width": width, "size": 16}, "latents": {"kind": "latents", "width": width}}
+    rows = fixtures.clips(3, frames=(8, 9), codebooks=width, size=16)
+    rows = [row | {"text_after_reference": [1], "description": [2], "latents": row["codes"]} for row in rows]
+    moss = {"\n": 1, "assistant\n": 2}
+    neutts = ["user: Convert the text to speech:", "\nassistant:", "speech_0", "text_prompt_start", "text_prompt_end"]
+    neutts = dict.fromkeys([*neutts, "speech_generation_start", "speech_generation_end"], 3)
+    specials = {"moss_local": moss, "moss_delay": moss, "neutts": neutts}.get(name, {})
+    pipeline = jaxdata.Pipeline.from_config(
+        {
+            "sources": [fixtures.write(tmp_path, rows, fields)],
+            "layout": {"name": name, "specials": specials},
+            "batch": {"rows": 2, "length": 96},
+        }
+    )
+    loss = jax.eval_shape(
+        lambda batch: TinyModel(Channels.of(pipeline), 8, 1, nnx.Rngs(0))(batch, jax.random.key(0)),
+        pipeline.batch_at(0),
+    )
+    assert (loss.total.shape, loss.total.dtype, loss.count.dtype) == ((), np.float32, np.int32)

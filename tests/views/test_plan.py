@@ -1,0 +1,175 @@
+"""What `plan` says without a record is compared with the batches that the pipeline then gives."""
+
+import itertools
+import json
+import shutil
+import sys
+
+import numpy as np
+import pytest
+import yaml
+
+import jaxdata
+from jaxdata import views
+from jaxdata.views import replay
+from tests import fixtures
+
+FIELDS = {
+    "text": {"kind": "tokens"},
+    "codes": {"kind": "codes", "width": 4, "size": 1024, "frame_rate": 25},
+    "latents": {"kind": "latents", "width": 3},
+}
+PACK = {"mode": "pack", "rows": 4, "length": 128}
+TEXT = {"name": "text", "eos": 1000}
+MIXED = [{"path": "one", "weight": 3}, {"path": "other", "weight": 1}]
+CONFIGS = {
+    "packed": {"layout": "higgs_v3", "reference": "same_group", "epochs": 2},
+    "padded": {"layout": "csm", "batch": PACK | {"mode": "pad"}},
+    "buckets": {"layout": "higgs_v3", "batch": PACK | {"mode": "bucket", "buckets": 3, "rows": 2}},
+    "repeats dropped": {"layout": "kani", "batch": PACK | {"length": 256}},
+    "stream": {"layout": TEXT, "batch": {"mode": "stream", "rows": 4, "length": 6}, "epochs": 2},
+    "encoder": {"layout": "dia", "batch": PACK | {"side_lengths": {"encoder": 16}}},
+    "latents": {"layout": "latent"},
+    "concatenated": {"layout": "higgs_v3", "sources": ["one", "other"], "shuffle": False},
+    "mixed": {"layout": "higgs_v3", "sources": MIXED, "epochs": 2},
+}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """The datasets under `whole`, and under `bare` without their records."""
+    folder = tmp_path_factory.mktemp("plans")
+    for name, count in (("one", 301), ("other", 60)):
+        rows = fixtures.clips(count, seed=count, prefix=name, frames=(8, 40), codebooks=4)
+        for row in rows:
+            row["codes"][3], row["latents"] = row["codes"][2], row["codes"][:, :3]
+        fixtures.write(folder / "whole" / name, rows, FIELDS)
+    shutil.copytree(folder / "whole", folder / "bare", ignore=shutil.ignore_patterns("parts"))
+    return folder
+
+
+def written(folder, where="bare", **config):
+    path = folder / where / "pipeline.yaml"
+    path.write_text(yaml.safe_dump({"sources": ["one"], "layout": "higgs_v3", "batch": PACK} | config))
+    return path
+
+
+def labels_of(batch):
+    labels = batch.get("labels", batch.get("targets"))
+    return (batch["segment_ids"] > 0).astype(int) if labels is None else (np.atleast_3d(labels) != -100).sum(axis=-1)
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("steps", [None, 5])
+def test_totals_equal_those_of_the_real_batches(folder, name, steps):
+    found = views.plan(written(folder, **CONFIGS[name]), steps=steps, hosts=2)
+    pipeline = jaxdata.Pipeline.from_config(written(folder, "whole", **CONFIGS[name]))
+    batches = list(itertools.islice(pipeline.host_batches(), steps))
+    filled = [(batch["segment_ids"] > 0).ravel() for batch in batches]
+    assert found["planned_steps"] == len(batches)
+    assert found["positions"] == sum(each.sum() for each in filled)
+    assert found["fill"] == pytest.approx(np.concatenate(filled if steps else filled[:-1]).mean())
+    assert found["supervised_positions"] == sum(np.count_nonzero(labels_of(batch)) for batch in batches)
+    assert found["labels"] == sum(labels_of(batch).sum() for batch in batches)
+    assert [each["examples"] for each in found["sources"]] == [each.examples for each in pipeline.shares(len(batches))]
+    for shape in found["shapes"]:
+        own = [batch for batch in batches if batch["segment_ids"].shape == (shape["rows"], shape["length"])]
+        assert shape["steps"] == len(own)
+        for batch in own[:1]:
+            assert shape["bytes_per_host"] == sum(array.nbytes for array in batch.values()) // 2
+            assert shape["arrays"] == {
+                key: {"shape": [*each.shape], "dtype": each.dtype} for key, each in batch.items()
+            }
+    if steps is None:
+        assert (found["steps"], found["estimated"]) == (len(batches), [])
+        assert [each["epochs"] for each in found["sources"]] == [pipeline.config.epochs] * len(found["sources"])
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_steps_examples_parts_and_labels_lie_where_the_real_batch_has_them(folder, name):
+    pipeline = jaxdata.Pipeline.from_config(written(folder, "whole", **CONFIGS[name]))
+    for step in (1, pipeline.num_steps - 1):
+        rows, batch = views.step(written(folder, **CONFIGS[name]), step)["rows"], pipeline.batch_at(step)
+        assert [[each["id"] for each in row["segments"]] for row in rows] == pipeline.explain(step)
+        segments, labelled, audio = np.zeros((3, *batch["segment_ids"].shape), int)
+        for number, row in enumerate(rows):
+            for start, end in row["supervised"]:
+                labelled[number, start:end] = 1
+            for segment, each in enumerate(row["segments"], 1):
+                kinds = [part["kind"].endswith("audio") for part in each["parts"] for _ in range(part["positions"])]
+                place = number, slice(each["start"], each["start"] + each["positions"])
+                segments[place], audio[place] = segment, kinds
+        np.testing.assert_array_equal(segments, batch["segment_ids"])
+        np.testing.assert_array_equal(labelled, labels_of(batch) > 0)
+        if "audio_mask" in batch:
+            np.testing.assert_array_equal(audio, batch["audio_mask"])
+
+
+@pytest.mark.parametrize("sources", [["one"], MIXED])
+def test_an_endless_run_is_replayed_until_each_source_has_had_an_epoch(folder, sources):
+    config = written(folder, sources=sources, epochs=None, batch=PACK | {"rows": 1, "length": 64})
+    found, pipeline = views.plan(config), jaxdata.Pipeline.from_config(config)
+    assert (found["endless"], found["steps"], found["estimated"]) == (True, None, [])
+    for number, source in enumerate(found["sources"]):
+        before, after = (pipeline.shares(source["steps_per_epoch"] - back)[number] for back in (1, 0))
+        assert before.epochs < 1 <= after.epochs <= source["epochs"]
+
+
+@pytest.mark.parametrize("name", ["packed", "padded", "buckets", "stream", "mixed"])
+def test_what_lies_beyond_the_replay_is_estimated_and_says_so(folder, monkeypatch, name):
+    config = written(folder, **CONFIGS[name] | {"epochs": 40})
+    exact = views.plan(config)
+    monkeypatch.setattr(replay, "MAX_SEGMENTS", 2000)
+    monkeypatch.setattr(replay, "MAX_RENDERED", 0)
+    monkeypatch.setattr(replay, "_RENDERED_PER_WINDOW", 1000)
+    found = views.plan(config)
+    assert found["estimated"] == ["supervised_positions", "labels", "steps"]
+    assert found["planned_steps"] < found["steps"] == pytest.approx(exact["steps"], rel=0.03)
+    assert found["labels"] / found["positions"] == pytest.approx(exact["labels"] / exact["positions"], rel=0.1)
+
+
+def test_examples_that_are_left_out_are_counted_by_reason(folder, command):
+    rows = list(jaxdata.open(folder / "whole/one"))
+    kept = [row for row in rows if len(row["codes"]) >= 10]
+    long = sum(3 + len(row["text"]) + len(row["codes"]) + 3 > 40 for row in kept)
+    config = written(folder, filter={"codes": {"min": 10}})
+    refused = command("plan", config, "batch.length=40")
+    assert refused.exit_code == 1 and "`too_long: skip`" in refused.stderr
+    source = json.loads(command("plan", config, "batch.length=40", "too_long=skip", "--json").stdout)["sources"][0]
+    assert source["left_out"] == {"filtered": len(rows) - len(kept), "too_long": long}
+    assert f"too_long {long}" in command("plan", config, "batch.length=40", "too_long=skip").stdout
+
+
+def test_payload_bytes_are_those_of_the_fields_that_the_layout_reads(folder):
+    found = views.plan(written(folder), hosts=4)
+    total = sum(4 * row["text"].size + 2 * row["codes"].size for row in jaxdata.open(folder / "whole/one"))
+    assert found["payload_bytes_per_host"] == round(total / found["steps"] / 4)
+
+
+def test_the_terminal_draws_parts_and_labels(tmp_path, command):
+    fixtures.write(tmp_path / "bare/one", [{"id": "a\x1b[2J", "text": [5, 6], "codes": np.ones((3, 8))}])
+    text = command("plan", written(tmp_path, batch={"rows": 2, "length": 20}), "--step", 0).stdout
+    assert "row 0     |+tt+AAAAAAAAAA.....\n              ^^^^^^^^^^^\nrow 1     " + "." * 20 in text
+    assert r"a\x1b[2J" in text
+
+
+def test_the_picture_shows_ids_as_text(tmp_path, command):
+    fixtures.write(tmp_path / "bare/one", [row | {"id": rf"$\{row['id']}$"} for row in fixtures.clips(9)])
+    for name, start in (("step.png", b"\x89PNG"), ("step.svg", b"<?xml")):
+        assert command("plan", written(tmp_path), "--step", 0, "--image", tmp_path / name).exit_code == 0
+        assert (tmp_path / name).read_bytes().startswith(start)
+    assert r"$\clip-" in (tmp_path / "step.svg").read_text()
+
+
+def test_a_mistake_gives_one_message(folder, command, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    for arguments, words in [
+        (["--step", 999], "after the run's last"),
+        (["--hosts", 3], "multiple of 3"),
+        (["bach.rows=2"], "Did you mean 'batch'?"),
+        (["--step", 0, "--rows", "7:9"], "which are 0:4"),
+        (["--step", 0, "--image", "step.bmp"], ".png, .svg or .pdf"),
+        (["--step", 0, "--image", "step.png"], 'pip install "jaxdata[plots]"'),
+    ]:
+        result = command("plan", written(folder), *arguments)
+        assert result.exit_code == 1 and words in result.stderr
