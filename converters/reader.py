@@ -74,6 +74,10 @@ class Reader:
         """Config keys that the format implies. The user's win; `fields` are merged field by field."""
         return {}
 
+    def frame_keys(self, column: str) -> dict[str, Any]:
+        """What the source states of a column of codes or latents, such as its `axes`. The user's keys win."""
+        return {}
+
     def identity(self) -> Any:
         """JSON of all that decides its rows beside its files. A change is a change of config."""
         return [self.name, self.options.model_dump(mode="json", exclude_defaults=True)]

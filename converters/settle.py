@@ -45,7 +45,9 @@ def settle(keys: Mapping[str, Any], reader: Reader, units: Sequence[Unit]) -> tu
             raise ConfigError(" ".join(["No field can be inferred; name them under `fields`.", *notes]))
         for name in fields.keys() - inferred.keys():
             raise ConfigError(f"fields.{name}: it has no `kind`, and is not inferred. {suggest(name, inferred)}")
-    specs = {name: _spec(name, spec, keys.get("tokenizer")) for name, spec in fields.items() if spec is not None}
+    specs = {
+        name: _spec(name, spec, keys.get("tokenizer"), reader) for name, spec in fields.items() if spec is not None
+    }
     recipe = Recipe(id_column, keys["group"], keys["split"], specs, guessed=dict(keys.get("guessed", {})))
     batches = _batches(reader, units, recipe.columns)
     sample = _sample(batches, appending="guessed" in keys)
@@ -81,7 +83,9 @@ def _merged(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, 
     return fields
 
 
-def _spec(name: str, keys: dict[str, Any], tokenizer: str | None) -> FieldSpec:
+def _spec(name: str, keys: dict[str, Any], tokenizer: str | None, reader: Reader) -> FieldSpec:
+    if keys.get("kind") in ("codes", "latents") and isinstance(column := keys.get("from", name), str):
+        keys = reader.frame_keys(column) | keys
     if keys.get("kind") == "text" and tokenizer:
         keys = {"tokenizer": tokenizer} | keys
     return validate(FieldSpec, keys, f"fields.{name}")

@@ -3,5 +3,5 @@ source: ../../data/shar
 output: ../../data/speech
 fields:
   text: {kind: text, tokenizer: openai-community/gpt2}
-  codes: {kind: codes, codebook_size: 1024, frame_rate: 50}
+  codes: {kind: codes, codebook_size: 1024}
   duration: {kind: number}

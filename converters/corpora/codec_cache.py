@@ -116,7 +116,11 @@ class CodecCache(Reader):
         folders.check_sha256(self._index, schemas.document(_Stats, self._stats).index_sha256, self._stats)
         shards = self._shards()
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            scans = dict(zip(shards, pool.map(lambda shard: _scan(*shard, self._stats), shards.values()), strict=True))
+            scans = dict(
+                zip(
+                    shards, pool.map(lambda shard: _scan(shard[0], shard[1], self._stats), shards.values()), strict=True
+                )
+            )
         records: dict[str, _Record] = {}
         for number, line in schemas.records(_Line, self._index):
             where = f"{self._index}, line {number}"

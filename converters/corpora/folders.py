@@ -117,7 +117,7 @@ def read_spans(spans: Iterable[Span]) -> dict[Span, memoryview]:
 
 
 def _runs(spans: list[Span]) -> Iterable[tuple[int, int, list[Span]]]:
-    first, end, run = spans[0].offset, spans[0].offset, []
+    first, end, run = spans[0].offset, spans[0].offset, list[Span]()
     for span in spans:
         if span.offset > end + _GAP_BYTES or end - first > _RUN_BYTES:
             yield first, end, run

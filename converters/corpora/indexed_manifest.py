@@ -4,24 +4,24 @@ import collections
 import decimal
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pydantic
 
 from converters import files
-from converters.corpora import folders, locators, schemas
-from converters.corpora.locators import CODEBOOKS, Fetched, Locator
+from converters.corpora import folders, locators, manifest_rows, schemas
+from converters.corpora.locators import CODEBOOKS, Fetched
+from converters.corpora.manifest_rows import Row
 from converters.corpora.schemas import Count, Name, Schema, Seconds
-from converters.formats.members import MAX_VALUE_BYTES, load_json, load_npy
+from converters.formats.members import MAX_VALUE_BYTES, load_npy
 from converters.reader import Reader, Source, Unit
 from converters.rows import BATCH_ROWS, BadRow, Rows
-from jaxdata.configuration import describe
 from jaxdata.errors import DataError
 
 MANIFEST = "manifest.json"
 MODES = ("instruction", "reference", "score")
-FRAME_RATE, MAX_REFERENCE_FRAMES = 12.5, 37
+FRAME_RATE = 12.5
 UNIT_BYTES = 64 << 20
 """More than elsewhere, since each unit opens every shard that its rows point into."""
 
@@ -48,24 +48,6 @@ class _Head(Schema):
     uid: Name
     mode: Any = None
     dur_s: Any = None
-
-
-class _Row(Schema):
-    model_config = pydantic.ConfigDict(extra="allow")
-    uid: str
-    mode: Literal["instruction", "reference", "score"]
-    dur_s: Seconds
-    record_locator: Locator
-    target_locator: Locator
-    reference_uid: str | None = None
-    reference_evidence: Any = None
-    reference_locator: Locator | None = None
-    conditioning_measurements: dict[str, Any] | None = None
-
-    @property
-    def locators(self) -> list[Locator]:
-        reference = [self.reference_locator] if self.reference_locator and self.mode == "reference" else []
-        return [self.target_locator, self.record_locator, *reference]
 
 
 class _Entry(NamedTuple):
@@ -145,7 +127,7 @@ class IndexedManifest(Reader):
             modes[str(head.mode)] += 1
             seconds += head.dur_s if isinstance(head.dur_s, int | float) and 0 <= head.dur_s < 1e9 else np.nan
             try:
-                pointers = _Row.model_validate(dict(head)).locators
+                pointers = Row.model_validate(dict(head)).locators
             except pydantic.ValidationError:
                 pointers = []  # `read` rejects it
             size = len(line) + sum(each.size or 4096 for each in pointers)
@@ -179,13 +161,13 @@ class IndexedManifest(Reader):
 
     def read(self, unit: Unit, columns: Collection[str] | None) -> Iterator[Rows]:
         lines, members = unit.detail
-        parsed = [_parsed(line) for _, line in lines]
+        parsed = [manifest_rows.parse(line) for _, line in lines]
         fetched = Fetched(
-            self._folder, [each for row in parsed if isinstance(row, _Row) for each in row.locators], members
+            self._folder, [each for row in parsed if isinstance(row, Row) for each in row.locators], members
         )
         for first in range(0, len(lines), BATCH_ROWS):
             some = slice(first, first + BATCH_ROWS)
-            yield _rows(lines[some], parsed[some], fetched, unit.size * len(lines[some]) // len(lines))
+            yield manifest_rows.batch(lines[some], parsed[some], fetched, unit.size * len(lines[some]) // len(lines))
 
     def account(self, rows: Rows, fields: Mapping[str, Any]) -> dict[str, Any]:
         totals: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
@@ -194,75 +176,3 @@ class IndexedManifest(Reader):
             reference_frames = len(reference) if isinstance(reference, np.ndarray) else 0
             totals[mode].update(examples=1, frames=len(codes), reference_frames=reference_frames, hours=seconds / 3600)
         return {"modes": {mode: dict(counts) for mode, counts in totals.items()}}
-
-
-def _parsed(line: bytes) -> _Row | str:
-    """The row, or what is wrong with it."""
-    try:
-        return _Row.model_validate(load_json(line))
-    except pydantic.ValidationError as error:
-        return describe(error)
-
-
-def _rows(lines: list[tuple[int, bytes]], parsed: list[_Row | str], fetched: Fetched, size: int) -> Rows:
-    records, faults = [], {}
-    for place, ((_, line), row) in enumerate(zip(lines, parsed, strict=True)):
-        try:
-            if isinstance(row, str):
-                raise BadRow("malformed", row)
-            records.append(_example(row, fetched))
-        except BadRow as fault:
-            records.append({"uid": load_json(line)["uid"]})
-            faults[place] = fault.reason, fault.detail
-    ids = [record["uid"] for record in records]
-    rows = Rows.from_dicts(records, ids, place=lambda row: f"line {lines[row][0]}", ids=ids, size=size)
-    for place, (reason, detail) in faults.items():
-        rows.reject(place, reason, detail)
-    return rows
-
-
-def _example(row: _Row, fetched: Fetched) -> dict[str, Any]:
-    """The keys of the JSON record and of the row, with the codes."""
-    record = load_json(fetched.bytes(row.record_locator))
-    if not isinstance(record, dict) or record.get("uid") != row.uid:
-        raise BadRow("record_mismatch", f"expected the record of {row.uid!r}, found {record!r:.100}")
-    codes, seconds = fetched.codes(row.target_locator), record.get("dur_s")
-    if record.get("moss_frames") != len(codes):
-        raise BadRow(
-            "frames_mismatch", f"moss_frames is {record.get('moss_frames')!r:.40}, but the target has {len(codes)}"
-        )
-    if not isinstance(seconds, int | float) or not row.dur_s - 0.05 <= seconds <= row.dur_s + 0.05:
-        raise BadRow("record_mismatch", f"dur_s is {row.dur_s} in the row, and {seconds!r:.40} in its record")
-    prompt = [record["prompt"]] if record.get("prompt") else []
-    if row.mode == "score":
-        if not row.conditioning_measurements:
-            raise BadRow("no_measurements", "a row in score mode needs conditioning_measurements")
-        prompt += [
-            f"{name}: {value}" for name, value in sorted(row.conditioning_measurements.items()) if value is not None
-        ]
-    made = {
-        "codes": codes,
-        "ref_codes": _reference(row, fetched),
-        "conditioned_prompt": "\n".join(map(str, prompt)) or None,
-    }
-    return (
-        record
-        | {name: value for name, value in row if not isinstance(value, Locator)}
-        | made
-        | {"moss_frames": len(codes)}
-    )
-
-
-def _reference(row: _Row, fetched: Fetched) -> np.ndarray | None:
-    if row.mode != "reference":
-        return None
-    if row.reference_uid == row.uid:
-        raise BadRow("own_reference", "reference_uid is the row's own uid")
-    if not (row.reference_uid and row.reference_evidence and row.reference_locator):
-        raise BadRow(
-            "missing_reference", "reference mode needs reference_uid, reference_evidence and reference_locator"
-        )
-    codes = fetched.codes(row.reference_locator)
-    if not 1 <= len(codes) <= MAX_REFERENCE_FRAMES:
-        raise BadRow("bad_reference", f"expected 1 to {MAX_REFERENCE_FRAMES} frames after the crop, found {len(codes)}")
-    return codes

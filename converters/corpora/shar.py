@@ -63,9 +63,17 @@ class Shar(Reader):
         return any(_field(path) == CUTS for path in files.expand(source))
 
     def defaults(self) -> dict[str, Any]:
-        cuts = itertools.islice(schemas.records(_Cut, self._cuts[0]), 100)
-        spoken = any("speaker" in _columns(cut, None) for _, cut in cuts)
-        return {"group": "speaker"} if spoken else {}
+        return {"group": "speaker"} if any("speaker" in _columns(cut, None) for cut in self._first_cuts()) else {}
+
+    def frame_keys(self, column: str) -> dict[str, Any]:
+        for cut in self._first_cuts():
+            about = dict(cut).get(column) or (cut.custom or {}).get(column)
+            if isinstance(about, dict) and isinstance(shift := about.get("frame_shift"), int | float) and shift > 0:
+                return {"axes": "frames_first", "frame_rate": round(1 / shift, 6)}
+        return {}
+
+    def _first_cuts(self) -> Iterator[_Cut]:
+        return (cut for _, cut in itertools.islice(schemas.records(_Cut, self._cuts[0]), 100))
 
     def units(self) -> Sequence[Unit]:
         paths = list(self._names)

@@ -44,6 +44,14 @@ def test_cuts_are_joined_with_their_fields(tmp_path, source, keys):
     assert jaxdata.open(tmp_path / "out").snapshot.index["group.start"][:3].tolist() in ([0, 2, 5], [0, 3, 5])
 
 
+@pytest.mark.parametrize("fields", [{}, {"codes": {"kind": "codes", "codebook_size": 1024, "axes": "codebooks_first"}}])
+def test_the_cuts_tell_the_time_axis_where_shapes_cannot(tmp_path, fields):
+    shar(tmp_path / "shar", CUTS[:1], {"codes": CODES})
+    _, examples, _ = convert(tmp_path / "shar", tmp_path / "out", fields=fields)
+    np.testing.assert_array_equal(examples["v1.0"]["codes"], CODES[0].T)
+    assert jaxdata.open(tmp_path / "out").fields["codes"].frame_rate == 50
+
+
 def test_audio_and_values_of_every_kind_of_field(tmp_path):
     recordings = [audio_file(np.full(200, i / 10 + 0.01), 8000) for i in range(3)]
     shar(tmp_path / "shar", CUTS[:3], {"codes": CODES, "recording": [*recordings[:2], None]})
