@@ -1,6 +1,6 @@
 """Tokenising in batches, so that no text becomes a special token unless the config says so."""
 
-import itertools
+import contextlib
 import re
 import secrets
 from collections.abc import Iterable, Iterator, Mapping
@@ -8,8 +8,10 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 from tokenizers import AddedToken, Tokenizer
 
+from converters.fields.words import Words, flattened, splits_at_spaces
 from converters.rows import Rows
 from jaxdata.store.examples import Ragged
+from jaxdata.store.records import ranges
 
 _PIECE_CHARS = 1 << 15
 """A longer text is tokenised in pieces: `tokenizers` takes a hundred times a text's size, and one core."""
@@ -35,6 +37,7 @@ class Encoder:
         self._forbidden = {token: n for token, n in in_model.items() if n != self.unknown and len(token) > 1}
         self._marks: dict[tuple[str, int], str] = {}
         self._meanings: dict[int, int] = {}
+        self._words = Words(self._batch) if splits_at_spaces(self._tokenizer) else None
 
     def mark(self, token: str, number: int) -> str:
         """A stand-in for the token, which no source can spell since it is random."""
@@ -53,33 +56,38 @@ class Encoder:
         """A null, and a text that the tokenizer refuses, have no ids."""
         arrays, lengths = [np.zeros(0, np.int32)], np.zeros(len(texts), np.int64)
         for pieces in _calls(self._pieces(texts)):
-            encoded = self._encode(pieces, rows, name)
-            sizes = np.fromiter(map(len, encoded), np.int64, len(encoded))
-            ids = np.fromiter(itertools.chain.from_iterable(encoded), np.int32, sizes.sum())
+            owners, some, skips = map(list, zip(*pieces, strict=True))
+            ids, sizes = self._encode(owners, some, rows, name)
+            if any(skips):
+                left = np.maximum(sizes - skips, 0)
+                ids, sizes = ids[ranges(np.cumsum(sizes) - left, left)], left
             if self._forbidden and np.isin(ids, list(self._forbidden.values())).any():
-                encoded = [self._unspelled(each) for each in encoded]
-                sizes = np.fromiter(map(len, encoded), np.int64, len(encoded))
-                ids = np.fromiter(itertools.chain.from_iterable(encoded), np.int32, sizes.sum())
-            np.add.at(lengths, [piece[0] for piece in pieces], sizes)
+                ids, sizes = flattened(
+                    [self._unspelled(each.tolist()) for each in np.split(ids, np.cumsum(sizes)[:-1])]
+                )
+            np.add.at(lengths, owners, sizes)
             marked = np.flatnonzero(ids >= self._size)
             ids[marked] = [self._meanings[each] for each in ids[marked].tolist()]
             arrays.append(ids)
         return Ragged(np.concatenate(arrays), lengths)
 
-    def _ids(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False).ids
+    def _batch(self, texts: list[str]) -> list[list[int]]:
+        return [each.ids for each in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
 
-    def _encode(self, pieces: list[tuple[int, str, int]], rows: Rows, name: str) -> list[list[int]]:
-        try:
-            encodings = self._tokenizer.encode_batch_fast([piece[1] for piece in pieces], add_special_tokens=False)
-        except Exception as error:  # `tokenizers` raises plain exceptions
-            if len(pieces) > 1:
-                return [ids for piece in pieces for ids in self._encode([piece], rows, name)]
-            strange = sorted({char for char in pieces[0][1] if self._tokenizer.token_to_id(char) is None})
-            detail = f"the vocabulary lacks {''.join(strange)[:20]!r}" if "nk" in str(error) else str(error)
-            rows.reject(pieces[0][0], "text_encoding_error", f"{name}: {detail}")
-            return [[]]
-        return [each.ids[skip:] if skip else each.ids for each, (_, _, skip) in zip(encodings, pieces, strict=True)]
+    def _encode(self, owners: list[int], texts: list[str], rows: Rows, name: str) -> tuple[np.ndarray, np.ndarray]:
+        # `tokenizers` raises plain exceptions, and for the whole batch.
+        with contextlib.suppress(Exception):
+            return (self._words and self._words.encode(texts)) or flattened(self._batch(texts))
+        encoded: list[list[int]] = []
+        for row, text in zip(owners, texts, strict=True):
+            try:
+                encoded += self._batch([text])
+            except Exception as error:
+                strange = sorted({char for char in text if self._tokenizer.token_to_id(char) is None})
+                detail = f"the vocabulary lacks {''.join(strange)[:20]!r}" if "unk" in str(error).lower() else error
+                rows.reject(row, "text_encoding_error", f"{name}: {detail}")
+                encoded.append([])
+        return flattened(encoded)
 
     def _unspelled(self, ids: list[int]) -> list[int]:
         """With each special token that the model matched replaced by the tokens of its characters."""
@@ -110,8 +118,8 @@ class Encoder:
                 break
             place = match.start()
             try:
-                before = self._ids(text[place - _CONTEXT_CHARS : place])
-                both = self._ids(text[place - _CONTEXT_CHARS : place + _CONTEXT_CHARS])
+                first = place - _CONTEXT_CHARS
+                before, both = self._batch([text[first:place], text[first : place + _CONTEXT_CHARS]])
             except Exception:  # the text as a whole is refused, and rejected then
                 break
             if before and both[: len(before)] == before:

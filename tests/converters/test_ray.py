@@ -22,7 +22,8 @@ class Dying(Shards):
             os.kill(os.getpid(), signal.SIGKILL)
         return super().read(unit, columns)
 
-ray.init(address="local", num_cpus=1, num_gpus=0, resources={"TPU": 0}, include_dashboard=False, object_store_memory=80 << 20)
+sizes = {"num_cpus": 1, "num_gpus": 0, "resources": {"TPU": 0}}  # stated, so that Ray looks for no accelerator
+ray.init(address="local", **sizes, include_dashboard=False, object_store_memory=80 << 20)
 print(convert(Dying(converters.Source(("in",), folder)), folder / "out", executor="ray").fingerprint)
 (folder / "in/4.tar").write_bytes(b"no archive")
 try:

@@ -1,13 +1,17 @@
 """Tokenizers, templates, language tags and special tokens, against the tokenizer called directly."""
 
+import functools
 import json
 from pathlib import Path
 
 import numpy as np
 import pytest
 import tokenizers
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import jaxdata
+from converters.fields import words
 from jaxdata.store.snapshot import Snapshot
 from jaxdata.store.tokenizer import load_tokenizer
 from tests.converters.sources import column, convert, ledger, train_tokenizer, write
@@ -138,3 +142,71 @@ def test_a_long_document_is_tokenised_as_if_whole(tmp_path, style):
     words = ["the", " stone", " and", " ", "\n\n", ",", "paper", ".", "  Text:"]
     text = "".join(np.random.default_rng(0).choice(words, 60_000))
     assert ids_of(tmp_path, [text, "the" * 30_000]) == [encode(tokenizer, text), encode(tokenizer, "the" * 30_000)]
+
+
+PIECES = [
+    "a",
+    "B",
+    "'s",
+    "'",
+    "12",
+    "3",
+    ".",
+    "-",
+    " ",
+    " ",
+    " ",
+    "\n",
+    "\r",
+    "\t",
+    "\x1c",
+    "\x85",
+    "\xa0",
+    "\u2003",
+    "\u3000",
+]
+PIECES += ["é", "\u0301", "Σ", "音", "\U0001f600", "<t>", "<l>"]
+PRE = tokenizers.pre_tokenizers
+SPLITTERS = [
+    PRE.ByteLevel(add_prefix_space=False),
+    PRE.ByteLevel(add_prefix_space=True),
+    PRE.Whitespace(),
+    PRE.WhitespaceSplit(),
+    *(
+        PRE.Sequence([PRE.Split(tokenizers.Regex(pattern), "isolated"), PRE.ByteLevel(False, use_regex=False)])
+        for pattern in sorted(words._PATTERNS)
+    ),
+]
+
+
+@functools.cache
+def trained(number):
+    """On the test's own alphabet, so that it has merges across every kind of boundary."""
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    tokenizer.pre_tokenizer = SPLITTERS[number]
+    tokenizer.normalizer = [tokenizers.normalizers.NFC(), tokenizers.normalizers.Lowercase()][number % 2]
+    texts = map("".join, np.random.default_rng(0).choice(PIECES, (1000, 20)))
+    tokenizer.train_from_iterator(texts, tokenizers.trainers.BpeTrainer(vocab_size=900, show_progress=False))
+    tokenizer.add_tokens(["<t>", tokenizers.AddedToken("<l>", lstrip=True), "  "])
+    return tokenizer
+
+
+@pytest.mark.parametrize("number", range(len(SPLITTERS)))
+@settings(max_examples=5)
+@given(seed=st.integers(0, 2**32 - 1))
+def test_tokenising_word_by_word_gives_the_tokenizers_own_ids(number, seed):
+    tokenizer = trained(number)
+    assert words.splits_at_spaces(tokenizer)
+    texts = list(map("".join, np.random.default_rng(seed).choice(PIECES, (300, 12))))
+    ids, sizes = words.Words(lambda some: [encode(tokenizer, each) for each in some]).encode(texts * 2)
+    assert [each.tolist() for each in np.split(ids, np.cumsum(sizes)[:-1])] == [
+        encode(tokenizer, each) for each in texts
+    ] * 2
+
+
+def test_other_tokenizers_are_given_whole_texts(tmp_path):
+    assert not words.splits_at_spaces(train_tokenizer(tmp_path, "metaspace"))
+    for token in ("New York", tokenizers.AddedToken("<r>", rstrip=True)):
+        tokenizer = train_tokenizer(tmp_path)
+        tokenizer.add_tokens([token])
+        assert not words.splits_at_spaces(tokenizer)
