@@ -95,4 +95,4 @@ def test_the_model_takes_every_preset(tmp_path, name):
         lambda batch: TinyModel(Channels.of(pipeline), 8, 1, nnx.Rngs(0))(batch, jax.random.key(0)),
         pipeline.batch_at(0),
     )
-    assert (loss.total.shape, loss.total.dtype, loss.count.dtype) == ((), np.float32, np.int32)
+    assert (loss.total.shape, loss.total.dtype, loss.terms.dtype) == ((), np.float32, np.int32)

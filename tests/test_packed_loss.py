@@ -55,8 +55,8 @@ def test_the_packed_loss_equals_the_sum_of_the_unpacked_losses(data, name):
     together, apart, model = packed.batch_at(0), padded.batch_at(0), random_model(packed)
     apart = {key: apart[key] for key in together}
     assert together["segment_ids"].max() > 1 and apart["segment_ids"].max() == 1
-    total, count = loss(model, apart)
-    assert count > 0 and loss(model, together).count == count
+    total, terms = loss(model, apart)
+    assert terms > 0 and loss(model, together).terms == terms
     assert loss(model, together).total == pytest.approx(total, rel=2e-6)
 
     # The test can fail: the same rows without their boundaries give another loss.

@@ -42,7 +42,7 @@ class Channels:
 
     def columns(self) -> dict[tuple[str, str], int]:
         """By side and channel, the last axis of what `split` gives."""
-        found = {}
+        found: dict[tuple[str, str], int] = {}
         for side, _, channel, columns in self.arrays:
             first, _, second = channel.partition("+")
             found |= {(side, first): 1, (side, second): columns - 1} if second else {(side, first): columns}

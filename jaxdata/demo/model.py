@@ -18,8 +18,8 @@ _LABELS = {"tokens": "token_labels", "codes": "code_labels"}
 
 class Loss(NamedTuple):
     total: jax.Array
-    count: jax.Array
-    """Of labels and latent frames."""
+    terms: jax.Array
+    """The number of labels and latent frames."""
 
 
 class Ids(nnx.Module):

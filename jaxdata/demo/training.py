@@ -58,8 +58,8 @@ def _create(channels: Channels, width: int, layers: int, learning_rate: float) -
 @nnx.jit
 def _update(model: TinyModel, optimizer: nnx.Optimizer, batch: Batch, step: int) -> jax.Array:
     def mean_loss(model: TinyModel) -> jax.Array:
-        total, count = model(batch, jax.random.key(step))
-        return total / count.clip(1)
+        total, terms = model(batch, jax.random.key(step))
+        return total / terms.clip(1)
 
     loss, gradients = nnx.value_and_grad(mean_loss)(model)
     optimizer.update(model, gradients)

@@ -27,7 +27,7 @@ def usage(snapshot: Snapshot, columns: Columns, name: str) -> dict[str, Any] | N
     fetched = snapshot.records.read(records, first, first + sizes)
     data = join(fetched.pieces).data
     pieces = [data[start : start + size] for start, size in zip(fetched.starts.tolist(), sizes.tolist(), strict=True)]
-    codes = join(pieces).view(field.dtype).reshape(-1, field.width or 1)
+    codes = join(pieces).view(np.dtype(field.dtype)).reshape(-1, field.width or 1)
     return {
         "examples": len(records),
         "frames": len(codes),

@@ -74,7 +74,7 @@ def _holds(field: View) -> str:
         "frame_rate" in field and f"{field['frame_rate']:g} frames/s",
         field.get("codec"),
     ]
-    return ", ".join(filter(None, notes))
+    return ", ".join(note for note in notes if note)
 
 
 def _lengths(found: dict[str, View]) -> Table:

@@ -44,7 +44,7 @@ class Replay:
             self._note_epochs(window)
             if steps is None and (enough := self._enough(window)):
                 steps = max(enough, -(-start.unit // planner.per_step))
-            self._add(window, min(window.end, math.inf if steps is None else steps * planner.per_step) - start.unit)
+            self._add(window, min(window.end, (steps or reached) * planner.per_step) - start.unit)
             if steps is not None and window.end > steps * planner.per_step:
                 break
             start = window.following()
