@@ -38,10 +38,11 @@ def _sources(view: View, totals: Table) -> list[Table]:
         rest = (number(each[key]) for key in ("hours", "epochs", "steps_per_epoch", "without_reference"))
         given.append((str(place), number(each["examples"]), *shares, *rest))
     header = ("source", "examples", "of examples", "of positions", "hours", "epochs", "steps per epoch", "no reference")
+    note = "Below one epoch, steps per epoch are an estimate." * ("steps_per_epoch" in view["estimated"])
     return [
         Table("Sources", (">source", "path", "split", ">examples", ">used", "left out"), held),
         totals,
-        Table("Shares of those steps", [f">{name}" for name in header], given),
+        Table("Shares of those steps", [f">{name}" for name in header], given, note),
     ]
 
 
