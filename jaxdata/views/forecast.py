@@ -37,7 +37,9 @@ def plan(
     replay = Replay(pipeline, steps)
     taken, estimated = replay.cursor.step, ["supervised_positions", "labels"] * replay.sampled
 
-    epochs = [each or _epoch_steps(planner, replay.cursor, lane) for lane, each in enumerate(replay.epoch_steps)]
+    epochs = replay.epoch_steps
+    if not replay.ended:
+        epochs = [each or _epoch_steps(planner, replay.cursor, lane) for lane, each in enumerate(epochs)]
     if epochs != replay.epoch_steps:
         estimated.append("steps_per_epoch")
     total = taken if replay.ended else None

@@ -128,6 +128,14 @@ def test_what_lies_beyond_the_replay_is_estimated_and_says_so(folder, monkeypatc
     assert found["labels"] / found["positions"] == pytest.approx(exact["labels"] / exact["positions"], rel=0.1)
 
 
+def test_a_schedule_that_ends_a_source_early_is_never_guessed_at(folder):
+    config = written(folder, sources=[{"path": "one", "weight": {0: 1, 4: 0}}, {"path": "other", "weight": 1}])
+    found = views.plan(config)
+    assert (found["steps"], found["estimated"]) == (jaxdata.Pipeline.from_config(config).num_steps, [])
+    assert found["sources"][0]["epochs"] < 1 and found["sources"][0]["steps_per_epoch"] is None
+    assert views.plan(config, steps=1)["steps"] is None
+
+
 def test_examples_that_are_left_out_are_counted_by_reason(folder, command):
     rows = list(jaxdata.open(folder / "whole/one"))
     kept = [row for row in rows if len(row["codes"]) >= 10]
