@@ -52,7 +52,9 @@ class LatentDir(Reader):
             return False
         with files.open_stream(path) as file:
             head = file.read(1 << 16)
-        return sum(f'"{key}"'.encode() in head for key in ("segment_id", "shard", "num_frames", "rate_bucket")) > 2
+        keys = sum(f'"{key}"'.encode() in head for key in ("segment_id", "shard", "num_frames", "rate_bucket"))
+        # Beside an empty index, the folder's other JSON files would otherwise pass for its rows.
+        return keys > 2 or not head.strip()
 
     def _agreed_meta(self) -> Meta:
         paths = [f"{folder}/{META}" for folder in self._folders]
@@ -73,8 +75,6 @@ class LatentDir(Reader):
 
     def defaults(self) -> dict[str, Any]:
         shards = {entry.shard for unit in self.units() for entry in unit.detail}
-        if not shards:
-            raise DataError(f"{self._folders[0]}/{INDEX} has no rows.")
         dtype = np.result_type(*{shard.dtype for shard in shards}).name
         latents = {"kind": "latents", "dim": shards.pop().dim, "dtype": dtype, "axes": "frames_first"}
         condition = {"kind": "category", "optional": True}
@@ -99,11 +99,13 @@ class LatentDir(Reader):
 
     @functools.cached_property
     def _units(self) -> list[Unit]:
-        found, merged = [], _Merged()
+        found, merged = list[Unit](), _Merged()
         for folder in self._folders:
-            index = _index_files(folder)
+            index, before = _index_files(folder), len(found)
             for first, size, some in folders.chunks(merged.add(folder), lambda entry: entry.shard.size(entry.frames)):
                 found.append(Unit(INDEX, (*index, *sorted({entry.shard.path for entry in some})), size, first, some))
+            if len(found) == before:
+                raise DataError(f"{index[0]} has no rows. Export the folder again, or leave it out.")
         return found
 
     def read(self, unit: Unit, columns: Collection[str] | None) -> Iterator[Rows]:

@@ -68,6 +68,16 @@ def test_source_and_output_are_enough(name, tmp_path, datasets):
     assert len(examples) == (1 if name == "token_shards" else count)
 
 
+@pytest.mark.parametrize("name", ["indexed_manifest", "kani", "latent_dir"])
+def test_worker_processes_give_the_same_dataset(name, tmp_path, datasets, monkeypatch):
+    monkeypatch.setattr("converters.corpora.folders.UNIT_ROWS", 5)
+    overrides, _ = make_data(name, tmp_path / "data", datasets)
+    (tmp_path / "configs/convert").mkdir(parents=True)
+    config = shutil.copy(ROOT / f"configs/convert/{name}.yaml", tmp_path / "configs/convert")
+    reports = [converters.convert(config, [*overrides, f"workers={n}", f"output={tmp_path / n}"]) for n in "12"]
+    assert reports[0].fingerprint == reports[1].fingerprint and reports[0].accounting == reports[1].accounting
+
+
 def test_the_spelled_out_moss_templates_are_the_defaults(tmp_path):
     producers.moss_corpus(tmp_path / "moss", records={0: {"prompt": None, "lang": None}})
     fields = yaml.safe_load((ROOT / "configs/convert/indexed_manifest.yaml").read_text())["fields"]

@@ -109,6 +109,7 @@ def test_a_folder_can_be_appended(tmp_path):
         ({"rows": [segment("x")]}, r"b/index.jsonl, line 1: duplicate segment_id 'x', first in .*a/index.jsonl"),
         ({"rows": [segment("y", group="group of x", split="val")]}, "'group of x' is in split 'val' here"),
         ({"shard": np.zeros((9, 4), np.float16)}, "dim 4, and .* dim 3"),
+        ({"rows": []}, "b/index.jsonl has no rows"),
         ({"meta": None}, "b/meta.json is missing"),
         *(({"meta": META | {key: 7}}, f"{key} is") for key in META),
         ({"rows": [segment("y", mood="sad")]}, "line 1: mood: Extra"),
@@ -140,6 +141,9 @@ def test_cut_files_and_repeated_folders_are_refused(tmp_path):
     (tmp_path / "link").symlink_to(tmp_path / "a")
     with pytest.raises(jaxdata.ConfigError, match="given twice"):
         convert([tmp_path / "a", tmp_path / "link"], tmp_path / "out")
+    latent_dir(tmp_path / "empty", [], timings=[timing("x")])
+    with pytest.raises(DataError, match="has no rows"):
+        convert(tmp_path / "empty", tmp_path / "out")
     for name, message in [("index.jsonl", "line 2: not valid JSON"), ("shard-0.npy", "Is it cut")]:
         (tmp_path / "a" / name).write_bytes((tmp_path / "a" / name).read_bytes()[:-9])
         with pytest.raises(DataError, match=message):
