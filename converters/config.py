@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
@@ -70,6 +71,7 @@ class FieldSpec(Strict):
         if not isinstance(classes, list | tuple):
             return classes
         labels = [str(each).lower() if isinstance(each, bool) else str(each) for each in classes]
+        labels = [unicodedata.normalize("NFC", label) for label in labels]
         if len(set(labels)) != len(labels) or None in classes:
             raise ValueError(f"expected distinct classes and no null, found {classes!r:.200}")
         return labels

@@ -29,9 +29,7 @@ MAX_EXPANSION = 500
 FREE_EXPANSION = 256 << 20
 """A stream may decompress to this many bytes, plus `MAX_EXPANSION` times what was read of it."""
 
-_LEFTOVERS = re.compile(
-    r"(^|[/\\])(\._[^/\\]*|\.DS_Store|__MACOSX[/\\].*|Thumbs\.db|desktop\.ini)$|:Zone\.Identifier$", re.I | re.S
-)
+_LEFTOVERS = (".ds_store", "thumbs.db", "desktop.ini")
 _MAGIC = re.compile(r"[*?\[]")
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     rb"\x1f\x8b\x08": gzip.open,
@@ -43,7 +41,8 @@ _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
 
 def is_leftover(name: str) -> bool:
     """Whether macOS or Windows made this file for its own ends."""
-    return _LEFTOVERS.search(name) is not None
+    base = name[max(name.rfind("/"), name.rfind("\\")) + 1 :].lower()
+    return base in _LEFTOVERS or base.startswith("._") or base.endswith(":zone.identifier") or "__MACOSX" in name
 
 
 def expand(source: Source, choose: Callable[[list[str]], list[str]] = list) -> dict[str, str]:

@@ -21,6 +21,8 @@ from jaxdata.store.examples import Examples, Ragged
 from jaxdata.store.fields import Field
 from jaxdata.store.part import hash_texts
 
+_SCALARS = {"string": scalars.labels, "category": scalars.names, "number": scalars.numbers}
+
 
 @dataclasses.dataclass
 class Recipe:
@@ -99,7 +101,7 @@ class Recipe:
     def apply(self, reader: Reader, unit: Unit, rows: Rows) -> tuple[Examples, dict[str, Any]]:
         """The batch as examples, one for each row whether it is rejected or not, and the reader's accounting."""
         ids = self.ids(unit, rows)
-        groups = None if self.group is None else scalars.labels(rows.column(self.group), rows, self.group)
+        groups = None if self.group is None else scalars.names(rows.column(self.group), rows, self.group)
         splits = self._splits(rows, ids, groups)
         encode = functools.cache(lambda encoder, column: encoder.encode(cells(rows.column(column))))
         columns = {name: self._field(name, rows, encode) for name in self.fields}
@@ -143,8 +145,8 @@ class Recipe:
         column = rows.column(sources[0])
         if spec.codec is not None:
             column = _encoded(name, spec, encode(self.audio_encoder(name), sources[0]), rows)
-        if spec.kind in ("string", "category", "number"):
-            made = (scalars.numbers if spec.kind == "number" else scalars.labels)(column, rows, name)
+        if spec.kind in _SCALARS:
+            made = _SCALARS[spec.kind](column, rows, name)
             present = made.is_valid().to_numpy(zero_copy_only=False)
             if spec.classes is not None:
                 known = pc.is_in(made, pa.array(spec.classes, made.type)).to_numpy(zero_copy_only=False)

@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import unicodedata
 from collections.abc import Callable
 from typing import Any
 
@@ -33,6 +34,14 @@ def labels(column: Column, rows: Rows, name: str) -> pa.Array:
     if isinstance(column, pa.Array) and (pa.types.is_integer(column.type) or pa.types.is_temporal(column.type)):
         return column.cast(pa.large_string())
     return _strings(column, rows, name, _label)
+
+
+def names(column: Column, rows: Rows, name: str) -> pa.Array:
+    """Labels that group rows. An accent counts the same as one character or, as macOS writes it, as two."""
+    found = labels(column, rows, name)
+    if pc.all(pc.string_is_ascii(found), min_count=0).as_py():
+        return found
+    return pa.array([each and unicodedata.normalize("NFC", each) for each in found.to_pylist()], found.type)
 
 
 def _strings(column: Column, rows: Rows, name: str, convert: Callable[[Any], str | None]) -> pa.Array:

@@ -1,9 +1,10 @@
 """Tokenising in batches, so that no text becomes a special token unless the config says so."""
 
 import contextlib
+import itertools
 import re
 import secrets
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 from tokenizers import AddedToken, Tokenizer
@@ -55,17 +56,18 @@ class Encoder:
     def encode(self, texts: list[str | None], rows: Rows, name: str) -> Ragged:
         """A null, and a text that the tokenizer refuses, have no ids."""
         arrays, lengths = [np.zeros(0, np.int32)], np.zeros(len(texts), np.int64)
-        for pieces in _calls(self._pieces(texts)):
-            owners, some, skips = map(list, zip(*pieces, strict=True))
-            ids, sizes = self._encode(owners, some, rows, name)
-            if any(skips):
-                left = np.maximum(sizes - skips, 0)
+        pieces, owners, skips = self._pieces(texts)
+        calls = np.cumsum(np.fromiter(map(len, pieces), np.int64, len(pieces))) // _CALL_CHARS
+        for first, end in itertools.pairwise([*np.flatnonzero(np.diff(calls, prepend=-1)), len(pieces)]):
+            ids, sizes = self._encode(owners[first:end], pieces[first:end], rows, name)
+            if skips[first:end].any():
+                left = np.maximum(sizes - skips[first:end], 0)
                 ids, sizes = ids[ranges(np.cumsum(sizes) - left, left)], left
             if self._forbidden and np.isin(ids, list(self._forbidden.values())).any():
                 ids, sizes = flattened(
                     [self._unspelled(each.tolist()) for each in np.split(ids, np.cumsum(sizes)[:-1])]
                 )
-            np.add.at(lengths, owners, sizes)
+            np.add.at(lengths, owners[first:end], sizes)
             marked = np.flatnonzero(ids >= self._size)
             ids[marked] = [self._meanings[each] for each in ids[marked].tolist()]
             arrays.append(ids)
@@ -74,7 +76,7 @@ class Encoder:
     def _batch(self, texts: list[str]) -> list[list[int]]:
         return [each.ids for each in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
 
-    def _encode(self, owners: list[int], texts: list[str], rows: Rows, name: str) -> tuple[np.ndarray, np.ndarray]:
+    def _encode(self, owners: np.ndarray, texts: list[str], rows: Rows, name: str) -> tuple[np.ndarray, np.ndarray]:
         # `tokenizers` raises plain exceptions, and for the whole batch.
         with contextlib.suppress(Exception):
             return (self._words and self._words.encode(texts)) or flattened(self._batch(texts))
@@ -100,16 +102,19 @@ class Encoder:
         known = (self._tokenizer.token_to_id(char) for char in token)
         return [number for number in (self.unknown if each is None else each for each in known) if number is not None]
 
-    def _pieces(self, texts: list[str | None]) -> Iterator[tuple[int, str, int]]:
-        """The row, the text, and how many of its first tokens are only context."""
+    def _pieces(self, texts: list[str | None]) -> tuple[list[str], np.ndarray, np.ndarray]:
+        """The texts with long ones cut up, each piece's row, and how many of its first tokens are only context."""
+        pieces, counts, skips = [], np.ones(len(texts), np.int64), {}
         for row, text in enumerate(texts):
-            if not text:
-                continue
-            first = skip = 0
+            first, text = 0, text or ""
             while len(text) - first > 2 * _PIECE_CHARS and (cut := self._cut(text, first + _PIECE_CHARS)):
-                yield row, text[first : cut[0]], skip
-                first, skip = cut[0] - _CONTEXT_CHARS, cut[1]
-            yield row, text[first:], skip
+                pieces.append(text[first : cut[0]])
+                first, skips[len(pieces)] = cut[0] - _CONTEXT_CHARS, cut[1]
+                counts[row] += 1
+            pieces.append(text[first:])
+        skipped = np.zeros(len(pieces), np.int64)
+        skipped[list(skips)] = list(skips.values())
+        return pieces, np.repeat(np.arange(len(texts)), counts), skipped
 
     def _cut(self, text: str, start: int) -> tuple[int, int] | None:
         """A place after a word where what follows changes no earlier token, and the tokens in its context."""
@@ -144,15 +149,3 @@ class Marker:
 def unknown_id(tokenizer: Tokenizer) -> int | None:
     named = getattr(tokenizer.model, "unk_token", "<unk>")
     return None if named is None else tokenizer.token_to_id(named)
-
-
-def _calls(pieces: Iterable[tuple[int, str, int]]) -> Iterator[list[tuple[int, str, int]]]:
-    call, size = [], 0
-    for piece in pieces:
-        call.append(piece)
-        size += len(piece[1])
-        if size >= _CALL_CHARS:
-            yield call
-            call, size = [], 0
-    if call:
-        yield call

@@ -73,8 +73,8 @@ class _Index:
             except StopIteration:
                 return
             consumed, self._span = False, offset + size
-            dot = name.find(".", name.rfind("/") + 1)
-            if dot <= name.rfind("/") + 1 or files.is_leftover(name):
+            base = name.rfind("/") + 1
+            if (dot := name.find(".", base)) <= base or files.is_leftover(name):
                 continue
             if self._dotted_keys:
                 dot = self._last_dot(name, dot)
@@ -174,18 +174,18 @@ class _Index:
             fitting = int(np.searchsorted(bytes_before, bytes_before[first] + BATCH_BYTES))
             last = min(first + BATCH_ROWS, max(fitting, first + 1), end)
             members = table[starts[first] : starts[last]] - (first, 0, 0, 0)
-            for rows in self._decode(store.fileno(), members.tolist(), keys[first:last]):
+            for rows in self._decode(store.fileno(), members, keys[first:last]):
                 rows.size = min(self._span, source_size) * len(rows) // len(keys)
                 first += len(rows)
                 yield rows
 
-    def _decode(self, descriptor: int, members: list[list[int]], keys: list[str]) -> Iterator[Rows]:
+    def _decode(self, descriptor: int, members: np.ndarray, keys: list[str]) -> Iterator[Rows]:
         """The samples as one batch, or the first of them if compressed members grow too large."""
         suffixes = {number: suffix for suffix, number in self._suffixes.items()}
         columns: dict[str, list[Any]] = {}
         faults: dict[int, BadRow] = {}
         grown, previous = 0, -1
-        for row, number, offset, size in members:
+        for row, number, offset, size in zip(*members.T.tolist(), strict=True):
             if row != previous and grown > 4 * BATCH_BYTES:
                 keys, columns = keys[:row], {name: column[:row] for name, column in columns.items()}
                 break

@@ -3,6 +3,8 @@
 Python's `tarfile` takes a cut, damaged or joined archive for a shorter one, and is eight times slower.
 """
 
+import functools
+import re
 import zlib
 from collections.abc import Iterator
 from typing import BinaryIO
@@ -18,6 +20,8 @@ _ZEROS = bytes(BLOCK)
 _RECORD = 20 * BLOCK
 _MAX_PADDING = 64 << 20
 _ADLER = 65521
+_ONLY_TIME = re.compile(rb"\d+ mtime=[\d.]+\n")
+"""What Python's `tarfile`, and so webdataset, puts before every member."""
 _WITHOUT_DATA = b"123456"
 
 
@@ -49,7 +53,7 @@ def members(file: BinaryIO, path: str) -> Iterator[tuple[str, int, int, str]]:
                     extended[b"path"] = data.removesuffix(b"\0")
                     if not data or b"\0" in extended[b"path"]:
                         raise ValueError
-                elif kind in b"xX":
+                elif kind in b"xX" and not _ONLY_TIME.fullmatch(data):
                     extended |= _pax(data)
                 place += BLOCK + size + -size % BLOCK
                 continue
@@ -82,6 +86,7 @@ def members(file: BinaryIO, path: str) -> Iterator[tuple[str, int, int, str]]:
         place = end
 
 
+@functools.lru_cache(1 << 14)
 def _number(field: bytes) -> int:
     if field[0] == 0x80:
         return int.from_bytes(field[1:])

@@ -6,6 +6,7 @@ JAX, and `multiprocessing`'s spawn runs a script without a `__main__` guard agai
 
 import collections
 import contextlib
+import gc
 import os
 import pickle
 import subprocess
@@ -149,6 +150,7 @@ def serve(descriptor: int) -> None:
     try:
         work: Work = pickle.loads(connection.recv_bytes())
         work.recipe.texts  # noqa: B018  (loaded before the worker says that it is ready)
+        gc.freeze()  # the collector would walk all that is imported, again and again
         connection.send(None)
         while True:
             connection.send(work.run(pickle.loads(connection.recv_bytes()), lambda *step: connection.send(step)))

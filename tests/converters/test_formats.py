@@ -171,6 +171,13 @@ def test_splits_keep_groups_whole_and_have_their_shares(tmp_path):
     assert {row["speaker"] for row in jaxdata.open(fewer.output, "val")} <= speakers["val"]
 
 
+def test_a_group_is_one_group_however_its_accents_are_composed(tmp_path):
+    rows = [{"g": f"{accent}{i}"} for i in range(20) for accent in ("\xe9", "e\u0301")]
+    report = convert(rows, tmp_path, {"g": "category"}, group="g", split={"val": 0.5})
+    val = [row["g"] for row in jaxdata.open(report.output, "val")]
+    assert val[::2] == val[1::2]
+
+
 def test_a_repeated_id_or_a_group_in_two_splits_publishes_nothing(tmp_path):
     rows = [{"id": "a", "g": 1, "s": "train"}, {"id": "a", "g": 1, "s": "test"}]
     for keys, cause in [({"id": "id"}, "ids must be unique"), ({"group": "g", "split": "s"}, "one split")]:

@@ -204,6 +204,18 @@ def test_tokenising_word_by_word_gives_the_tokenizers_own_ids(number, seed):
     ] * 2
 
 
+def test_the_table_of_words_stays_right_when_it_fills_up_or_declines(monkeypatch):
+    monkeypatch.setattr(words, "_MAX_WORDS", 64)
+    tokenizer, rng, declined = trained(0), np.random.default_rng(0), 0
+    table = words.Words(lambda some: [encode(tokenizer, each) for each in some])
+    for repeats in rng.integers(1, 5, 100):
+        text = " ".join([*map("".join, rng.choice(list("aB12."), (8, 3)))] * repeats)
+        found = table.encode([text, ""])
+        declined += found is None
+        assert found is None or found[0].tolist() == encode(tokenizer, text)
+    assert 10 < declined < 90
+
+
 def test_other_tokenizers_are_given_whole_texts(tmp_path):
     assert not words.splits_at_spaces(train_tokenizer(tmp_path, "metaspace"))
     for token in ("New York", tokenizers.AddedToken("<r>", rstrip=True)):
