@@ -6,7 +6,7 @@ that the steps read, and its place in the fetched bytes.
 
 import numpy as np
 
-from jaxdata.jit import kernel
+from jaxdata.jit import bare_kernel, kernel
 
 LITERAL, TEXT, INTERLEAVED, FLAT, BLOCK, FRAMES, OVERLAY, UNITS = range(8)
 """Operations. The last two take no rows: they write over those of the FRAMES before them."""
@@ -20,7 +20,7 @@ HEAD = np.dtype([(name, np.int64) for name in ("first", "end", "drop_last", "aud
 _IGNORED = -100
 
 
-@kernel
+@bare_kernel
 def _present(sizes: np.ndarray, example: int) -> int:
     mask = 0
     for slot in range(sizes.shape[1]):
@@ -28,7 +28,7 @@ def _present(sizes: np.ndarray, example: int) -> int:
     return mask
 
 
-@kernel
+@bare_kernel
 def _rows(step: np.void, sizes: np.ndarray, example: int, present: int) -> int:
     if present & step["when"] != step["when"] or present & step["unless"]:
         return 0
@@ -50,7 +50,7 @@ def measure(steps: np.ndarray, drop_last: int, sizes: np.ndarray) -> np.ndarray:
 # The loops below run over slices from index 0, which lets LLVM drop the checks for negative indices and vectorise.
 
 
-@kernel
+@bare_kernel
 def _fill(array: np.ndarray, first: int, count: int, stride: int, value: int) -> None:
     out = array[first : first + max(count, 0) * stride]
     if stride == 1:
@@ -61,7 +61,7 @@ def _fill(array: np.ndarray, first: int, count: int, stride: int, value: int) ->
             out[np.uint64(i * stride)] = value
 
 
-@kernel
+@bare_kernel
 def _copy(source: np.ndarray, gap: int, array: np.ndarray, first: int, count: int, stride: int, add: int) -> None:
     out = array[first:]
     if not len(out):
@@ -74,7 +74,7 @@ def _copy(source: np.ndarray, gap: int, array: np.ndarray, first: int, count: in
             out[np.uint64(i * stride)] = source[np.uint64(i * gap)] + add
 
 
-@kernel
+@bare_kernel
 def _interleave(step: np.void, source: np.ndarray, adds: np.ndarray, out: np.ndarray, stride: int, rows: int) -> None:
     width, frame, row = step["width"], 0, 0
     while row < rows and frame < len(source):
@@ -90,7 +90,7 @@ def _interleave(step: np.void, source: np.ndarray, adds: np.ndarray, out: np.nda
         frame += width
 
 
-@kernel
+@bare_kernel
 def _block(step: np.void, source: np.ndarray, delays: np.ndarray, out: np.ndarray, stride: int, rows: int) -> None:
     width, frames = step["width"], rows - step["extra"]
     if step["extra"] == step["ends"] and stride == width:
@@ -108,7 +108,7 @@ def _block(step: np.void, source: np.ndarray, delays: np.ndarray, out: np.ndarra
             out[end * stride + k] = step["end"]
 
 
-@kernel
+@bare_kernel
 def _field(
     step: np.void,
     source: np.ndarray,
@@ -134,7 +134,7 @@ def _field(
             _copy(source[k:], step["width"], tokens, k * frames * token_stride, frames, token_stride, constants[k])
 
 
-@kernel
+@bare_kernel
 def _block_labels(
     step: np.void,
     delays: np.ndarray,
@@ -158,7 +158,7 @@ def _block_labels(
         _fill(labels, (end - first) * stride + k, rows - end, stride, _IGNORED)
 
 
-@kernel
+@bare_kernel
 def write(
     steps: np.ndarray,
     heads: np.ndarray,

@@ -6,6 +6,7 @@ import json
 import os
 import threading
 import time
+import weakref
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -71,15 +72,14 @@ class BatchIterator(grain.DatasetIterator):
     """Its state is that of the last batch taken, whatever has been made ahead. A batch that fails is tried again."""
 
     def __init__(self, run: Run, start: Cursor, options: Options, stride: tuple[int, int]) -> None:
-        self._prefetch: Prefetch[list[tasks.Delivery]] | None = None
         super().__init__()
+        self._prefetch: Prefetch[list[tasks.Delivery]] | None = None
         self.run, self._cursor, self._options = run, start, options
         self._offset, self._stride = start.step + stride[0], stride[1]
         self._buffers = Buffers(options.memory)
         self._ready: collections.deque[tasks.Delivery] = collections.deque()
         self._totals, self._last = reports.Stats(), (0, 0)
-        self._started_at, self._process = start.step, os.getpid()
-        self._unchecked = False
+        self._singly_until, self._unchecked = 0, False
 
     def __next__(self) -> Any:
         self._assert_not_closed()
@@ -110,7 +110,8 @@ class BatchIterator(grain.DatasetIterator):
         """Costs the planning of one window, wherever the run stands. A state of another run raises `StateError`."""
         run, cursor = self.run.restored(state)
         self._stop()
-        self.run, self._cursor, self._unchecked = run, cursor, self._options.collective
+        self.run, self._cursor = run, cursor
+        self._singly_until, self._unchecked = 0, self._options.collective
 
     def stats(self) -> reports.Stats:
         return dataclasses.replace(self._totals)
@@ -120,28 +121,27 @@ class BatchIterator(grain.DatasetIterator):
         return reports.shares(self.run.planner, self._cursor)
 
     def start_prefetch(self) -> None:
-        if self._process != os.getpid():
-            self._prefetch, self._process = None, os.getpid()  # a forked child has none of the threads
-            self._ready.clear()
-        if self._prefetch is not None:
+        if self._prefetch is not None and not self._prefetch.inherited:
             return
-        options, planner = self._options, self.run.planner
-        maker = tasks.Maker(self.run.batcher(options.integers), options.host_rows, self._buffers, options.finish)
-        offset, stride = self._offset, self._stride
+        self._stop()
+        options, planner, offset, stride = self._options, self.run.planner, self._offset, self._stride
+        maker = tasks.Maker(
+            batcher=self.run.batcher(options.integers),
+            host_rows=options.host_rows,
+            allocate=self._buffers,
+            finish=options.finish,
+            record_bytes=max(population.bytes_per_example for population in planner.populations),
+            blocks=self.run.config.shuffle.block is not None,
+            singly_until=self._singly_until,
+        )
         steps = (step for step in planner.steps(self._cursor) if (step.number - offset) % stride == 0)
-        if self.run.config.shuffle.block:
-            work = tasks.by_window(maker, steps, max(each.snapshot.mean_record_bytes for each in planner.populations))
-        else:
-            work = tasks.by_step(maker, steps)
         threads = min(os.cpu_count() or 1, 4) if options.threads is None else options.threads
-        self._prefetch, self._started_at = Prefetch(work, threads, options.prefetch or threads + 2), self.step
+        self._prefetch = Prefetch(maker.tasks(steps, threads > 0), threads, options.prefetch or threads + 2)
+        self._close_prefetch = weakref.finalize(self, self._prefetch.close)
 
     def close(self) -> None:
         self._stop()
         super().close()
-
-    def __del__(self) -> None:
-        self._stop()
 
     async def save(self, directory: Any) -> Awaitable[None]:
         """For Orbax's v1 API: one file, which any number of hosts can load."""
@@ -167,8 +167,9 @@ class BatchIterator(grain.DatasetIterator):
             deliveries = self._prefetch.get()
         except BaseException as error:
             self._stop()
-            # The fault may lie in a later step of the same task. A fresh start takes them one by one.
-            if isinstance(error, Error) and self.step - self._started_at >= tasks.RAMP_STEPS:
+            # The fault may lie in a later step that shares this one's read. Take the next ones singly.
+            if isinstance(error, Error) and self.step >= self._singly_until:
+                self._singly_until = self.step + tasks.SHARED_STEPS * self._stride
                 return
             raise
         if deliveries is None:
@@ -181,7 +182,7 @@ class BatchIterator(grain.DatasetIterator):
         self._ready.extend(deliveries)
 
     def _stop(self) -> None:
-        prefetch, self._prefetch = self._prefetch, None
-        if prefetch is not None and self._process == os.getpid():
-            prefetch.close()
+        if self._prefetch is not None:
+            self._prefetch = None
+            self._close_prefetch()
             self._ready.clear()

@@ -1,6 +1,7 @@
 """Runs an iterator of tasks ahead of its consumer, on threads, and gives their results in order."""
 
 import collections
+import os
 import threading
 from collections.abc import Callable, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -21,7 +22,7 @@ class Prefetch(Generic[Result]):
     """The workers also advance `tasks`, one at a time, so that planning never holds the consumer up."""
 
     def __init__(self, tasks: Tasks[Result], threads: int, depth: int) -> None:
-        self._tasks, self._lock = tasks, threading.Lock()
+        self._tasks, self._lock, self._process = tasks, threading.Lock(), os.getpid()
         self._results: collections.deque[Future[Result | None]] = collections.deque()
         self._unclaimed: collections.deque[Future[Result | None]] = collections.deque()
         self._executor = ThreadPoolExecutor(threads, THREAD_PREFIX) if threads else None
@@ -38,7 +39,14 @@ class Prefetch(Generic[Result]):
         self._request()
         return result
 
+    @property
+    def inherited(self) -> bool:
+        """This is a forked child, which has none of the threads."""
+        return self._process != os.getpid()
+
     def close(self) -> None:
+        if self.inherited:
+            return
         if self._executor is not None:
             self._executor.shutdown(wait=not in_worker(), cancel_futures=True)
         self._results.clear()

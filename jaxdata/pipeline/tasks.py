@@ -1,4 +1,9 @@
-"""Cuts the run's steps into tasks for the prefetch threads, and decides what is read together."""
+"""Cuts the run's steps into reads, and into tasks for the prefetch threads.
+
+A store's cost per call is high, so one read serves a span of steps. Under block shuffle a span is a window, whose
+blocks are read whole. Spans and read-ahead grow with the run, so the first batch is quick and a short run reads little
+that it never uses.
+"""
 
 import collections
 import functools
@@ -14,12 +19,13 @@ from jaxdata.pipeline.prefetch import THREAD_PREFIX, Tasks, in_worker
 from jaxdata.plan.cursor import Cursor
 from jaxdata.plan.window import Step, Window
 
-RAMP_STEPS = 32
-"""A task grows by one step per so many delivered, so that a short run reads little that it never uses."""
-_TASK_BYTES = 8 << 20
-_TASK_STEPS = 16
-_SPAN_BYTES = 512 << 20
-_SPANS_AHEAD = 3
+_TASK_BYTES, _TASK_STEPS = 8 << 20, 16
+_SPAN_BYTES, _SPAN_STEPS = 24 << 20, 64
+_WINDOW_BYTES = 512 << 20
+_READ_THREADS = 3
+
+SHARED_STEPS = _SPAN_STEPS + _TASK_STEPS
+"""Without block shuffle, a fault fails no step that lies further than this before its own."""
 
 
 class Delivery(NamedTuple):
@@ -30,44 +36,8 @@ class Delivery(NamedTuple):
     bytes_read: int
 
 
-class Maker(NamedTuple):
-    batcher: Batcher
-    host_rows: Callable[[int], np.ndarray]
-    """This host's ascending rows of a global batch with so many."""
-    allocate: Allocate
-    finish: Callable[[Batch, int], Any]
-    """Takes the host's batch and the global number of rows."""
-
-    def deliver(self, step: Step, batch: Batch, bytes_read: int) -> Delivery:
-        segments = batch["segment_ids"]
-        return Delivery(
-            self.finish(batch, step.rows), step.after, int(np.count_nonzero(segments)), segments.size, bytes_read
-        )
-
-    def steps_per_task(self, step: Step, done: int) -> int:
-        """Small batches share a task, and with it the cost of Python."""
-        size = len(self.host_rows(step.rows)) * step.length * self.batcher.position_bytes
-        return max(min(_TASK_BYTES // size, _TASK_STEPS, done // RAMP_STEPS), 1)
-
-
-def by_step(maker: Maker, steps: Iterator[Step]) -> Tasks[list[Delivery]]:
-    """Each task reads the records of its own steps."""
-
-    def make(group: list[Step]) -> list[Delivery]:
-        rows = [maker.host_rows(step.rows) for step in group]
-        loaded, first, deliveries = maker.batcher.load(group, rows), 0, []
-        for step, own in zip(group, rows, strict=True):
-            batch = maker.batcher.render(loaded, first, len(own), step.length, maker.allocate)
-            deliveries.append(maker.deliver(step, batch, 0 if first else len(loaded.placed.data)))
-            first += len(own)
-        return deliveries
-
-    for group in _groups(maker, steps, lambda step: step):
-        yield functools.partial(make, group)
-
-
 class _Share(NamedTuple):
-    """The host's rows of a step that come from one window."""
+    """Some of the host's rows of a step: all of them, except under block shuffle where a step spans windows."""
 
     step: Step
     rows: np.ndarray
@@ -80,80 +50,107 @@ class _Read(NamedTuple):
     first_row: int
 
 
-def by_window(maker: Maker, steps: Iterator[Step], record_bytes: float) -> Tasks[list[Delivery]]:
-    """Under block shuffle: the host's blocks of a window are read at once, ahead of the tasks that use them."""
+class Maker(NamedTuple):
+    batcher: Batcher
+    host_rows: Callable[[int], np.ndarray]
+    """This host's ascending rows of a global batch with so many."""
+    allocate: Allocate
+    finish: Callable[[Batch, int], Any]
+    """Takes the host's batch and the global number of rows."""
+    record_bytes: float
+    """About what an example reads."""
+    blocks: bool
+    singly_until: int
+    """Steps before this one share no task, and without block shuffle no read."""
 
-    def make(group: list[list[_Read]]) -> list[Delivery]:
+    def tasks(self, steps: Iterator[Step], threaded: bool) -> Tasks[list[Delivery]]:
+        executor = ThreadPoolExecutor(_READ_THREADS, f"{THREAD_PREFIX}-read")
+        spans = self._windows(steps) if self.blocks else self._spans(steps)
+        group: list[list[_Read]] = []
+        try:
+            for done, reads in enumerate(self._read_ahead(spans, executor.submit if threaded else _at_once)):
+                group.append(reads)
+                step = reads[0].share.step
+                size = len(self.host_rows(step.rows)) * step.length * self.batcher.position_bytes
+                # Small batches share a task, and with it the cost of passing between threads.
+                most = min(_TASK_BYTES // size, _TASK_STEPS, done // (32 if self.blocks else 4))
+                if len(group) >= most or step.number < self.singly_until:
+                    yield functools.partial(self._deliver_all, group)
+                    group = []
+            if group:
+                yield functools.partial(self._deliver_all, group)
+        finally:
+            # When the steps run out, this runs on a worker, and the last reads are still wanted.
+            executor.shutdown(wait=not in_worker(), cancel_futures=not in_worker())
+
+    def _deliver_all(self, group: list[list[_Read]]) -> list[Delivery]:
         deliveries = []
         for reads in group:
-            step = reads[0].share.step
-            batches = [
-                maker.batcher.render(
-                    read.loaded.result(), read.first_row, len(read.share.rows), step.length, maker.allocate
-                )
-                for read in reads
-            ]
-            size = sum(
-                len(read.loaded.result().placed.data) for read in reads if not read.first_row and len(read.share.rows)
-            )
-            deliveries.append(maker.deliver(step, concatenate(batches), size))
+            step, pieces, bytes_read = reads[0].share.step, [], 0
+            for share, future, first in reads:
+                loaded = future.result()
+                pieces.append(self.batcher.render(loaded, first, len(share.rows), step.length, self.allocate))
+                bytes_read += 0 if first or not len(share.rows) else len(loaded.placed.data)
+            batch = concatenate(pieces)
+            filled, capacity = int(np.count_nonzero(batch["segment_ids"])), batch["segment_ids"].size
+            deliveries.append(Delivery(self.finish(batch, step.rows), step.after, filled, capacity, bytes_read))
         return deliveries
 
-    executor = ThreadPoolExecutor(_SPANS_AHEAD, f"{THREAD_PREFIX}-read")
-    try:
-        reads = _read_ahead(maker.batcher, _spans(maker, steps, record_bytes), executor)
-        for group in _groups(maker, reads, lambda each: each[0].share.step):
-            yield functools.partial(make, group)
-    finally:
-        # When the steps run out, this runs on a worker, and the last reads are still wanted.
-        executor.shutdown(wait=not in_worker(), cancel_futures=not in_worker())
-
-
-def _groups(maker: Maker, items: Iterator[Any], step_of: Callable[[Any], Step]) -> Iterator[list[Any]]:
-    group = []
-    for done, item in enumerate(items):
-        group.append(item)
-        if len(group) >= maker.steps_per_task(step_of(item), done):
-            yield group
-            group = []
-    if group:
-        yield group
-
-
-def _spans(maker: Maker, steps: Iterator[Step], record_bytes: float) -> Iterator[list[_Share]]:
-    """The shares of one window, or of as much of it as `_SPAN_BYTES` holds."""
-    span: list[_Share] = []
-    current: Window | None = None
-    size = 0.0
-    for step in steps:
-        rows, first = maker.host_rows(step.rows), 0
-        for number, (window, order) in enumerate(step.pieces, 1):
-            if span and (window is not current or size > _SPAN_BYTES):
+    def _spans(self, steps: Iterator[Step]) -> Iterator[list[_Share]]:
+        span: list[_Share] = []
+        size = 0.0
+        for done, step in enumerate(steps):
+            span.append(_Share(step, self.host_rows(step.rows), True))
+            size += len(span[-1].rows) * step.pieces[0][0].examples_per_row * self.record_bytes
+            if size > _SPAN_BYTES or len(span) >= min(done // 2, _SPAN_STEPS) or step.number < self.singly_until:
                 yield span
                 span, size = [], 0.0
-            last, current = number == len(step.pieces), window
-            own = rows if len(step.pieces) == 1 else rows[(rows >= first) & (last | (rows < first + len(order)))]
-            span.append(_Share(step, own, last))
-            size += len(own) * window.examples_per_row * record_bytes
-            first += len(order)
-    if span:
-        yield span
+        if span:
+            yield span
+
+    def _windows(self, steps: Iterator[Step]) -> Iterator[list[_Share]]:
+        span: list[_Share] = []
+        current: Window | None = None
+        size = 0.0
+        for step in steps:
+            rows, first = self.host_rows(step.rows), 0
+            for number, (window, order) in enumerate(step.pieces, 1):
+                if span and (window is not current or size > _WINDOW_BYTES):
+                    yield span
+                    span, size = [], 0.0
+                last, current = number == len(step.pieces), window
+                own = rows if len(step.pieces) == 1 else rows[(rows >= first) & (last | (rows < first + len(order)))]
+                span.append(_Share(step, own, last))
+                size += len(own) * window.examples_per_row * self.record_bytes
+                first += len(order)
+        if span:
+            yield span
+
+    def _read_ahead(self, spans: Iterator[list[_Share]], submit: Callable[..., Future]) -> Iterator[list[_Read]]:
+        """Each step's reads."""
+        waiting: collections.deque[_Read] = collections.deque()
+        reads: list[_Read] = []
+        done = longest = 0
+        while True:
+            ahead = min(done // 16, (_READ_THREADS - 1) * longest) if self.blocks else min(done // 2, longest)
+            while len(waiting) <= ahead and (span := next(spans, None)):
+                loaded = submit(self.batcher.load, [share.step for share in span], [share.rows for share in span])
+                firsts = np.cumsum([0, *(len(share.rows) for share in span)]).tolist()
+                waiting.extend(_Read(share, loaded, first) for share, first in zip(span, firsts, strict=False))
+                longest = max(longest, len(span))
+            if not waiting:
+                return
+            reads.append(waiting.popleft())
+            if reads[-1].share.ends_step:
+                yield reads
+                reads, done = [], done + 1
 
 
-def _read_ahead(batcher: Batcher, spans: Iterator[list[_Share]], executor: ThreadPoolExecutor) -> Iterator[list[_Read]]:
-    """Each step's reads. The longer the run has been, the further ahead they start."""
-    waiting: collections.deque[_Read] = collections.deque()
-    reads: list[_Read] = []
-    done = longest = 0
-    while True:
-        while len(waiting) <= min(done // 16, (_SPANS_AHEAD - 1) * longest) and (span := next(spans, None)):
-            loaded = executor.submit(batcher.load, [share.step for share in span], [share.rows for share in span])
-            firsts = np.cumsum([0, *(len(share.rows) for share in span)]).tolist()
-            waiting.extend(_Read(share, loaded, first) for share, first in zip(span, firsts, strict=False))
-            longest = max(longest, len(span))
-        if not waiting:
-            return
-        reads.append(waiting.popleft())
-        if reads[-1].share.ends_step:
-            yield reads
-            reads, done = [], done + 1
+def _at_once(function: Callable[..., Loaded], *arguments: Any) -> Future[Loaded]:
+    """`submit` without a thread. An error waits for the step that it belongs to."""
+    future: Future[Loaded] = Future()
+    try:
+        future.set_result(function(*arguments))
+    except Exception as error:
+        future.set_exception(error)
+    return future

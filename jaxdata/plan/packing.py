@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from jaxdata.jit import kernel
+from jaxdata.jit import bare_kernel, kernel
 
 
-@kernel
+@bare_kernel
 def _fits(lengths: np.ndarray, example: int, room: np.ndarray) -> bool:
     fits = example >= 0
     for track in range(len(room)):
@@ -13,7 +13,7 @@ def _fits(lengths: np.ndarray, example: int, room: np.ndarray) -> bool:
     return fits
 
 
-@kernel
+@bare_kernel
 def _closer(
     lengths: np.ndarray, room: np.ndarray, heads: np.ndarray, following: np.ndarray, low: int, pair: bool
 ) -> int:

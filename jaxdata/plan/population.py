@@ -11,6 +11,7 @@ from jaxdata.plan.drawn import Drawn
 from jaxdata.plan.references import References
 from jaxdata.plan.selection import Selection
 from jaxdata.plan.sizes import Sizes
+from jaxdata.store.array_record import WHOLE_BYTES
 from jaxdata.store.snapshot import Snapshot
 
 
@@ -36,6 +37,14 @@ class Population:
     def longest(self) -> int:
         """No example takes more positions."""
         return int(self.program.main.measure(self.sizes.bounds(1)).max())
+
+    @property
+    def bytes_per_example(self) -> float:
+        """About what a segment reads: its records, or of a very long one, as much as fills a row."""
+        slots = range(len(self.program.slots))
+        row = int(self.capacity[0]) * max(self.program.field(slot).unit_bytes for slot in slots)
+        whole = self.snapshot.mean_record_bytes * (1 + any(slot.foreign for slot in self.program.slots))
+        return min(whole, row + WHOLE_BYTES)
 
     def draw(
         self, places: np.ndarray, epochs: np.ndarray, blocks: tuple[np.ndarray, np.ndarray] | None, shapes: Shapes

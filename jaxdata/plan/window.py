@@ -28,7 +28,7 @@ class Window:
 
     @property
     def examples_per_row(self) -> float:
-        return self.rows.drawn.examples / (len(self.rows.starts) - 1) if self.rows else 0
+        return len(self.rows.segments) / (len(self.rows.starts) - 1) if self.rows else 0
 
     def following(self) -> WindowStart:
         return WindowStart(self.start.number + 1, self.end, self.after, self.tallies(self.arrangement.units))

@@ -1,4 +1,4 @@
-"""Records in ArrayRecord files: one entry per example, and several for one longer than 64 KiB.
+"""Records in ArrayRecord files: one entry per example, and pieces of 16 KiB for one longer than 64 KiB.
 
 The pieces let a crop or a stream row read a little of a long record.
 """
@@ -20,13 +20,14 @@ from jaxdata.store.location import Location
 from jaxdata.store.manifest import PartInfo
 from jaxdata.store.records import Fetched, by_part, cover
 
-PIECE_BYTES = 64 << 10
+WHOLE_BYTES = 64 << 10
+PIECE_BYTES = 16 << 10
 SUFFIX = ".array_record"
 
 
 def extra_pieces(sizes: np.ndarray) -> np.ndarray:
     """How many entries each record takes beyond its first."""
-    return np.maximum(sizes - 1, 0) // PIECE_BYTES
+    return np.where(sizes > WHOLE_BYTES, (sizes - 1) // PIECE_BYTES, 0)
 
 
 class Writer:
@@ -35,7 +36,10 @@ class Writer:
 
     def write(self, records: memoryview, offsets: list[int]) -> None:
         for begin, end in itertools.pairwise(offsets):
-            for first in range(begin, max(end, begin + 1), PIECE_BYTES):
+            if end - begin <= WHOLE_BYTES:
+                self._writer.write(records[begin:end].tobytes())
+                continue
+            for first in range(begin, end, PIECE_BYTES):
                 self._writer.write(records[first : min(first + PIECE_BYTES, end)].tobytes())
 
     def close(self) -> None:
@@ -107,18 +111,19 @@ class ArrayRecords:
 
     def read(self, examples: np.ndarray, first: np.ndarray, end: np.ndarray) -> Fetched:
         if self._in_pieces:
-            skipped = first // PIECE_BYTES
-            counts = np.where(end > first, (end - 1) // PIECE_BYTES + 1 - skipped, 0)
-            wanted = examples + self._extra[examples].astype(np.int64) + skipped
+            before = self._extra[examples].astype(np.int64)
+            piece = np.where(self._extra[examples + 1] > before, PIECE_BYTES, WHOLE_BYTES)
+            skipped, inside = np.divmod(first, piece)
+            wanted, counts = examples + before + skipped, np.where(end > first, (end - 1) // piece + 1 - skipped, 0)
         else:
-            wanted, counts = examples, np.ones_like(examples)
+            wanted, counts, inside = examples, np.ones_like(examples), first
         entries, where = cover(wanted, counts)
         pieces: list[bytes] = []
         for part, local in by_part(entries, self._first_entries):
             pieces += self._read(part, local.tolist())
         edges = np.zeros(len(pieces) + 1, np.int64)
         np.cumsum(np.fromiter(map(len, pieces), np.int64, len(pieces)), out=edges[1:])
-        starts = edges[where] + first % PIECE_BYTES
+        starts = edges[where] + inside
         short = np.flatnonzero((starts + end - first > edges[np.minimum(where + counts, len(pieces))]) & (end > first))
         if len(short):
             part = bisect.bisect_right(self._first_entry_list, int(wanted[short[0]])) - 1

@@ -51,7 +51,8 @@ def test_a_slow_and_failing_bucket_gives_the_disks_batches_in_few_requests(data,
 
 def test_a_bucket_that_keeps_failing_is_an_error_and_not_the_end(data, monkeypatch):
     monkeypatch.setitem(location._RETRIES, "max_delay", "0.05s")
-    monkeypatch.setattr(location, "_shared_context", lambda fresh=location._shared_context.__wrapped__(): fresh)
+    impatient = location._shared_context.__wrapped__()
+    monkeypatch.setattr(location, "_shared_context", lambda: impatient)
     server = os.environ["AWS_ENDPOINT_URL"]
     with proxy.distant(server, delay=0, failures=0) as url:
         monkeypatch.setenv("AWS_ENDPOINT_URL", url)

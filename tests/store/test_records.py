@@ -60,7 +60,7 @@ def test_every_kind_reads_back(tmp_path, store):
 @both_stores
 def test_any_byte_range_reads_back(tmp_path, store):
     rng = np.random.default_rng(1)
-    sizes = [0, 1, 16384, 32768, 16385, 70_000, 0, 5, 4096, 0]
+    sizes = [0, 1, 9000, 16384, 32768, 16385, 70_000, 0, 5, 4096, 0]
     rows = [{"id": str(i), "text": rng.integers(0, 2**31, size)} for i, size in enumerate(sizes)]
     records = Snapshot(write(tmp_path, rows, {"text": {"kind": "tokens"}}, store, per_part=3)).records
     examples = rng.integers(0, len(rows), 300)
