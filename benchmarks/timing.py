@@ -58,3 +58,8 @@ def row(name: str, unit: str, ours: Measured, peers: dict[str, Measured], **more
     best = max(peers, key=lambda each: peers[each].rate)
     figures = {"ours": ours.rate, "peer": peers[best].rate, "peer_name": best, "peak_mb": ours.peak_mb}
     return {"name": name, "unit": unit, **figures, "fill": ours.fill, **more}
+
+
+def figure(name: str, unit: str, ours: float, **more: Any) -> dict[str, Any]:
+    """A row without a peer."""
+    return {"name": name, "unit": unit, "ours": ours, **more}

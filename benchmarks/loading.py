@@ -1,0 +1,146 @@
+"""Batches per preset, mode, store, interface and size, each beside its fastest peer and a bare read."""
+
+import dataclasses
+import itertools
+import os
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import jax
+import yaml
+
+import jaxdata
+from benchmarks import peers
+from benchmarks.corpus import FOLDER, HEADLINE, Corpus
+from benchmarks.timing import Measured, isolated, measure, positions, private_mb, row
+from jaxdata.store.manifest import StoreName
+from tests import oracle
+
+_COLD_BATCHES = 30
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    name: str
+    corpus: Corpus = HEADLINE
+    layout: str = "higgs_v3"
+    mode: str = "pack"
+    rows: int = 32
+    length: int = 4096
+    store: StoreName = "array_record"
+    block: int | None = None
+    on_device: bool = False
+    cold: bool = False
+
+    @property
+    def reference(self) -> bool:
+        return self.layout == "higgs_v3"
+
+    def pipeline(self) -> jaxdata.Pipeline:
+        if self.layout == "own":
+            layout = yaml.safe_load((Path(__file__).parents[1] / "configs/own_layout.yaml").read_text())["layout"]
+        else:
+            options = {name: each[3] for name, each in oracle.PRESETS.items()} | {"text": {"eos": 50256}, "latent": {}}
+            layout = {"name": self.layout, **options[self.layout]}
+        config = {
+            "sources": [self.corpus.dataset(self.store)],
+            "layout": layout,
+            "reference": "same_group" if self.reference else None,
+            "batch": {"mode": self.mode, "rows": self.rows, "length": self.length},
+            "shuffle": {"block": self.block},
+            "epochs": None,
+        }
+        return jaxdata.Pipeline.from_config(config)
+
+
+def _preset(name: str, width: int, size: int) -> Case:
+    shape = {"rows": 16, "length": 8192} if name == "orpheus" else {}
+    return Case(name, Corpus(50_000, width=width, size=size), name, **shape)
+
+
+_TEXT = Corpus(kind="text", median=400, sigma=0.9, shortest=10, longest=4000)
+_BOOKS = Corpus(600, kind="text", median=150_000, shortest=20_000, longest=1_000_000)
+_LATENTS = Corpus(30_000, kind="latents", width=64)
+_TINY = {"median": 8, "shortest": 1, "longest": 40}
+CASES = [
+    Case("headline: higgs_v3 with a reference"),
+    *(_preset(name, *each[1:3]) for name, each in oracle.PRESETS.items() if name != "higgs_v3"),
+    dataclasses.replace(_preset("own", 4, 1024), name="a layout in YAML"),
+    Case("text, pack", _TEXT, "text"),
+    Case("text, stream", _TEXT, "text", "stream"),
+    Case("text, stream, long documents", _BOOKS, "text", "stream"),
+    Case("latent, pad", _LATENTS, "latent", "pad", length=750),
+    Case("latent, pack", _LATENTS, "latent"),
+    Case("headline, pad", mode="pad", length=1720),
+    Case("headline, bucket", mode="bucket"),
+    Case("headline, tensorstore", store="tensorstore"),
+    Case("headline, tensorstore, block shuffle", store="tensorstore", block=256),
+    Case("headline, device_batches (CPU)", on_device=True),
+    Case("headline, cold page cache", cold=True),
+    Case("headline, 1,000 clips", Corpus(1000)),
+    Case("2,000,000 tiny clips", Corpus(2_000_000, **_TINY)),
+    Case("long clips", Corpus(5000, median=3000, shortest=500, longest=7000), rows=8, length=16384),
+]
+
+
+def _timed(case: Case, batches: Any) -> Measured:
+    if not case.cold:
+        return measure(batches)
+    iterator = iter(batches)
+    next(iterator)
+    for file in FOLDER.glob(f"{case.corpus.name}-*/**/*.array_record"):
+        with file.open("rb") as opened:
+            os.fsync(opened.fileno())
+            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    began = time.perf_counter()
+    used, room = map(sum, zip(*map(positions, itertools.islice(iterator, _COLD_BATCHES)), strict=True))
+    return Measured(used / (time.perf_counter() - began), used / room, private_mb())
+
+
+def _sharding() -> jax.NamedSharding:
+    return jax.NamedSharding(jax.make_mesh((jax.device_count(),), ("data",)), jax.P("data"))
+
+
+def ours(case: Case) -> Measured:
+    pipeline = case.pipeline()
+    return _timed(case, pipeline.device_batches(_sharding()) if case.on_device else pipeline.host_batches())
+
+
+def peer(case: Case, name: str, shapes: list[tuple[int, int]]) -> Measured:
+    if name == "npy loop":
+        return _timed(case, peers.npy_batches(case.corpus, case.rows, case.corpus.longest))
+    if name == "TensorStore slices":
+        return _timed(case, peers.slice_batches(case.corpus, case.rows, case.length))
+    batches = peers.grain_batches(
+        case.corpus, case.layout, case.reference, case.mode, shapes, name.removeprefix("Grain, ")
+    )
+    if case.on_device:
+        sharding = _sharding()
+        batches = batches.map(lambda batch: jax.device_put(batch, sharding))
+    return _timed(case, batches)
+
+
+def bare_read(case: Case) -> float:
+    """Positions per second if reading the records, on all cores, were all there is to do."""
+    pipeline = case.pipeline()
+    records, requests = pipeline.run.planner.populations[0].snapshot.records, []
+    read = records.read
+    records.read = lambda *request: requests.append(request) or read(*request)
+    used = sum(positions(batch)[0] for batch in itertools.islice(pipeline.host_batches(threads=0), 480))
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        began = time.perf_counter()
+        list(pool.map(lambda request: read(*request).size, requests))
+    return used / (time.perf_counter() - began)
+
+
+def rows(only: str = "") -> Iterator[dict[str, Any]]:
+    for case in (case for case in CASES if only in case.name):
+        shapes = case.pipeline().shapes
+        families = [["npy loop"]] if case.layout == "latent" else [[f"Grain, {each}" for each in peers.GRAIN_SETTINGS]]
+        families += [["TensorStore slices"]] * (case.mode == "stream")
+        others = [{name: isolated(peer, case, name, shapes) for name in family} for family in families]
+        measured, bare = isolated(ours, case), None if case.cold else isolated(bare_read, case)
+        yield from (row(case.name, "positions/s", measured, each, bare=bare) for each in others)
