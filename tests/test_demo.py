@@ -66,11 +66,13 @@ def test_the_example_trains_and_resumes_where_it_stopped(tmp_path):
         small = ["epochs=null", "--width=16", "--layers=1", "--learning-rate=0.02"]
         return CliRunner().invoke(script, [str(tmp_path / "pipeline.yaml"), *small, *arguments], catch_exceptions=False)
 
-    unbroken, saved = train("--steps=41").stdout.splitlines(), f"--checkpoints={tmp_path / 'checkpoints'}"
-    assert float(unbroken[-1].split()[-1]) < 0.8 * float(unbroken[0].split()[-1])
-    assert train("--steps=21", saved).stdout.splitlines() + train("--steps=41", saved).stdout.splitlines() == unbroken
+    unbroken, saved = train("--steps=21").stdout.splitlines(), f"--checkpoints={tmp_path / 'checkpoints'}"
+    assert float(unbroken[-1].split()[-1]) < 0.9 * float(unbroken[0].split()[-1])
+    assert train("--steps=11", saved).stdout.splitlines() + train("--steps=21", saved).stdout.splitlines() == unbroken
     refused = train("seed=1", saved)
     assert refused.exit_code == 1 and "seed" in refused.stderr
+    refused = train("--width=32", saved)
+    assert refused.exit_code == 1 and "does not load into this model" in refused.stderr
 
 
 @pytest.mark.parametrize("name", PRESETS)

@@ -11,7 +11,7 @@ import orbax.checkpoint as ocp
 from flax import nnx
 
 from jaxdata import configuration
-from jaxdata.errors import ConfigError
+from jaxdata.errors import ConfigError, StateError
 from jaxdata.layouts.latents import LatentStats
 from jaxdata.pipeline.iterator import BatchIterator
 
@@ -60,7 +60,13 @@ def restore(
             return None
         state = _json(manager, step, _ITERATOR)
         targets = {name: ocp.args.StandardRestore(nnx.state(each)) for name, each in objects.items()}
-        loaded = manager.restore(step, args=ocp.args.Composite(**targets))
+        try:
+            loaded = manager.restore(step, args=ocp.args.Composite(**targets))
+        except ValueError as error:
+            raise StateError(
+                f"Checkpoint {step} in {manager.directory} does not load into this {' and '.join(objects)}. Build them "
+                f"as the run that saved it did, or use another folder. Orbax says: {error!s:.300}"
+            ) from error
     if iterator is not None:
         iterator.set_state(state)
     for name, each in objects.items():
