@@ -16,7 +16,7 @@ lint: .venv/.installed-test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/.installed-test
+bench: .venv/.installed-peers
 	$(BIN)/python -m benchmarks $(ARGS)
 
 $(BIN)/pip:
@@ -27,6 +27,12 @@ $(BIN)/pip:
 	@touch $@
 
 # Compiling every module of torch and its like would take longer than the rest of the install.
-.venv/.installed-%: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[$*]"
+.venv/.installed-test: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[test]"
 	@touch $@ .venv/.installed
+
+# The torch loaders to compare with. Their own requirements would replace numpy, torch and transformers.
+.venv/.installed-peers: .venv/.installed-test
+	$(BIN)/pip install --quiet --no-deps --constraint constraints.txt litdata lightning-utilities obstore tifffile \
+		mosaicml-streaming brotli catalogue python-snappy cramjam zstd
+	@touch $@
