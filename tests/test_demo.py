@@ -71,7 +71,7 @@ def test_the_example_trains_and_resumes_where_it_stopped(tmp_path):
     assert train("--steps=11", saved).stdout.splitlines() + train("--steps=21", saved).stdout.splitlines() == unbroken
     refused = train("seed=1", saved)
     assert refused.exit_code == 1 and "seed" in refused.stderr
-    refused = train("--width=32", saved)
+    refused = train("--layers=2", saved)
     assert refused.exit_code == 1 and "does not load into this model" in refused.stderr
 
 
