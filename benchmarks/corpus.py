@@ -24,13 +24,18 @@ _PART_BYTES = 128 << 20
 
 
 def built(name: str, build: Callable[[Path], object]) -> Path:
-    """A folder that `build` fills once."""
+    """A folder that `build` fills once, with its files in the page cache."""
     path = FOLDER / name
     if not (done := FOLDER / f"{name}.done").exists():
         shutil.rmtree(path, ignore_errors=True)
         path.mkdir(parents=True)
         build(path)
         done.touch()
+    scratch = bytearray(1 << 20)
+    for file in filter(Path.is_file, path.rglob("*")):
+        with file.open("rb", buffering=0) as opened:
+            while opened.readinto(scratch):
+                pass
     return path
 
 

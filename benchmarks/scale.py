@@ -62,7 +62,7 @@ def _write_index(folder: Path) -> None:
 def _open() -> jaxdata.Pipeline:
     os.environ["JAXDATA_CACHE"] = str(_CACHE)
     config = {"layout": "higgs_v3", "reference": "same_group", "batch": {"rows": ROWS, "length": 4096}}
-    return jaxdata.Pipeline.from_config(config | {"sources": [str(built("scale", _write_index))]})
+    return jaxdata.Pipeline.from_config(config | {"sources": [str(FOLDER / "scale")]})
 
 
 def _plan_first(pipeline: jaxdata.Pipeline) -> None:

@@ -144,6 +144,8 @@ class Program:
                 constants += step.get("table", ())
                 rows.append(tuple(step.get(name, 0) for name in kernel.STEP.names or ()))
                 parts.append(part)
+        pad = words.token(layout.pad)
+        words.check()
         steps = np.array(rows, kernel.STEP)
         widths = sorted(set(steps["width"][steps["op"] == kernel.BLOCK].tolist())) or [0]
         if len(widths) > 1:
@@ -153,7 +155,7 @@ class Program:
             steps=steps,
             parts=tuple(parts),
             constants=np.array(constants, np.int32),
-            pad=words.token(layout.pad),
+            pad=pad,
             drop_last=int(layout.drops_last and not self._stream),
             width=widths[0],
             prompt_steps=len(rows) if layout.target is None else prompt_steps,

@@ -1,6 +1,7 @@
 """What a layout may ask of a dataset: its fields, and the ids of names and strings."""
 
 import functools
+import json
 from collections.abc import Iterable
 from typing import Any
 
@@ -50,6 +51,7 @@ class Vocabulary:
         tokenised = [name for name, field in snapshot.fields.items() if field.tokenizer]
         self._field = next((name for name in fields if name in tokenised), None)
         self._specials = {plain_name(name): ids for name, ids in layout.specials.items()}
+        self._missing: dict[str, str] = {}
 
     @functools.cached_property
     def _tokenizer(self) -> Any:
@@ -62,21 +64,25 @@ class Vocabulary:
         if found is None:
             found = self._tokenizer.token_to_id(token) if self._field else self._layout.default_specials.get(token)
         if not isinstance(found, int):
-            raise self._unknown(f"the token {token!r}", f"{token!r}: ID")
+            self._missing[token] = "ID"
+            return 0
         return found
 
     def string(self, text: str) -> tuple[int, ...]:
         if (ids := self._layout.specials.get(text)) is not None:
             return ids if isinstance(ids, tuple) else (ids,)
         if not self._field:
-            escaped = text.encode("unicode_escape").decode()
-            raise self._unknown(f"the text {text!r}", f'"{escaped}": [ID, ...]')
+            self._missing[text] = "[ID, ...]"
+            return ()
         return tuple(self._tokenizer.encode(text, add_special_tokens=False).ids)
 
-    def _unknown(self, what: str, entry: str) -> ConfigError:
-        info = self._field and self._snapshot.fields[self._field].tokenizer
-        cause = f"its tokenizer {info.name!r} lacks it" if info else "its text was stored without a tokenizer"
-        return ConfigError(
-            f"The layout needs {what} for {self._snapshot}, and {cause}. "
-            f"Convert with the model's own tokenizer, or add to the layout: specials: {{{entry}}}"
-        )
+    def check(self) -> None:
+        """Names at once all that could not be resolved."""
+        if self._missing:
+            info = self._field and self._snapshot.fields[self._field].tokenizer
+            cause = f"its tokenizer {info.name!r} lacks them" if info else "its text was stored without a tokenizer"
+            entries = ", ".join(f"{json.dumps(name)}: {form}" for name, form in self._missing.items())
+            raise ConfigError(
+                f"The layout needs ids that {self._snapshot} cannot give: {cause}. Convert with the model's own "
+                f"tokenizer, or add them to the layout:\n  specials: {{{entries}}}"
+            )

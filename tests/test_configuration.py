@@ -1,0 +1,54 @@
+import pytest
+
+import jaxdata
+from jaxdata import configuration
+from tests.fixtures import clips, write
+from tests.runs import assert_same, pipeline
+
+CONFIG = "sources: [{path: data}]\nlayout: {name: higgs_v3}\n\nbatch: {mode: pack, rows: 4, length: 256}\n"
+
+
+@pytest.mark.parametrize(
+    "saved", [CONFIG.encode(), CONFIG.replace("\n", "\r\n").encode("utf-8-sig"), CONFIG.encode("utf-16")]
+)
+def test_a_config_is_read_as_editors_save_it_with_paths_from_its_folder(tmp_path, saved):
+    path = write(tmp_path / "data", clips(9))
+    (tmp_path / "run.yaml").write_bytes(saved)
+    loaded = jaxdata.Pipeline.from_config(tmp_path / "run.yaml", ["batch.rows=2", "sources.0.split=train"])
+    assert_same(loaded.batch_at(0), pipeline(path, rows=2).batch_at(0))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("seed: 1\nseed: 2\n", "'seed' is given twice"),
+        ("- a\n", "expected a YAML mapping"),
+        ("a: !!python/object/apply:os.getcwd []", "not valid YAML"),
+        ("a: " + "[" * 5000, "may nest 32 levels"),
+        ("a: &a [*a]", "aliases written out"),
+        (
+            "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(60)),
+            "aliases written out",
+        ),
+    ],
+    ids=range(6),
+)
+def test_an_ambiguous_or_oversized_config_is_refused(tmp_path, text, message):
+    (tmp_path / "run.yaml").write_text(text)
+    with pytest.raises(jaxdata.ConfigError, match=message):
+        configuration.load(tmp_path / "run.yaml")
+
+
+def test_a_source_may_name_a_conversion_and_a_tokenizer_is_checked(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"text": "one"}\n{"text": "two"}\n')
+    (tmp_path / "convert.yaml").write_text(
+        "{source: a.jsonl, output: data, fields: {text: {kind: text, tokenizer: bytes}}}"
+    )
+    (tmp_path / "letters.txt").write_text("o\nn\ne\nt\nw\n")
+    source, layout = {"convert": str(tmp_path / "convert.yaml")}, {"name": "text", "eos": 0}
+    first = pipeline(source, layout=layout, shuffle=False, tokenizer="bytes").batch_at(0)
+    assert bytes(first["inputs"][0, :6].tolist()) == b"onetwo"
+    written = (tmp_path / "data/manifest.json").stat().st_mtime_ns
+    with pytest.raises(jaxdata.ConfigError, match=r"tokenizer is .*letters.txt .* in the config, and bytes"):
+        pipeline(source, layout=layout, tokenizer=str(tmp_path / "letters.txt"))
+    assert (tmp_path / "data/manifest.json").stat().st_mtime_ns == written
