@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from benchmarks.conversion_data import LAYERS, TOKENIZER
 from converters.jobs.processes import cores
@@ -94,15 +95,16 @@ def map_rows(source: Path, output: Path) -> Job:
 
 
 def map_batches(source: Path, output: Path) -> Job:
-    """All in one step, on numpy arrays."""
+    """All in one step, from Arrow to Arrow, so that no code becomes a Python integer."""
 
     def steps(dataset: Any, tokenizer: Any) -> None:
-        def build(batch: dict[str, Any]) -> dict[str, Any]:
-            texts = tokenizer.encode_batch_fast(batch["text"].tolist())
-            rows = zip(texts, *(batch[name] for name in LAYERS), strict=True)
-            return {"input_ids": [_sequence(text.ids, _without_repeats(_audio_tokens(codes))) for text, *codes in rows]}
+        def build(batch: pa.Table) -> pa.Table:
+            texts = tokenizer.encode_batch_fast(batch["text"].to_pylist())
+            rows = zip(texts, *(batch[name].to_numpy() for name in LAYERS), strict=True)
+            ids = [_sequence(text.ids, _without_repeats(_audio_tokens(codes))) for text, *codes in rows]
+            return batch.drop_columns([*LAYERS, "text"]).append_column("input_ids", pa.array(ids))
 
-        dataset.with_format("numpy").map(build, batched=True, remove_columns=[*LAYERS, "text"], num_proc=cores())
+        dataset.with_format("arrow").map(build, batched=True, num_proc=cores())
 
     return _mapped(source, output, steps)
 

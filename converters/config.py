@@ -1,10 +1,11 @@
 """The conversion config."""
 
+import itertools
 import math
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
@@ -166,7 +167,7 @@ def load(config: ConfigLike, overrides: Iterable[str] = ()) -> tuple[Config, Sou
     if isinstance(config, Mapping) and "source" in config:
         # The source may be a generator, or too large to copy.
         data, folder = configuration.load({**config, "source": None}, overrides)
-        data["source"] = config["source"] if data["source"] is None else data["source"]
+        data["source"] = _listed(config["source"]) if data["source"] is None else data["source"]
     else:
         data, folder = configuration.load(config, overrides)
     if isinstance(data.get("output"), str | os.PathLike) and data["output"]:
@@ -184,6 +185,15 @@ def load(config: ConfigLike, overrides: Iterable[str] = ()) -> tuple[Config, Sou
 
 def default_store(output: str) -> StoreName:
     return "tensorstore" if is_url(output) else "array_record"
+
+
+def _listed(source: Any) -> Any:
+    """Paths as a list, where they come from an iterator such as `Path.glob`."""
+    if not isinstance(source, Iterator):
+        return source
+    first = list(itertools.islice(source, 1))
+    whole = itertools.chain(first, source)
+    return list(whole) if first and isinstance(first[0], str | os.PathLike) else whole
 
 
 def _local_or_hub(name: str, folder: Path) -> str:

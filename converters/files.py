@@ -79,12 +79,14 @@ def _match(path: str, choose: Callable[[list[str]], list[str]]) -> tuple[str, li
     """The folder that a path or pattern starts in, and its files."""
     if os.path.isdir(path):
         return path, choose(list(_walk(path)))
-    magic = None if os.path.exists(path) else _MAGIC.search(path)
+    magic = next((each for each in _MAGIC.finditer(path) if not _is_literal(path, each.start())), None)
     root = path[: magic.start() if magic else None].rpartition("/")[0]
     if not is_url(path):
         if not magic:
             return root, [path] if os.path.exists(path) else []
-        matches = [each for each in glob.glob(path, recursive=True) if not is_leftover(each)]
+        matches = [
+            each for each in glob.glob(glob.escape(root) + path[len(root) :], recursive=True) if not is_leftover(each)
+        ]
         files = [each for each in matches if not os.path.isdir(each) and not _in_output(each, root)]
         return root, files or [file for each in matches if os.path.isdir(each) for file in choose(list(_walk(each)))]
     if magic:
@@ -98,6 +100,11 @@ def _match(path: str, choose: Callable[[list[str]], list[str]]) -> tuple[str, li
     below = remote.list_below(path)
     outputs = tuple(each.removesuffix(MARKER) for each in below if each.endswith(f"/{MARKER}"))
     return path, choose([each for each in below if not is_leftover(each) and not each.startswith(outputs)])
+
+
+def _is_literal(path: str, place: int) -> bool:
+    """Whether the file or folder with a wildcard character at this place is really called so."""
+    return os.path.exists(path[: (path + "/").index("/", place)])
 
 
 def _in_output(path: str, root: str) -> bool:

@@ -21,6 +21,8 @@ from jaxdata.store.snapshot import Snapshot
 from jaxdata.store.tokenizer import load_tokenizer
 
 _THREADS = 8
+_ROWS_APART = 1 << 22
+"""Rows this far apart lie in every file of an index column."""
 
 
 @dataclasses.dataclass
@@ -111,7 +113,7 @@ def _check_column(location: Location, manifest: Manifest, name: str, deep: bool)
     spec["context"] = {"cache_pool": {"total_bytes_limit": 0}}
     with location.naming(folder, "read"):
         array = ts.open(spec, read=True, dtype=info.dtype, shape=[info.count], context=context()).result()
-        array[np.arange(0, info.count, array.chunk_layout.write_chunk.shape[0])].read().result()
+        array[np.arange(0, info.count, _ROWS_APART)].read().result()
     for _ in Index(location, manifest.columns).stream(name) if deep else ():
         pass
 

@@ -50,6 +50,8 @@ class Arrays(NamedTuple):
 
 def gather(column: Column, rows: Rows, name: str, raw: str | None) -> Arrays:
     """Bytes that are no .npy hold little-endian values of the dtype `raw`. Other values reject their rows."""
+    if isinstance(column, pa.FixedShapeTensorArray):  # its storage is flat, and may be permuted
+        column = [cell.to_numpy() if cell.is_valid else None for cell in column]
     column = plain(column)
     if isinstance(column, Ragged):
         lengths = np.asarray(column.lengths, np.int64)

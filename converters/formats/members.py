@@ -27,10 +27,12 @@ NPY_MAGIC = b"\x93NUMPY"
 
 def decode(suffix: str, data: bytes) -> Any:
     """A member's value by its suffix, or its bytes where that says nothing. Raises `BadRow`."""
-    if suffix.endswith(".gz"):
-        suffix, data = suffix[:-3], _gunzip(data)
-    decoder = _DECODERS.get(suffix.rpartition(".")[2])
-    return data if decoder is None else decoder(data)
+    return decoder(suffix)(data)
+
+
+def decoder(suffix: str) -> Callable[[bytes], Any]:
+    inner = _DECODERS.get(suffix.removesuffix(".gz").rpartition(".")[2], bytes)
+    return (lambda data: inner(_gunzip(data))) if suffix.endswith(".gz") else inner
 
 
 def load_text(data: bytes) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 
 from converters import files
 from converters.formats import tar_headers
-from converters.formats.members import MAX_VALUE_BYTES, decode
+from converters.formats.members import MAX_VALUE_BYTES, decoder
 from converters.reader import Unit
 from converters.rows import BATCH_BYTES, BATCH_ROWS, KEY, BadRow, Rows
 from jaxdata.configuration import is_url
@@ -181,30 +181,33 @@ class _Index:
 
     def _decode(self, descriptor: int, members: np.ndarray, keys: list[str]) -> Iterator[Rows]:
         """The samples as one batch, or the first of them if compressed members grow too large."""
-        suffixes = {number: suffix for suffix, number in self._suffixes.items()}
         columns: dict[str, list[Any]] = {}
+        kinds = {}
+        for suffix, number in self._suffixes.items():
+            if number >= 0 and number in members[:, 1]:
+                targets = [(name, columns.setdefault(name, [None] * len(keys))) for name in self._names[number]]
+                kinds[number] = suffix, decoder(suffix), suffix.endswith(("gz", "npz")), targets
         faults: dict[int, BadRow] = {}
         grown, previous = 0, -1
         for row, number, offset, size in zip(*members.T.tolist(), strict=True):
-            if row != previous and grown > 4 * BATCH_BYTES:
+            if grown > 4 * BATCH_BYTES and row != previous:
                 keys, columns = keys[:row], {name: column[:row] for name, column in columns.items()}
                 break
-            previous, suffix = row, suffixes[number]
+            previous, (suffix, decode, compressed, targets) = row, kinds[number]
             try:
                 if size == _LINK:
                     raise BadRow("link", "it is a link; pack with `tar --dereference --hard-dereference`")
                 data = os.pread(descriptor, size, offset)
                 if len(data) != size:
                     raise DataError(f"{self._path} ends inside {keys[row]}.{suffix}. Restore it, or leave it out.")
-                value = decode(suffix, data)
-                if suffix.endswith(("gz", "npz")):
+                value = decode(data)
+                if compressed:
                     grown += _weight(value)
             except BadRow as fault:
                 value = None
                 if self._wanted is not None:
                     faults.setdefault(row, BadRow(fault.reason, f"{suffix}: {fault.detail}"))
-            for name in self._names[number]:
-                column = columns.get(name) or columns.setdefault(name, [None] * len(keys))
+            for name, column in targets:
                 if column[row] is not None:
                     raise DataError(
                         f"{self._path}: sample {keys[row]!r} has two members for {name!r}. "

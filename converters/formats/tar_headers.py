@@ -22,6 +22,7 @@ _MAX_PADDING = 64 << 20
 _ADLER = 65521
 _ONLY_TIME = re.compile(rb"\d+ mtime=[\d.]+\n")
 """What Python's `tarfile`, and so webdataset, puts before every member."""
+_LONG_NAME = ord("L")
 _WITHOUT_DATA = b"123456"
 
 
@@ -39,17 +40,15 @@ def members(file: BinaryIO, path: str) -> Iterator[tuple[str, int, int, str]]:
         if len(header) < BLOCK:
             raise _fault(path, place, "it ends here, without the end-of-archive mark")
         try:
-            # Adler-32's low half is one more than the sum of the bytes, in which the checksum counts as spaces.
-            stated = header[148:156]
-            total = (zlib.adler32(header) & 0xFFFF) - 1 - sum(stated) + 8 * 32
-            if (total - _number(stated)) % _ADLER and not _has_signed_sum(header):
+            # Started from 0, Adler-32's low half is the sum of the bytes.
+            if zlib.adler32(header, 0) & 0xFFFF != _sum_of(header[148:156]) and not _has_signed_sum(header):
                 raise ValueError
             size, kind = _number(header[124:136]), header[156]
             if kind in b"xXgLK":
                 if size > MAX_HEADER_BYTES:
                     raise _fault(path, place, f"an extended header has {size} bytes; the limit is {MAX_HEADER_BYTES}")
                 data = read(size + -size % BLOCK)[:size]
-                if kind == ord("L"):
+                if kind == _LONG_NAME:
                     extended[b"path"] = data.removesuffix(b"\0")
                     if not data or b"\0" in extended[b"path"]:
                         raise ValueError
@@ -94,6 +93,12 @@ def _number(field: bytes) -> int:
     if not digits.isdigit():
         raise ValueError
     return int(digits, 8)
+
+
+@functools.lru_cache(1 << 14)
+def _sum_of(stated: bytes) -> int:
+    """Of a header's bytes, modulo Adler's prime. The stated checksum counts its own field as spaces."""
+    return (_number(stated) - 8 * ord(" ") + sum(stated)) % _ADLER
 
 
 def _decimal(digits: bytes) -> int:

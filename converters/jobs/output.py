@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-import shutil
+import re
 from collections.abc import Iterator
 
 from converters.files import MARKER, is_leftover
@@ -14,6 +14,8 @@ from jaxdata.store.part import SCRATCH
 
 JOBS = "jobs"
 """The folder of unfinished jobs: a record of each finished unit, and its rejections."""
+_OURS = re.compile(r"(\w+/|index/[\w.]+-\w+-)[0-9a-f]{16}|scratch/tmp|jobs/rejects\.jsonl$")
+"""All that a conversion writes below its folders is named by a hash. Nothing else is ever deleted."""
 _HARMLESS = ("lost+found", ".gitkeep", ".gitignore")
 
 
@@ -57,11 +59,13 @@ def keys_below(location: Location, folder: str) -> Iterator[str]:
 
 
 def remove(location: Location, folder: str) -> None:
-    if location.folder is None:
-        for key in keys_below(location, folder):
-            location.write(key, None)
-    else:
-        shutil.rmtree(location.folder / folder, ignore_errors=True)
+    for key in list(keys_below(location, folder)):
+        if _OURS.match(key):
+            _delete(location, key)
+    if location.folder is not None:
+        for parent, _, _ in os.walk(location.folder / folder, topdown=False):
+            with contextlib.suppress(OSError):
+                os.rmdir(parent)
 
 
 def sweep(location: Location, manifest: Manifest) -> None:
@@ -74,7 +78,7 @@ def sweep(location: Location, manifest: Manifest) -> None:
         indexes |= {column_folder(name, info) for name, info in each.columns.items()}
     for folder in ("parts", "index", "snapshots", "sources", "tokenizers"):
         for key in list(keys_below(location, folder)):
-            if key not in needed and "/".join(key.split("/")[:2]) not in indexes:
+            if _OURS.match(key) and key not in needed and "/".join(key.split("/")[:2]) not in indexes:
                 _delete(location, key)
     remove(location, SCRATCH)
     remove(location, JOBS)

@@ -110,15 +110,16 @@ class Planner:
     def _check_config(self, previous: Manifest) -> dict[str, Any]:
         """Refuses a config that would give other examples. Returns the fields as they were settled."""
         identities = previous.conversion["identities"]
+        fields = previous.conversion["config"]["fields"]
         local = {
-            field.tokenizer
-            for field in previous.fields.values()
-            if field.tokenizer and os.path.isabs(field.tokenizer.name)
+            each.tokenizer for each in previous.fields.values() if each.tokenizer and os.path.isabs(each.tokenizer.name)
         }
-        if identities["asked"] == self._asked_digest() and all(
-            load_tokenizer(each.name)[1].identity == each.identity for each in local
+        if (
+            identities["asked"] == self._asked_digest()
+            and all(load_tokenizer(each.name)[1].identity == each.identity for each in local)
+            and not any(os.path.isabs(spec.get("codec", "")) for spec in fields.values() if spec)
         ):
-            return previous.conversion["config"]["fields"]
+            return fields
         recipe, _ = settle.settle(self._asked, self._reader, self._reader.units())
         self._refuse_differences(identities["settled"], self._identity(recipe))
         return recipe.written()["fields"]

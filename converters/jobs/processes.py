@@ -18,6 +18,7 @@ from multiprocessing.connection import Connection, Pipe
 
 import cloudpickle
 import numba
+import pyarrow as pa
 
 from converters.jobs.work import Outcome, Progress, Task, Work
 from jaxdata.errors import DataError
@@ -147,6 +148,7 @@ def serve(descriptor: int) -> None:
 
     threading.Thread(target=end_with_parent, daemon=True).start()
     connection = Connection(descriptor)
+    _spare_pandas()
     try:
         work: Work = pickle.loads(connection.recv_bytes())
         work.recipe.texts  # noqa: B018  (loaded before the worker says that it is ready)
@@ -158,3 +160,19 @@ def serve(descriptor: int) -> None:
         error.add_note(f"In a worker:\n{traceback.format_exc()}")
         with contextlib.suppress(OSError):
             connection.send_bytes(cloudpickle.dumps(error))
+
+
+def _spare_pandas() -> None:
+    """pyarrow imports pandas at its first array, only to see whether it was given a Series: a third of a worker's
+    start. Once it has looked in vain, it looks again only where it needs pandas.
+    """
+
+    class Absent:
+        @staticmethod
+        def find_spec(name: str, *_: object) -> None:
+            if name == "pandas":
+                raise ModuleNotFoundError(name)
+
+    sys.meta_path.insert(0, Absent)
+    pa.array([0])
+    sys.meta_path.remove(Absent)

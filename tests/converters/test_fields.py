@@ -40,6 +40,12 @@ def test_arrow_list_types_and_integer_widths_agree(tmp_path, type):
     assert column(convert(source, tmp_path / "out", {"codes": CODES}), "codes") == WANTED
 
 
+def test_an_arrow_tensor_keeps_its_shape(tmp_path):
+    codes = np.arange(24).reshape(2, 4, 3)
+    source = write(tmp_path / "a.parquet", pa.table({"codes": pa.FixedShapeTensorArray.from_numpy_ndarray(codes)}))
+    assert column(convert(source, tmp_path / "out", {"codes": CODES}), "codes") == codes.transpose(0, 2, 1).tolist()
+
+
 def test_a_column_per_codebook_is_stacked(tmp_path):
     rows = [dict(zip("abcd", np.array(codes).T.tolist(), strict=True)) for codes in WANTED]
     rows[3]["c"].pop()

@@ -160,6 +160,13 @@ def test_files_are_stored_by_name_however_they_are_given(tmp_path, source):
     assert converters.convert(config).status == "unchanged"
 
 
+def test_paths_may_hold_wildcard_characters_or_come_from_a_generator(tmp_path):
+    folder = write(tmp_path / "take[1]/a.jsonl", ROWS).parent
+    assert (
+        convert(folder / "*.jsonl", tmp_path / "a").fingerprint == convert(folder.glob("*"), tmp_path / "b").fingerprint
+    )
+
+
 def test_splits_keep_groups_whole_and_have_their_shares(tmp_path):
     rows = [{"id": i, "speaker": i // 2} for i in range(6000)]
     keys = {"id": "id", "group": "speaker", "split": {"val": 0.1, "test": 0.2}}

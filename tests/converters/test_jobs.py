@@ -119,6 +119,15 @@ def test_a_foreign_folder_is_never_touched(tmp_path, config, name):
     assert contents(tmp_path / "out") == [name]
 
 
+def test_a_users_files_inside_a_dataset_outlast_an_overwrite(tmp_path, config):
+    converters.convert(config)
+    mine = [
+        write(tmp_path / "out" / folder / "mine.txt", b"") for folder in ("", "sources", "jobs", "scratch", "parts")
+    ]
+    assert converters.convert(config | {"group": "speaker", "overwrite": True}).status == "converted"
+    assert all(path.exists() for path in mine)
+
+
 @pytest.mark.parametrize("store", ["array_record", "tensorstore"])
 def test_new_shards_are_appended_under_a_running_reader(tmp_path, config, store):
     first = converters.convert(config | {"store": store})
@@ -209,7 +218,7 @@ from converters.formats.shards import Shards
 
 class Slow(Shards):
     def read(self, unit, columns, sample=False):
-        time.sleep(0 if sample else 0.1)
+        time.sleep(0 if sample else 600 if unit.name == "39.parquet" else 0.03)  # a kill always comes before the end
         return super().read(unit, columns)
 
 config = json.loads(sys.argv[1])
