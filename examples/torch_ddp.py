@@ -36,19 +36,7 @@ class Model(nn.Module):
         return self.output(x + attended.transpose(1, 2).flatten(2))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("config")
-    parser.add_argument("--checkpoints", type=Path, required=True)
-    parser.add_argument("--steps", type=int, default=100, help="stop and save before this step")
-    parser.add_argument("--vocabulary", type=int, default=50257)
-    args = parser.parse_args()
-
-    device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if torch.cuda.is_available() else "cpu")
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-
+def train(args: argparse.Namespace, device: torch.device) -> None:
     pipeline = jaxdata.Pipeline.from_config(args.config)
     loader = Loader(pipeline, device=device, convention="maxtext")  # shifted targets and a loss mask, for any layout
     torch.manual_seed(0)
@@ -81,6 +69,21 @@ def main() -> None:
 
     if (reached := loader.state_dict()["step"]) > first:
         dcp.save(checkpoint(), checkpoint_id=args.checkpoints / f"step-{reached:09}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("config")
+    parser.add_argument("--checkpoints", type=Path, required=True)
+    parser.add_argument("--steps", type=int, default=100, help="stop and save before this step")
+    parser.add_argument("--vocabulary", type=int, default=50257)
+    args = parser.parse_args()
+
+    device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if torch.cuda.is_available() else "cpu")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    train(args, device)  # DDP must be gone before its process group, or gloo can hang at exit
     dist.destroy_process_group()
 
 

@@ -1,7 +1,18 @@
+import numpy as np
 import pytest
+import torch
 
 from tests import fixtures
 from tests.torch_adapter import support
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """The models are tiny, and OpenMP's idle threads spin."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
 
 
 @pytest.fixture(scope="session")
@@ -27,8 +38,6 @@ def text(tmp_path_factory):
 @pytest.fixture(scope="session")
 def latents(tmp_path_factory):
     """With a value of each kind."""
-    import numpy as np
-
     rng = np.random.default_rng(0)
     fields = {
         "text": {"kind": "tokens"},

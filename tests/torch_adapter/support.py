@@ -68,15 +68,14 @@ def environment(**more):
 
 
 def python(*arguments, **variables):
-    done = subprocess.run(
-        [sys.executable, *map(str, arguments)],
-        env=environment(**variables),
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+    command, pipe = [sys.executable, *map(str, arguments)], subprocess.PIPE
+    with subprocess.Popen(command, env=environment(**variables), stdout=pipe, stderr=pipe, text=True) as process:
+        try:
+            output, errors = process.communicate(timeout=300)
+        finally:
+            process.terminate()  # which torchrun, unlike a kill, passes on to its ranks
+    assert process.returncode == 0, output + errors
+    return output
 
 
 def torchrun(ranks, *arguments, **variables):

@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -54,8 +56,6 @@ def test_values_are_stacked_and_latents_padded(latents):
 
 
 def test_a_pickled_dataset_keeps_its_epoch(pipeline):
-    import pickle
-
     examples = Examples(pipeline)
     examples.set_epoch(3)
     assert_same(pickle.loads(pickle.dumps(examples)).__getitems__(range(9)), examples.__getitems__(range(9)))

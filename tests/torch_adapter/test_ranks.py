@@ -4,11 +4,13 @@ import re
 
 import numpy as np
 import pytest
+import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.testing._internal.distributed import fake_pg  # noqa: F401 - registers the backend
 
 import jaxdata
+from examples.torch_ddp import Model
 from jaxdata.torch import Loader
 from tests.torch_adapter import support
 from tests.torch_adapter.support import ROOT, assert_same
@@ -71,10 +73,6 @@ def test_two_real_ranks_under_accelerate(clips):
 
 
 def test_the_ddp_example_stops_on_two_ranks_and_resumes_on_three(text, tmp_path):
-    import torch
-
-    from examples.torch_ddp import Model
-
     config = support.text_config(text, epochs=2)
     (tmp_path / "config.yaml").write_text(json.dumps(config))
     command = [ROOT / "examples/torch_ddp.py", tmp_path / "config.yaml", "--checkpoints", tmp_path, "--vocabulary", 64]

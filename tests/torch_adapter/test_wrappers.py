@@ -53,7 +53,7 @@ def test_tensorstore_is_refused_under_fork_and_read_under_spawn(tmp_path):
     with pytest.raises(jaxdata.Error, match="multiprocessing_context='spawn'"):
         list(wrapped(Loader(pipeline), 1))
     loader = resumed(pipeline, 1)
-    assert_same(wrapped(loader, 2, context="spawn"), support.numpy_batches(pipeline)[1:])
+    assert_same(wrapped(loader, 1, context="spawn"), support.numpy_batches(pipeline)[1:])
     with pytest.raises(jaxdata.StateError, match="StatefulDataLoader"):
         loader.state_dict()
 
