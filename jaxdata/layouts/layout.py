@@ -59,7 +59,7 @@ class Layout(Strict):
     def target(self) -> int | None:
         """The number of the first part with audio to be learnt: no reference, and not marked `loss: false`."""
         for number, part in enumerate(self.parts):
-            if isinstance(part, Latents) or (isinstance(part, Codes) and not part.reference and part.loss is not False):
+            if isinstance(part, Latents) or (isinstance(part, Codes) and part.is_target):
                 return number
         return None
 

@@ -94,6 +94,10 @@ class Codes(Part):
     tail_token: Token | None = None
 
     @property
+    def is_target(self) -> bool:
+        return not self.reference and self.loss is not False
+
+    @property
     def in_tokens(self) -> bool:
         return self.pattern in ("interleaved", "flat")
 

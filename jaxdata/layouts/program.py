@@ -104,15 +104,17 @@ class Program:
     def _slot_of(self, part: Text | Codes) -> Slot | None:
         """None for a reference that the config does not give."""
         if isinstance(part, Text):
-            name, aspect, role = part.text, "length", "transcript" if part.transcript else "other"
+            slot, role = Slot(part.text, "transcript" if part.transcript else "other"), REFERENCE_TEXT
         else:
-            name, aspect, role = part.codes, _ASPECTS[part.drop_repeats], "other" if part.loss is False else "target"
+            slot, role = (
+                Slot(part.codes, "target" if part.is_target else "other", _ASPECTS[part.drop_repeats]),
+                REFERENCE,
+            )
         if not part.reference:
-            return Slot(name, role, aspect)
-        role = REFERENCE if isinstance(part, Codes) else REFERENCE_TEXT
+            return slot
         if isinstance(self._reference, Mapping):
-            return Slot(self._reference[role], role, aspect) if role in self._reference else None
-        return Slot(name, role, aspect, foreign=True) if self._reference else None
+            return slot._replace(field=self._reference[role], role=role) if role in self._reference else None
+        return slot._replace(role=role, foreign=True) if self._reference else None
 
     def _condition(self, layout: Layout, name: str) -> Slot | None:
         slots = [self._slot_of(part) for part in layout.parts if isinstance(part, Text | Codes)]

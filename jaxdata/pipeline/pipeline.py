@@ -180,10 +180,12 @@ class Pipeline:
         step = operator.index(step)
         if step < self._passed[0].step:
             raise ConfigError(f"Step {step} is before this pipeline's first, {self._passed[0].step}.")
-        cursor = self._passed[bisect.bisect_right(self._passed, step, key=lambda each: each.step) - 1]
-        for cursor in self.run.planner.forward(cursor, step):  # noqa: B020
-            if cursor.window.number > self._passed[-1].window.number and cursor.step > self._passed[-1].step:
-                self._passed.append(cursor)
+        at = bisect.bisect_right(self._passed, step, key=lambda each: each.step) - 1
+        cursor = self._passed[at]
+        for cursor in self.run.planner.forward(self._passed[at], step):
+            if cursor.window.number > self._passed[at].window.number and cursor.step > self._passed[at].step:
+                at += 1
+                self._passed.insert(at, cursor)
         return cursor
 
 

@@ -1,7 +1,9 @@
 """Opens a config's datasets, and refuses those that cannot go together."""
 
+import collections
+import functools
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,7 @@ from jaxdata import configuration
 from jaxdata.errors import ConfigError
 from jaxdata.plan.config import PipelineConfig, Source
 from jaxdata.plan.population import Population
-from jaxdata.store.fields import FRAME_KINDS, TOKEN_KINDS
+from jaxdata.store.fields import FRAME_KINDS
 from jaxdata.store.snapshot import Snapshot
 
 
@@ -36,7 +38,8 @@ def _path(source: Source, folder: Path) -> str:
 
 
 def check_compatible(config: PipelineConfig, populations: Sequence[Population]) -> None:
-    _check_fields(config, populations)
+    _check_tokenizers(config, populations)
+    _check_audio(populations)
     first = populations[0]
     seen: dict[tuple[str, str], Population] = {}
     for other in populations:
@@ -54,36 +57,51 @@ def check_compatible(config: PipelineConfig, populations: Sequence[Population]) 
         _check_groups(populations)
 
 
-def _check_fields(config: PipelineConfig, populations: Sequence[Population]) -> None:
-    known: dict[tuple[str, str], tuple[Any, str]] = {}
-    names: dict[Any, str] = {}
+def _check_audio(populations: Sequence[Population]) -> None:
+    known: dict[tuple[str, str], tuple[Any, Snapshot]] = {}
+    for population in populations:
+        for field in map(population.program.field, range(len(population.program.slots))):
+            width = "number of codebooks" if field.kind == "codes" else "latent dim"
+            traits = {
+                "codec": field.codec,
+                width: field.width,
+                "codebook size": field.size,
+                "frame rate": field.frame_rate,
+            }
+            for trait, value in traits.items() if field.kind in FRAME_KINDS else ():
+                first, where = (
+                    known.setdefault((field.kind, trait), (value, population.snapshot)) if value else (value, None)
+                )
+                if first != value and where is not population.snapshot:
+                    raise _mismatch(trait, f"{first} in {where}", f"{value} in {population.snapshot}")
+
+
+def _check_tokenizers(config: PipelineConfig, populations: Sequence[Population]) -> None:
+    """All transcripts have one tokenizer. Other text, such as a description, may have one of its own."""
+    found: dict[str, dict[str, tuple[str, Callable[[], Any]]]] = collections.defaultdict(dict)
     if config.tokenizer:
         from jaxdata.store.tokenizer import load_tokenizer
 
-        identity = load_tokenizer(config.tokenizer)[1].identity
-        known["", "tokenizer"], names[identity] = (identity, "the config"), config.tokenizer
+        tokenizer, named, _ = load_tokenizer(config.tokenizer)
+        found["transcript"][named.identity] = f"{named.name} ({named.identity[:8]}) in the config", lambda: tokenizer
     for population in populations:
-        program, where = population.program, str(population.snapshot)
-        traits: list[tuple[str, str, Any]] = []
-        for side, track in program.tracks.items():
-            for field in (program.field(slot) for slot in set(track.steps["slot"][track.steps["item"] > 0].tolist())):
-                if field.kind in TOKEN_KINDS and field.tokenizer:
-                    # An encoder-decoder's only text is in a side; a description may have a tokenizer of its own.
-                    spoken = any(getattr(part, "transcript", False) for part in track.layout.parts)
-                    traits.append(("" if spoken else side, "tokenizer", field.tokenizer.identity))
-                    names.setdefault(field.tokenizer.identity, field.tokenizer.name)
-                elif field.kind in FRAME_KINDS:
-                    size = "codebook size" if field.kind == "codes" else None
-                    width = "number of codebooks" if field.kind == "codes" else "latent dim"
-                    traits += [(field.kind, "codec", field.codec), (field.kind, width, field.width)]
-                    traits += [(field.kind, "frame rate", field.frame_rate), (field.kind, size or "", field.size)]
-        for scope, trait, value in traits:
-            if value is not None and (earlier := known.setdefault((scope, trait), (value, where)))[0] != value:
-                found = [f"{names[each]} ({each[:8]})" if each in names else each for each in (earlier[0], value)]
-                raise ConfigError(
-                    f"The {trait} is {found[0]} in {earlier[1]}, and {found[1]} in {where}. One run needs one {trait}: "
-                    "convert the data again with it."
+        snapshot = population.snapshot
+        for slot in population.program.slots:
+            if info := snapshot.fields[slot.field].tokenizer:
+                entry = (
+                    f"{info.name} ({info.identity[:8]}) in {snapshot}",
+                    functools.partial(snapshot.tokenizer, slot.field),
                 )
+                found["other" if slot.role == "other" else "transcript"].setdefault(info.identity, entry)
+    for (first, load_first), *others in (each.values() for each in found.values()):
+        for other, load_other in others:
+            # Versions of the tokenizers library may write one tokenizer differently, so this one writes both again.
+            if load_first().to_str() != load_other().to_str():
+                raise _mismatch("tokenizer", first, other)
+
+
+def _mismatch(trait: str, one: str, other: str) -> ConfigError:
+    return ConfigError(f"The {trait} is {one}, and {other}. One run needs one {trait}: convert the data again with it.")
 
 
 def _check_groups(populations: Sequence[Population]) -> None:

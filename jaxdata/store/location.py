@@ -43,7 +43,7 @@ class Location:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         text = os.fspath(path).removeprefix("file://")
-        self.folder = None if is_url(text) else Path(text).expanduser().absolute()
+        self.folder = None if is_url(text) else Path(os.path.abspath(os.path.expanduser(text)))
         self.url = text.rstrip("/") if self.folder is None else str(self.folder)
         if self.folder is None and not text.startswith(("s3://", "gs://", "http://", "https://")):
             raise ConfigError(f"{text}: expected a path, or an s3://, gs:// or http(s):// URL.")

@@ -104,7 +104,10 @@ def test_decoding_names_a_token_of_the_wrong_codebook(tmp_path):
         ({"name": "kani", "base": "x"}, "base: Input should be a valid integer"),
         ("kani", "is for 4 codebooks of 4032.*has 8 of 1024"),
         ("moss_local", r"(?s)text_after_reference: \{kind: text, tokenizer: NAME, template: "),
-        ("neutts", r"(?s)stored without a tokenizer.*TEXT_PROMPT_START.*assistant:.*speech_0"),
+        (
+            {"parts": [{"tokens": "<s>"}, {"text": "text"}, {"string": "?"}]},
+            '(?s)without a tokenizer.*"<s>": ID, ".": .ID',
+        ),
         ("latent", "latents field 'latents'"),
     ],
 )

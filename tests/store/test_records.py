@@ -54,6 +54,7 @@ def test_every_kind_reads_back(tmp_path, store):
         del expected["split"]
         np.testing.assert_equal(example, expected)
     assert [example["id"] for example in jaxdata.open(tmp_path, "val")] == [row["id"] for row in rows[1::2]]
+    assert len(jaxdata.open(tmp_path / "parts" / "..")) == 14
     assert dataset.by_id("é5")["count"] == 2**60 + 5
 
 
