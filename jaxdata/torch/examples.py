@@ -79,14 +79,14 @@ class Examples(Dataset):
 
     def collate(self, examples: Sequence[Mapping[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
         """A row for each example, padded on the right to the longest, as in `mode: pad`."""
-        batch = {}
+        batch, lengths = {}, [len(example["segment_ids"]) for example in examples]
         for name, first in examples[0].items():
             tensors = [example[name] for example in examples]
             if name in self._pads:
-                batch[name] = first.new_empty((len(tensors), max(map(len, tensors)), *first.shape[1:]))
+                batch[name] = first.new_empty((len(tensors), max(lengths), *first.shape[1:]))
                 batch[name][:] = as_tensor(np.asarray(self._pads[name]))
-                for row, tensor in zip(batch[name], tensors, strict=True):
-                    row[: len(tensor)] = tensor
+                for row, (tensor, length) in enumerate(zip(tensors, lengths, strict=True)):
+                    batch[name][row, :length] = tensor
             else:
                 batch[name] = torch.stack(tensors)
         return batch

@@ -52,7 +52,7 @@ class CudaTransfer(Transfer):
 
     def memory(self, size: int) -> np.ndarray:
         with torch.cuda.device(self._device):  # on another thread, pinning would make a context on device 0
-            return torch.empty(size, dtype=torch.uint8, pin_memory=True).numpy()
+            return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
 
     def send(self, batch: dict[str, Any]) -> dict[str, Any]:
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
@@ -73,7 +73,7 @@ class CudaTransfer(Transfer):
 
     def _copy(self, array: np.ndarray, widen: bool) -> torch.Tensor:
         if array.dtype == np.int64:  # a convention widened it
-            tensor = torch.empty(array.shape, dtype=torch.int32, pin_memory=True)
+            tensor = torch.empty(array.shape, dtype=torch.int32, device="cpu", pin_memory=True)
             np.copyto(tensor.numpy(), array, casting="same_kind")
         else:
             tensor = as_tensor(array)

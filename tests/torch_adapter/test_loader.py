@@ -5,6 +5,7 @@ import itertools
 import json
 import signal
 import threading
+import time
 from pathlib import Path
 
 import jax
@@ -20,6 +21,14 @@ from tests.torch_adapter import support
 from tests.torch_adapter.support import assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+
+
+@pytest.fixture
+def ctrl_c():
+    """A test run that was started in the background ignores the signal."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield lambda: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+    signal.signal(signal.SIGINT, before)
 
 
 def after(loader, steps):
@@ -144,7 +153,7 @@ def test_an_endless_loader_has_no_len(clips):
 
 
 @pytest.mark.parametrize("how", ["break", "raise", "interrupt"])
-def test_leaving_the_loop_leaves_no_thread_and_keeps_the_state(clips, how):
+def test_leaving_the_loop_leaves_no_thread_and_keeps_the_state(clips, how, ctrl_c):
     loader, before = Loader(support.speech(clips, epochs=None)), set(threading.enumerate())
     gc.disable()
     try:
@@ -155,13 +164,32 @@ def test_leaving_the_loop_leaves_no_thread_and_keeps_the_state(clips, how):
             if step == 3 and how == "raise":
                 raise ZeroDivisionError
             if step == 3:
-                signal.raise_signal(signal.SIGINT)
+                ctrl_c()
+                time.sleep(5)
     except (ZeroDivisionError, KeyboardInterrupt):
         assert set(threading.enumerate()) <= before
     finally:
         gc.enable()
     assert set(threading.enumerate()) <= before
     assert loader.state_dict()["step"] == 4
+
+
+def test_ctrl_c_during_the_wait_for_a_batch_leaves_no_thread_and_loses_nothing(pipeline, expected, ctrl_c):
+    loader, before = Loader(pipeline, threads=1, prefetch=1), set(threading.enumerate())
+    presses = [ctrl_c]
+
+    def slow(batch):
+        while presses:
+            time.sleep(0.2)
+            presses.pop()()
+        return batch
+
+    loader.convention = slow
+    batches = iter(loader)
+    with pytest.raises(KeyboardInterrupt):
+        next(batches)
+    assert set(threading.enumerate()) <= before
+    assert_same(batches, expected)
 
 
 def test_a_failed_batch_is_not_skipped(tmp_path):
