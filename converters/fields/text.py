@@ -1,5 +1,6 @@
 """Text fields: a column or a template over columns, with a language tag, tokenised as one string."""
 
+import re
 import string
 from collections.abc import Mapping
 from typing import Any
@@ -19,6 +20,7 @@ from jaxdata.store.part import text_bytes
 from jaxdata.store.tokenizer import BYTES
 
 _MAX_DEPTH = 8
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def parse_template(name: str, template: str) -> list[tuple[str, str | None]]:
@@ -70,7 +72,7 @@ class TextMaker:
         if self._spec.tokenizer == BYTES and not self._spec.tags:
             ids = text_bytes(pa.array(rendered, pa.large_string()))
         else:
-            ids = self._encoder.encode(rendered, rows, self._name)
+            ids = self._encoder.encode(rendered, rows, self._name, self._field.dtype)
         return Ragged(ids.values.astype(self._field.dtype, copy=False), ids.lengths, present)
 
     def render(self, rows: Rows) -> list[str | None]:
@@ -94,10 +96,12 @@ class TextMaker:
         return ["" if tag is None else f"{tag}: ".lower() for tag in tags]
 
     def _values(self, rows: Rows, column: str) -> list[str | None]:
-        found = rows.column(column)
+        found: Any = rows.column(column)
         if self._spec.template is not None:
             found = [_rendered(cell, rows, row, column) for row, cell in enumerate(_cells(found, rows, column))]
-        values = texts(found, rows, column, "text_encoding_error").to_pylist()
+        # Sound strings are not copied through Arrow: a document may be large.
+        sound = isinstance(found, list) and all(map(_is_sound, found))
+        values = found if sound else texts(found, rows, column, "text_encoding_error").to_pylist()
         if column in self._spec.defaults:
             default = _render(self._spec.defaults[column], _MAX_DEPTH)
             values = [default if value is None else value for value in values]
@@ -106,6 +110,10 @@ class TextMaker:
             nulls = [row for row, value in enumerate(values) if value is None]
             rows.reject(nulls, "null_value", f"{self._name}: {column} is null or absent; {remedy} admits that")
         return values if self._mark is None else [value and self._mark(value) for value in values]
+
+
+def _is_sound(cell: Any) -> bool:
+    return cell is None or (type(cell) is str and (cell.isascii() or not _SURROGATE.search(cell)))
 
 
 def _cells(column: Any, rows: Rows, name: str) -> list[Any]:

@@ -53,9 +53,9 @@ class Encoder:
     def marker(self, tokens: Mapping[str, int]) -> "Marker":
         return Marker(self, tokens)
 
-    def encode(self, texts: list[str | None], rows: Rows, name: str) -> Ragged:
+    def encode(self, texts: list[str | None], rows: Rows, name: str, dtype: str | None) -> Ragged:
         """A null, and a text that the tokenizer refuses, have no ids."""
-        arrays, lengths = [np.zeros(0, np.int32)], np.zeros(len(texts), np.int64)
+        arrays, lengths = [np.zeros(0, dtype)], np.zeros(len(texts), np.int64)
         pieces, owners, skips = self._pieces(texts)
         calls = np.cumsum(np.fromiter(map(len, pieces), np.int64, len(pieces))) // _CALL_CHARS
         for first, end in itertools.pairwise([*np.flatnonzero(np.diff(calls, prepend=-1)), len(pieces)]):
@@ -70,7 +70,8 @@ class Encoder:
             np.add.at(lengths, owners[first:end], sizes)
             marked = np.flatnonzero(ids >= self._size)
             ids[marked] = [self._meanings[each] for each in ids[marked].tolist()]
-            arrays.append(ids)
+            arrays.append(ids.astype(dtype))
+        del pieces
         return Ragged(np.concatenate(arrays), lengths)
 
     def _batch(self, texts: list[str]) -> list[list[int]]:

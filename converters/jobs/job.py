@@ -1,8 +1,10 @@
 """A conversion from start to end."""
 
 import contextlib
+import shutil
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import tqdm
 import yaml
@@ -151,7 +153,9 @@ def _bar(tasks: Sequence[Task], waiting: Sequence[Task], show: bool | None) -> I
     total, left = (sum(task.unit.size for task in some) for some in (tasks, waiting))
     counts = Counter[str]()
     hidden = None if show is None else not show
-    with _Bar(total=total or None, initial=total - left, unit="B", unit_scale=True, disable=hidden, miniters=0) as bar:
+    columns, lines = shutil.get_terminal_size()  # tqdm shows nothing on a terminal that states no size
+    style: dict[str, Any] = {"unit": "B", "unit_scale": True, "miniters": 0, "ncols": columns, "nrows": lines}
+    with _Bar(total=total or None, initial=total - left, disable=hidden, **style) as bar:
 
         def advance(size: int, rows: int, rejected: int) -> None:
             counts.update(rows=rows, rejected=rejected)
