@@ -106,6 +106,7 @@ class Program:
         if isinstance(part, Text):
             slot, role = Slot(part.text, "transcript" if part.transcript else "other"), REFERENCE_TEXT
         else:
+            assert isinstance(part, Codes)
             slot, role = (
                 Slot(part.codes, "target" if part.is_target else "other", _ASPECTS[part.drop_repeats]),
                 REFERENCE,
