@@ -22,6 +22,13 @@ def wrapped(loader, workers, kind=DataLoader, context="fork", **options):
     return kind(loader, batch_size=None, num_workers=workers, multiprocessing_context=context, **options)
 
 
+def assert_workers_refuse(outer, message):
+    batches = iter(outer)
+    with pytest.raises(jaxdata.Error, match=message):
+        next(batches)
+    batches._shutdown_workers()  # left to the garbage collector, torch waits 5 s for each
+
+
 def resumed(pipeline, step):
     first, loader = Loader(pipeline), Loader(pipeline)
     list(itertools.islice(first, step))
@@ -44,14 +51,12 @@ def test_forked_workers_follow_any_plan(clips, keys):
 def test_workers_go_on_from_a_loaded_state_and_refuse_to_do_so_twice(pipeline, expected):
     outer = wrapped(resumed(pipeline, 5), 2)
     assert_same(outer, expected[5:])
-    with pytest.raises(jaxdata.StateError, match="A second pass through workers"):
-        list(outer)
+    assert_workers_refuse(outer, "A second pass through workers")
 
 
 def test_tensorstore_is_refused_under_fork_and_read_under_spawn(tmp_path):
     pipeline = support.speech(fixtures.write(tmp_path, fixtures.clips(60), store="tensorstore"))
-    with pytest.raises(jaxdata.Error, match="multiprocessing_context='spawn'"):
-        list(wrapped(Loader(pipeline), 1))
+    assert_workers_refuse(wrapped(Loader(pipeline), 1), "multiprocessing_context='spawn'")
     loader = resumed(pipeline, 1)
     assert_same(wrapped(loader, 1, context="spawn"), support.numpy_batches(pipeline)[1:])
     with pytest.raises(jaxdata.StateError, match="StatefulDataLoader"):
@@ -71,8 +76,7 @@ def test_persistent_workers_refuse_a_state_that_they_cannot_see(pipeline, expect
     outer = wrapped(loader := Loader(pipeline), 2, persistent_workers=True)
     assert_same([*outer, *outer], expected * 2)
     loader.load_state_dict(resumed(pipeline, 3).state_dict())
-    with pytest.raises(jaxdata.StateError, match="workers had started"):
-        list(outer)
+    assert_workers_refuse(outer, "workers had started")
 
 
 @pytest.mark.parametrize(("workers", "first"), [(0, 0), (2, 0), (3, 1)])
@@ -109,8 +113,7 @@ def test_batching_the_batches_is_refused(pipeline, kind):
 
 
 def test_workers_refuse_a_device(pipeline):
-    with pytest.raises(jaxdata.ConfigError, match="cannot copy to meta"):
-        list(wrapped(Loader(pipeline, device="meta"), 1))
+    assert_workers_refuse(wrapped(Loader(pipeline, device="meta"), 1), "cannot copy to meta")
 
 
 class Rows(IterableDataset):
