@@ -10,13 +10,16 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 import yaml
 
 import jaxdata
 from benchmarks import peers
 from benchmarks.corpus import FOLDER, HEADLINE, Corpus
 from benchmarks.timing import Measured, isolated, measure, positions, private_mb, row
+from jaxdata.pipeline.buffers import ReadBuffers
 from jaxdata.store.manifest import StoreName
+from jaxdata.store.records import Request
 from tests import oracle
 
 _COLD_BATCHES = 30
@@ -127,13 +130,21 @@ def bare_read(case: Case) -> float:
     """Positions per second if reading the records, on all cores, were all there is to do."""
     pipeline = case.pipeline()
     records, requests = pipeline.run.planner.populations[0].snapshot.records, []
-    read = records.read
-    records.read = lambda *request: requests.append(request) or read(*request)
-    used = sum(positions(batch)[0] for batch in itertools.islice(pipeline.host_batches(threads=0), 480))
+    locate = records.request
+
+    def remember(*ranges: np.ndarray) -> Request:
+        requests.append(locate(*ranges))
+        return requests[-1]
+
+    records.request = remember
+    iterator = iter(pipeline.host_batches(threads=0))
+    used = sum(positions(batch)[0] for batch in itertools.islice(iterator, 1000))
+    allocate, uint8 = ReadBuffers(), np.dtype(np.uint8)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         began = time.perf_counter()
-        list(pool.map(lambda request: read(*request).size, requests))
-    return used / (time.perf_counter() - began)
+        list(pool.map(lambda request: request.read_into(allocate(request.size, uint8)), requests))
+    bytes_per_second = sum(request.size for request in requests) / (time.perf_counter() - began)
+    return bytes_per_second * used / iterator.stats().bytes_read
 
 
 def rows(only: str = "") -> Iterator[dict[str, Any]]:

@@ -37,8 +37,7 @@ class Examples:
     """A Grain source of decoded examples."""
 
     def __init__(self, corpus: Corpus) -> None:
-        options = {"readahead_buffer_size": "0", "max_parallelism": "0"}
-        self._corpus, self._records = corpus, grain.sources.ArrayRecordDataSource(record_files(corpus), options)
+        self._corpus, self._records = corpus, grain.sources.ArrayRecordDataSource(record_files(corpus))
 
     def __len__(self) -> int:
         return self._corpus.count

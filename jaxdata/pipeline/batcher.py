@@ -58,15 +58,17 @@ class Batcher:
         for name in {name for name in names if names.count(name) > 1}:
             raise ConfigError(f"Two arrays of the batch are named {name!r}. Rename the field, or the layout's array.")
 
-    def load(self, steps: list[Step], host_rows: list[np.ndarray]) -> Loaded:
+    def load(self, steps: list[Step], host_rows: list[np.ndarray], allocate: Allocate = np.empty) -> Loaded:
         """Reads these ascending rows of each step."""
-        return self.load_examples(*gather(steps, host_rows))
+        return self.load_examples(*gather(steps, host_rows), allocate)
 
-    def load_examples(self, drawn: Drawn, counts: np.ndarray, cuts: np.ndarray | None = None) -> Loaded:
+    def load_examples(
+        self, drawn: Drawn, counts: np.ndarray, cuts: np.ndarray | None = None, allocate: Allocate = np.empty
+    ) -> Loaded:
         """Reads examples, of which each row has so many."""
         if self._readers is None:
             self._readers = [SourceReader(population) for population in self._populations]
-        read = fetch(self._readers, drawn, cuts)
+        read = fetch(self._readers, drawn, cuts, allocate)
         cuts = _UNCUT.repeat(drawn.examples, axis=0) if cuts is None else cuts
         placed = Placed(read.data, np.append(0, np.cumsum(counts)), drawn.source, drawn.sizes, read.starts, cuts)
         return Loaded(placed, self._load_values(drawn, read))

@@ -36,7 +36,26 @@ class Buffers:
             memory = free.pop()
         except IndexError:
             memory = self._fresh(size).data
-        # Every view of `owner` keeps it alive: numpy follows `base` only as far as the first array on foreign memory.
-        owner = np.frombuffer(memory, dtype, count)
-        weakref.finalize(owner, free.append, memory).atexit = False
-        return owner
+        return _lend(memory, count, dtype, free)
+
+
+class ReadBuffers:
+    """The same for the few reads in flight, whose sizes vary: any memory that is large enough serves."""
+
+    def __init__(self) -> None:
+        self._free: collections.deque[memoryview] = collections.deque()
+
+    def __call__(self, count: int, dtype: np.dtype) -> np.ndarray:
+        size = count * dtype.itemsize
+        try:
+            memory = self._free.pop()
+        except IndexError:
+            memory = memoryview(b"")
+        return _lend(memory if len(memory) > size else aligned_bytes(size + size // 4).data, count, dtype, self._free)
+
+
+def _lend(memory: memoryview, count: int, dtype: np.dtype, free: collections.deque[memoryview]) -> np.ndarray:
+    # Every view of `owner` keeps it alive: numpy follows `base` only as far as the first array on foreign memory.
+    owner = np.frombuffer(memory, dtype, count)
+    weakref.finalize(owner, free.append, memory).atexit = False
+    return owner

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxdata.layouts.renderer import Allocate
 from jaxdata.plan.drawn import Drawn
 from jaxdata.plan.population import Population
-from jaxdata.store.records import Fetched, join, padded
+from jaxdata.store.records import Request, padded
 
 _FAR = 1 << 62
 
@@ -28,8 +29,8 @@ class SourceReader:
         names = names[: max(names.index(slot.field) for slot in program.slots) + 1]
         self._fields = [(name, snapshot.column(name), snapshot.fields[name].unit_bytes) for name in names]
 
-    def read(self, drawn: Drawn, cuts: np.ndarray | None, starts: np.ndarray) -> Fetched:
-        """Fills `starts` with places in the result's joined pieces."""
+    def request(self, drawn: Drawn, cuts: np.ndarray | None) -> Request:
+        """Its `starts` are `[examples, slots]`."""
         own, others = slice(drawn.examples), slice(drawn.examples, None)
         referring = np.flatnonzero(drawn.reference >= 0) if self._foreign else np.empty(0, np.int64)
         records = np.concatenate([drawn.record, drawn.reference[referring]])
@@ -59,26 +60,27 @@ class SourceReader:
                 places.append((number, rows, examples, start))
             offset = offset + padded(stored * unit)
         np.minimum(first, end, out=first)
-        fetched = self._records.read(records, first, end)
-        origins = fetched.starts - first
+        request = self._records.request(records, first, end)
+        origins, starts = request.starts - first, np.zeros(drawn.sizes.shape, np.int64)
         for number, rows, examples, start in places:
             starts[examples, number] = origins[rows] + start
-        return fetched
+        return request._replace(starts=starts)
 
 
-def fetch(readers: Sequence[SourceReader], drawn: Drawn, cuts: np.ndarray | None) -> Bytes:
-    starts = np.zeros(drawn.sizes.shape, np.int64)
+def fetch(readers: Sequence[SourceReader], drawn: Drawn, cuts: np.ndarray | None, allocate: Allocate) -> Bytes:
     if len(readers) == 1:
-        pieces = readers[0].read(drawn, cuts, starts).pieces
+        requests = [readers[0].request(drawn, cuts)]
+        starts = requests[0].starts
     else:
-        pieces, size = [], 0
+        requests, starts = [], np.empty(drawn.sizes.shape, np.int64)
         for source in np.unique(drawn.source).tolist():
             which = np.flatnonzero(drawn.source == source)
-            own = starts[which]
-            fetched = readers[source].read(drawn.take(which), None if cuts is None else cuts[which], own)
-            starts[which] = own + size
-            pieces += fetched.pieces
-            size += fetched.size
-    data = join(pieces)
+            request = readers[source].request(drawn.take(which), None if cuts is None else cuts[which])
+            starts[which] = request.starts + sum(each.size for each in requests)
+            requests.append(request)
+    data, done = allocate(sum(request.size for request in requests), np.dtype(np.uint8)), 0
+    for request in requests:
+        request.read_into(data[done : done + request.size])
+        done += request.size
     data.flags.writeable = False
     return Bytes(data, starts)

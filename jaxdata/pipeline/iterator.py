@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import json
 import os
 import threading
@@ -136,7 +137,7 @@ class BatchIterator(grain.DatasetIterator):
         )
         steps = (step for step in planner.steps(self._cursor) if (step.number - offset) % stride == 0)
         threads = min(os.cpu_count() or 1, 4) if options.threads is None else options.threads
-        self._prefetch = Prefetch(maker.tasks(steps, threads > 0), threads, options.prefetch or threads + 2)
+        self._prefetch = Prefetch(functools.partial(maker.tasks, steps), threads, options.prefetch or threads + 2)
         self._close_prefetch = weakref.finalize(self, self._prefetch.close)
 
     def close(self) -> None:

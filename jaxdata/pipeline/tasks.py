@@ -8,21 +8,21 @@ that it never uses.
 import collections
 import functools
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxdata.layouts.renderer import Allocate
 from jaxdata.pipeline.batcher import Batch, Batcher, Loaded, concatenate
-from jaxdata.pipeline.prefetch import THREAD_PREFIX, Tasks, in_worker
+from jaxdata.pipeline.buffers import ReadBuffers
+from jaxdata.pipeline.prefetch import READ_THREADS, Submit, Tasks
 from jaxdata.plan.cursor import Cursor
 from jaxdata.plan.window import Step, Window
 
 _TASK_BYTES, _TASK_STEPS = 8 << 20, 16
-_SPAN_BYTES, _SPAN_STEPS = 24 << 20, 64
+_SPAN_BYTES, _SPAN_STEPS = 48 << 20, 64
 _WINDOW_BYTES = 512 << 20
-_READ_THREADS = 3
 
 SHARED_STEPS = _SPAN_STEPS + _TASK_STEPS
 """Without block shuffle, a fault fails no step that lies further than this before its own."""
@@ -63,25 +63,20 @@ class Maker(NamedTuple):
     singly_until: int
     """Steps before this one share no task, and without block shuffle no read."""
 
-    def tasks(self, steps: Iterator[Step], threaded: bool) -> Tasks[list[Delivery]]:
-        executor = ThreadPoolExecutor(_READ_THREADS, f"{THREAD_PREFIX}-read")
+    def tasks(self, steps: Iterator[Step], submit: Submit) -> Tasks[list[Delivery]]:
         spans = self._windows(steps) if self.blocks else self._spans(steps)
         group: list[list[_Read]] = []
-        try:
-            for done, reads in enumerate(self._read_ahead(spans, executor.submit if threaded else _at_once)):
-                group.append(reads)
-                step = reads[0].share.step
-                size = len(self.host_rows(step.rows)) * step.length * self.batcher.position_bytes
-                # Small batches share a task, and with it the cost of passing between threads.
-                most = min(_TASK_BYTES // size, _TASK_STEPS, done // (32 if self.blocks else 4))
-                if len(group) >= most or step.number < self.singly_until:
-                    yield functools.partial(self._deliver_all, group)
-                    group = []
-            if group:
+        for done, reads in enumerate(self._read_ahead(spans, submit)):
+            group.append(reads)
+            step = reads[0].share.step
+            size = len(self.host_rows(step.rows)) * step.length * self.batcher.position_bytes
+            # Small batches share a task, and with it the cost of passing between threads.
+            most = min(_TASK_BYTES // size, _TASK_STEPS, done // (32 if self.blocks else 4))
+            if len(group) >= most or step.number < self.singly_until:
                 yield functools.partial(self._deliver_all, group)
-        finally:
-            # When the steps run out, this runs on a worker, and the last reads are still wanted.
-            executor.shutdown(wait=not in_worker(), cancel_futures=not in_worker())
+                group = []
+        if group:
+            yield functools.partial(self._deliver_all, group)
 
     def _deliver_all(self, group: list[list[_Read]]) -> list[Delivery]:
         deliveries = []
@@ -126,15 +121,17 @@ class Maker(NamedTuple):
         if span:
             yield span
 
-    def _read_ahead(self, spans: Iterator[list[_Share]], submit: Callable[..., Future]) -> Iterator[list[_Read]]:
+    def _read_ahead(self, spans: Iterator[list[_Share]], submit: Submit) -> Iterator[list[_Read]]:
         """Each step's reads."""
         waiting: collections.deque[_Read] = collections.deque()
         reads: list[_Read] = []
-        done = longest = 0
+        allocate, done, longest = ReadBuffers(), 0, 0
         while True:
-            ahead = min(done // 16, (_READ_THREADS - 1) * longest) if self.blocks else min(done // 2, longest)
+            ahead = min(done // 16, (READ_THREADS - 1) * longest) if self.blocks else min(done // 2, longest)
             while len(waiting) <= ahead and (span := next(spans, None)):
-                loaded = submit(self.batcher.load, [share.step for share in span], [share.rows for share in span])
+                loaded = submit(
+                    self.batcher.load, [share.step for share in span], [share.rows for share in span], allocate
+                )
                 firsts = np.cumsum([0, *(len(share.rows) for share in span)]).tolist()
                 waiting.extend(_Read(share, loaded, first) for share, first in zip(span, firsts, strict=False))
                 longest = max(longest, len(span))
@@ -144,13 +141,3 @@ class Maker(NamedTuple):
             if reads[-1].share.ends_step:
                 yield reads
                 reads, done = [], done + 1
-
-
-def _at_once(function: Callable[..., Loaded], *arguments: Any) -> Future[Loaded]:
-    """`submit` without a thread. An error waits for the step that it belongs to."""
-    future: Future[Loaded] = Future()
-    try:
-        future.set_result(function(*arguments))
-    except Exception as error:
-        future.set_exception(error)
-    return future

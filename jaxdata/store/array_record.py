@@ -9,6 +9,7 @@ import itertools
 import os
 import resource
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -18,11 +19,12 @@ from jaxdata.errors import ConfigError
 from jaxdata.store.index import Index
 from jaxdata.store.location import Location
 from jaxdata.store.manifest import PartInfo
-from jaxdata.store.records import Fetched, by_part, cover
+from jaxdata.store.records import Request, by_part, cover
 
 WHOLE_BYTES = 64 << 10
 PIECE_BYTES = 16 << 10
 SUFFIX = ".array_record"
+_CALL_BYTES = 8 << 20
 
 
 def extra_pieces(sizes: np.ndarray) -> np.ndarray:
@@ -109,48 +111,49 @@ class ArrayRecords:
     def __del__(self, forget: object = _IDLE.forget) -> None:
         forget(self._owner)  # type: ignore[operator]
 
-    def read(self, examples: np.ndarray, first: np.ndarray, end: np.ndarray) -> Fetched:
+    def request(self, examples: np.ndarray, first: np.ndarray, end: np.ndarray) -> Request:
+        whole = (self._offsets[examples + 1] - self._offsets[examples]).astype(np.int64)
         if self._in_pieces:
-            before = self._extra[examples].astype(np.int64)
-            piece = np.where(self._extra[examples + 1] > before, PIECE_BYTES, WHOLE_BYTES)
-            skipped, inside = np.divmod(first, piece)
-            wanted, counts = examples + before + skipped, np.where(end > first, (end - 1) // piece + 1 - skipped, 0)
+            piece = np.where(whole > WHOLE_BYTES, PIECE_BYTES, WHOLE_BYTES)
+            (skipped, inside), last, some = np.divmod(first, piece), (end - 1) // piece, end > first
+            wanted = examples + self._extra[examples].astype(np.int64) + skipped
+            entries, where = cover(wanted, np.where(some, last + 1 - skipped, 0))
+            sizes = np.full(len(entries), PIECE_BYTES)
+            sizes[(where + last - skipped)[some]] = np.minimum(piece, whole - last * piece)[some]
         else:
-            wanted, counts, inside = examples, np.ones_like(examples), first
-        entries, where = cover(wanted, counts)
-        pieces: list[bytes] = []
-        for part, local in by_part(entries, self._first_entries):
-            pieces += self._read(part, local.tolist())
-        edges = np.zeros(len(pieces) + 1, np.int64)
-        np.cumsum(np.fromiter(map(len, pieces), np.int64, len(pieces)), out=edges[1:])
-        starts = edges[where] + inside
-        short = np.flatnonzero((starts + end - first > edges[np.minimum(where + counts, len(pieces))]) & (end > first))
-        if len(short):
-            part = bisect.bisect_right(self._first_entry_list, int(wanted[short[0]])) - 1
-            raise self._location.damaged(self._key(part), "a record is shorter than the index says")
-        return Fetched(pieces, starts, int(edges[-1]))
+            (entries, where), inside = cover(examples, np.ones_like(examples)), first
+            sizes = np.empty_like(entries)
+            sizes[where] = whole
+        edges = np.append(0, np.cumsum(sizes))
+
+        def read_into(data: np.ndarray) -> None:
+            # A few megabytes at a time, so that the library's copies of them stay in the processor's cache.
+            for part, span, local in by_part(entries, self._first_entries, np.diff(edges[:-1] // _CALL_BYTES) > 0):
+                low, high = edges.item(span.start), edges.item(span.stop)
+                data[low:high] = np.frombuffer(self._read(part, local.tolist(), high - low), np.uint8)
+
+        return Request(edges.item(-1), edges[where] + inside, read_into)
 
     def read_one(self, example: int) -> bytes:
         first, end = example + self._extra.item(example), example + 1 + self._extra.item(example + 1)
         part = bisect.bisect_right(self._first_entry_list, first) - 1
-        base = self._first_entry_list[part]
-        record = b"".join(self._read(part, list(range(first - base, end - base))))
-        if len(record) != self._offsets.item(example + 1) - self._offsets.item(example):
-            raise self._location.damaged(self._key(part), "a record's size is not what the index says")
-        return record
+        base, size = self._first_entry_list[part], self._offsets.item(example + 1) - self._offsets.item(example)
+        return self._read(part, range(first - base, end - base), size)
 
     def _key(self, part: int) -> str:
         return f"parts/{self._parts[part].name}{SUFFIX}"
 
-    def _read(self, part: int, entries: list[int]) -> list[bytes]:
+    def _read(self, part: int, entries: Sequence[int], size: int) -> bytes:
         reader = _IDLE.take((self._owner, part)) or self._open(part)
         try:
-            pieces = reader.read(entries)
+            data = b"".join(reader.read(entries))
         except RuntimeError:
             with self._location.naming(self._key(part), "read"):
                 raise
         _IDLE.put((self._owner, part), reader)
-        return pieces
+        if len(data) != size:
+            raise self._location.damaged(self._key(part), f"expected {size} bytes in some records, found {len(data)}")
+        return data
 
     def _open(self, part: int) -> ArrayRecordReader:
         _IDLE.make_room()

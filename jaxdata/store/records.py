@@ -4,7 +4,7 @@ A record is its fields' values in the manifest's order, little-endian, each padd
 The index holds their lengths.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -16,26 +16,28 @@ def padded(size: Size) -> Size:
     return (size + 3) & ~3
 
 
-class Fetched(NamedTuple):
-    """Byte ranges, in the order asked for: range i begins at `starts[i]` of the joined `pieces`."""
+class Request(NamedTuple):
+    """Byte ranges, located from the index and not yet read."""
 
-    pieces: list[Any]
-    starts: np.ndarray
     size: int
-    """Of the joined pieces: the bytes that were read."""
+    """The bytes to be read, a multiple of four."""
+    starts: np.ndarray
+    """Where among them each range will begin."""
+    read_into: Callable[[np.ndarray], None]
+    """Fills `size` bytes, verified. Thread-safe."""
+
+    def read(self) -> np.ndarray:
+        data = np.empty(self.size, np.uint8)
+        self.read_into(data)
+        return data
 
 
 class Records(Protocol):
-    def read(self, examples: np.ndarray, first: np.ndarray, end: np.ndarray) -> Fetched:
-        """Bytes `first` to `end` of each example's record, verified. Thread-safe. Arrays are int64."""
+    def request(self, examples: np.ndarray, first: np.ndarray, end: np.ndarray) -> Request:
+        """Bytes `first` to `end` of each example's record. Arrays are int64."""
 
     def read_one(self, example: int) -> Any:
         """One whole record, as a buffer."""
-
-
-def join(pieces: list[Any]) -> np.ndarray:
-    """One read-only uint8 array."""
-    return np.frombuffer(pieces[0] if len(pieces) == 1 else b"".join(pieces), np.uint8)
 
 
 def ranges(first: np.ndarray, counts: np.ndarray) -> np.ndarray:
@@ -52,10 +54,10 @@ def cover(first: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray
     return units, np.searchsorted(units, first)
 
 
-def by_part(units: np.ndarray, part_starts: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """Splits sorted units among parts, numbering them from each part's start."""
+def by_part(units: np.ndarray, part_starts: np.ndarray, breaks: Any = False) -> Iterator[tuple[int, slice, np.ndarray]]:
+    """Splits sorted units among parts, and at `breaks` between two: the part, the units' slice, their numbers in it."""
     parts = np.searchsorted(part_starts, units, side="right") - 1
     local = units - part_starts[parts]
-    edges = [0, *(np.flatnonzero(parts[1:] != parts[:-1]) + 1).tolist(), len(units)]
+    edges = [0, *(np.flatnonzero((parts[1:] != parts[:-1]) | breaks) + 1).tolist(), len(units)]
     for begin, end in zip(edges, edges[1:] if len(units) else (), strict=False):
-        yield int(parts[begin]), local[begin:end]
+        yield int(parts[begin]), slice(begin, end), local[begin:end]

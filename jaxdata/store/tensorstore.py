@@ -14,7 +14,7 @@ from jaxdata.store import zarr
 from jaxdata.store.index import Index
 from jaxdata.store.location import Location, check_process
 from jaxdata.store.manifest import PartInfo
-from jaxdata.store.records import Fetched, by_part, cover, join
+from jaxdata.store.records import Request, by_part, cover
 
 ROW_BYTES = 16 << 10
 SUFFIX = ".zarr"
@@ -72,24 +72,30 @@ class TensorStoreRecords:
 
         self._open = open_part
 
-    def read(self, examples: np.ndarray, first: np.ndarray, end: np.ndarray) -> Fetched:
-        check_process()
+    def request(self, examples: np.ndarray, first: np.ndarray, end: np.ndarray) -> Request:
         parts = np.searchsorted(self._first_examples, examples, side="right") - 1
         begin = self._offsets[examples].astype(np.int64) + self._shifts[parts] + first
         counts = np.where(end > first, (begin + end - first - 1) // ROW_BYTES + 1 - begin // ROW_BYTES, 0)
         rows, where = cover(begin // ROW_BYTES, counts)
-        reads = [(part, self._open(part)[local].read()) for part, local in by_part(rows, self._first_rows)]
-        pieces = []
-        for part, future in reads:
-            try:
-                pieces.append(future.result().data)
-            except ValueError:
-                self._open.cache_clear()  # an open array remembers that a shard was missing, even once it is back
-                with self._location.naming(_key(self._parts[part]), "read"):
-                    raise
-        return Fetched(pieces, where * ROW_BYTES + begin % ROW_BYTES, len(rows) * ROW_BYTES)
+        return Request(
+            len(rows) * ROW_BYTES, where * ROW_BYTES + begin % ROW_BYTES, functools.partial(self._read, rows)
+        )
 
     def read_one(self, example: int) -> np.ndarray:
         size = self._offsets.item(example + 1) - self._offsets.item(example)
-        fetched = self.read(np.array([example]), np.array([0]), np.array([size]))
-        return join(fetched.pieces)[fetched.starts[0] :][:size]
+        request = self.request(np.array([example]), np.array([0]), np.array([size]))
+        return request.read()[request.starts[0] :][:size]
+
+    def _read(self, rows: np.ndarray, data: np.ndarray) -> None:
+        check_process()
+        target = data.reshape(-1, ROW_BYTES)
+        copies = [
+            (part, ts.array(target[span], copy=False, write=True).write(self._open(part)[local]))
+            for part, span, local in by_part(rows, self._first_rows)
+        ]
+        # All must have ended before an error lets go of the memory that they write to.
+        for part, error in [(part, copy.exception()) for part, copy in copies]:
+            if error is not None:
+                self._open.cache_clear()  # an open array remembers that a shard was missing, even once it is back
+                with self._location.naming(_key(self._parts[part]), "read"):
+                    raise error

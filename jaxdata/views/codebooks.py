@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.store.records import join, padded
+from jaxdata.store.records import padded
 from jaxdata.store.snapshot import Snapshot
 from jaxdata.views.columns import Columns
 
@@ -24,9 +24,9 @@ def usage(snapshot: Snapshot, columns: Columns, name: str) -> dict[str, Any] | N
     sizes = snapshot.column(name)[records].astype(np.int64) * field.unit_bytes
     if not sizes.any():
         return None
-    fetched = snapshot.records.read(records, first, first + sizes)
-    data = join(fetched.pieces).data
-    pieces = [data[start : start + size] for start, size in zip(fetched.starts.tolist(), sizes.tolist(), strict=True)]
+    request = snapshot.records.request(records, first, first + sizes)
+    data = request.read().data
+    pieces = [data[start : start + size] for start, size in zip(request.starts.tolist(), sizes.tolist(), strict=True)]
     codes = join(pieces).view(np.dtype(field.dtype)).reshape(-1, field.width or 1)
     return {
         "examples": len(records),

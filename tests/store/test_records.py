@@ -7,7 +7,6 @@ import pytest
 
 import jaxdata
 from jaxdata.store import cache
-from jaxdata.store.records import join
 from jaxdata.store.snapshot import Snapshot
 from tests.fixtures import clips, write
 
@@ -66,9 +65,9 @@ def test_any_byte_range_reads_back(tmp_path, store):
     records = Snapshot(write(tmp_path, rows, {"text": {"kind": "tokens"}}, store, per_part=3)).records
     examples = rng.integers(0, len(rows), 300)
     first, end = np.sort(rng.integers(0, np.array(sizes)[examples] + 1, (2, 300)), axis=0)
-    fetched = records.read(examples, 4 * first, 4 * end)
-    data = join(fetched.pieces)
-    for example, a, b, start in zip(examples, first, end, fetched.starts, strict=True):
+    request = records.request(examples, 4 * first, 4 * end)
+    data = request.read()
+    for example, a, b, start in zip(examples, first, end, request.starts, strict=True):
         assert data[start : start + 4 * (b - a)].tobytes() == rows[example]["text"][a:b].astype("<i4").tobytes()
 
 
