@@ -97,9 +97,11 @@ def _block(step: np.void, source: np.ndarray, delays: np.ndarray, out: np.ndarra
         _copy(source, 1, out, 0, frames * width, 1, 0)
         _fill(out, frames * width, step["ends"] * width, 1, step["end"])
         return
-    edge = step["extra"]  # first the corners, with whole rows; the codes then overwrite their share
-    _fill(out, 0, edge * stride - (stride - width), 1, step["before"])
-    _fill(out, max(frames, edge) * stride, (rows - max(frames, edge)) * stride - (stride - width), 1, step["after"])
+    # First the corners, with whole rows; the codes then overwrite their share. Rows wider than a cache line are all
+    # filled, because memory comes in faster row by row than column by column.
+    edge, bottom = step["extra"], max(frames, step["extra"])
+    _fill(out, 0, (bottom if stride * out.itemsize > 64 else edge) * stride - (stride - width), 1, step["before"])
+    _fill(out, bottom * stride, (rows - bottom) * stride - (stride - width), 1, step["after"])
     for k in range(width):
         end = delays[k] + frames
         _copy(source[k:], width, out, delays[k] * stride + k, frames, stride, 0)

@@ -27,7 +27,7 @@ def usage(snapshot: Snapshot, columns: Columns, name: str) -> dict[str, Any] | N
     request = snapshot.records.request(records, first, first + sizes)
     data = request.read().data
     pieces = [data[start : start + size] for start, size in zip(request.starts.tolist(), sizes.tolist(), strict=True)]
-    codes = join(pieces).view(np.dtype(field.dtype)).reshape(-1, field.width or 1)
+    codes = np.frombuffer(b"".join(pieces), field.dtype).reshape(-1, field.width or 1)
     return {
         "examples": len(records),
         "frames": len(codes),
