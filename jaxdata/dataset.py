@@ -2,7 +2,7 @@
 
 import operator
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -35,14 +35,14 @@ class Dataset:
         self._count = snapshot.manifest.count if self._members is None else len(self._members)
         # Everything is loaded now, so that forked workers need no TensorStore for the index.
         self._records = snapshot.records
-        self._id_bytes, self._id_offsets = snapshot.index["id.bytes"], snapshot.index["id.offset"]
+        self._id_bytes, self._id_offsets = _items(snapshot.index["id.bytes"]), _items(snapshot.index["id.offset"])
         self._readers = [
             (
                 name,
-                field,
+                _decoder(field) if field.in_record else None,
                 field.unit_bytes if field.in_record else 0,
-                snapshot.column(name, "length" if field.in_record else "value"),
-                snapshot.column(name, "present") if field.optional and field.kind != "category" else None,
+                _items(snapshot.column(name, "length" if field.in_record else "value")),
+                _items(snapshot.column(name, "present")) if field.optional and field.kind != "category" else None,
             )
             for name, field in self.fields.items()
         ]
@@ -79,23 +79,31 @@ class Dataset:
 
     def _decode(self, record: int) -> dict[str, Any]:
         data = self._records.read_one(record)
-        name = self._id_bytes[self._id_offsets.item(record) : self._id_offsets.item(record + 1)]
+        name = self._id_bytes[self._id_offsets[record] : self._id_offsets[record + 1]]
         example: dict[str, Any] = {"id": name.tobytes().decode()}
         place = 0
-        for key, field, unit_bytes, column, present in self._readers:
-            value = column.item(record)
+        for key, decode, unit_bytes, column, present in self._readers:
             if present is not None and not present[record]:
                 example[key] = None
-            elif unit_bytes:
-                example[key] = _value(field, np.frombuffer(data, field.dtype, value * (field.width or 1), place))
-                place += padded(value * unit_bytes)
+            elif decode is None:
+                example[key] = column[record]
             else:
-                example[key] = value
+                example[key] = decode(data, place, column[record])
+                place += padded(column[record] * unit_bytes)
         return example
 
 
-def _value(field: Field, values: np.ndarray) -> Any:
+def _items(column: np.ndarray) -> Any:
+    """A memoryview gives Python numbers several times faster than an array does."""
+    return column.data
+
+
+def _decoder(field: Field) -> Callable[[Any, int, int], Any]:
+    """From a record, the field's place in it and its length, to its value."""
+    stored, width = np.dtype(field.dtype), field.width
+    dtype = np.dtype(np.int32) if stored.kind in "iu" else stored
     if field.kind == "string":
-        return values.tobytes().decode()
-    values = values.astype(np.int32 if values.dtype.kind in "iu" else values.dtype)
-    return values.reshape(-1, field.width) if field.width and field.kind != "vector" else values
+        return lambda data, place, length: str(data[place : place + length], "utf-8")
+    if width is None or field.kind == "vector":
+        return lambda data, place, length: np.ndarray(width or length, stored, data, place).astype(dtype)
+    return lambda data, place, length: np.ndarray((length, width), stored, data, place).astype(dtype)

@@ -13,7 +13,7 @@ from numba.extending import intrinsic
 
 from jaxdata.dataset import Dataset
 from jaxdata.errors import ConfigError
-from jaxdata.jit import kernel
+from jaxdata.jit import bare_kernel, kernel
 from jaxdata.layouts.program import Program
 from jaxdata.store.manifest import checksum
 from jaxdata.store.moments import Moments
@@ -116,7 +116,13 @@ def _from_half(_: Any, bits: Any) -> Any:
     return types.float32(types.uint16), generate
 
 
-@kernel
+@bare_kernel
+def _zero(out: np.ndarray) -> None:
+    for i in range(len(out)):  # LLVM makes a memset of this, and not of `out[:] = 0`
+        out[i] = 0
+
+
+@bare_kernel
 def _scale(data: np.ndarray, start: int, item: int, scale: np.ndarray, out: np.ndarray) -> None:
     mean, std, dim = scale[0], scale[1], scale.shape[1]
     halves, singles = data.view(np.uint16)[start // 2 :], data.view(np.float32)[start // 4 :]
@@ -134,17 +140,17 @@ def _scale(data: np.ndarray, start: int, item: int, scale: np.ndarray, out: np.n
 def _write_float32(data: np.ndarray, runs: np.ndarray, scale: np.ndarray, out: np.ndarray) -> None:
     dim, done = scale.shape[1], 0
     for position, start, count, item in runs:
-        out[done : position * dim] = 0
+        _zero(out[done : position * dim])
         done = (position + count) * dim
         _scale(data, start, item, scale, out[position * dim : done])
-    out[done:] = 0
+    _zero(out[done:])
 
 
 @kernel
 def _write_16_bits(data: np.ndarray, runs: np.ndarray, scale: np.ndarray, out: np.ndarray, brain: bool) -> None:
     dim, done = scale.shape[1], 0
     for position, start, count, item in runs:
-        out[done : position * dim] = 0
+        _zero(out[done : position * dim])
         done = (position + count) * dim
         target = out[position * dim : done]
         if brain:
@@ -157,4 +163,4 @@ def _write_16_bits(data: np.ndarray, runs: np.ndarray, scale: np.ndarray, out: n
             stored = data.view(np.uint16)[start // 2 :]
             for i in range(len(target)):
                 target[i] = stored[i]
-    out[done:] = 0
+    _zero(out[done:])

@@ -8,6 +8,7 @@ import numpy as np
 from jaxdata.layouts.renderer import Allocate
 from jaxdata.plan.drawn import Drawn
 from jaxdata.plan.population import Population
+from jaxdata.store.index import look_up
 from jaxdata.store.records import Request, padded
 
 _FAR = 1 << 62
@@ -37,7 +38,7 @@ class SourceReader:
         first, end = np.full(len(records), _FAR), np.zeros(len(records), np.int64)
         offset, places = np.zeros(len(records), np.int64), []
         for name, column, unit in self._fields:
-            stored = column[records].astype(np.int64)
+            stored = look_up(column, records)
             for number, slot in enumerate(self._slots):
                 if slot.field != name:
                     continue

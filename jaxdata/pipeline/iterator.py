@@ -37,9 +37,9 @@ class Options:
 
     host_rows: Callable[[int], np.ndarray]
     threads: int | None = None
-    """Default: one per core, up to four. With 0, all work happens inside `next`."""
+    """Default: one more than there are cores, up to four. With 0, all work happens inside `next`."""
     prefetch: int | None = None
-    """Batches made ahead; small ones count several to one. Default: two more than `threads`."""
+    """Batches made ahead; small ones count several to one. Default: one more than `threads`."""
     finish: Callable[[Batch, int], Any] = _as_it_is
     """Runs on the threads, with the host's batch and the global number of rows."""
     integers: Any = np.int32
@@ -136,8 +136,8 @@ class BatchIterator(grain.DatasetIterator):
             singly_until=self._singly_until,
         )
         steps = (step for step in planner.steps(self._cursor) if (step.number - offset) % stride == 0)
-        threads = min(os.cpu_count() or 1, 4) if options.threads is None else options.threads
-        self._prefetch = Prefetch(functools.partial(maker.tasks, steps), threads, options.prefetch or threads + 2)
+        threads = min((os.cpu_count() or 1) + 1, 4) if options.threads is None else options.threads
+        self._prefetch = Prefetch(functools.partial(maker.tasks, steps), threads, options.prefetch or threads + 1)
         self._close_prefetch = weakref.finalize(self, self._prefetch.close)
 
     def close(self) -> None:

@@ -53,26 +53,38 @@ def permuted(seed: np.uint64, epochs: np.ndarray, places: np.ndarray, size: int)
     bits = _MIN_BITS
     while 1 << bits < size:
         bits += 1
+    keys, out = np.empty(_ROUNDS, np.uint64), places.astype(np.uint64)
+    first = 0
+    while first < len(out):
+        end = first + 1
+        while end < len(out) and epochs[end] == epochs[first]:
+            end += 1
+        for turn in range(_ROUNDS):
+            keys[turn] = _fold(_fold(seed, epochs[first]), turn)
+        waiting = np.arange(first, end)
+        while len(waiting):
+            values, left = out[waiting], 0
+            _feistel(values, keys, bits)
+            for i, value in enumerate(values):
+                out[waiting[i]], waiting[left] = value, waiting[i]
+                left += value >= np.uint64(size)
+            waiting = waiting[:left]
+        first = end
+    return out.view(np.int64)
+
+
+@kernel
+def _feistel(values: np.ndarray, keys: np.ndarray, bits: int) -> None:
+    """In place, with no branch, so that it vectorises."""
     low_bits, high_bits = np.uint64(bits // 2), np.uint64(bits - bits // 2)
     low_mask = (np.uint64(1) << low_bits) - np.uint64(1)
-    keys, epoch = np.empty(_ROUNDS, np.uint64), -1
-    out = np.empty(len(places), np.int64)
-    for i, place in enumerate(places):
-        if epochs[i] != epoch:
-            epoch = epochs[i]
-            for turn in range(_ROUNDS):
-                keys[turn] = _fold(_fold(seed, epoch), turn)
-        value = np.uint64(place)
-        while True:
-            high, low = value >> low_bits, value & low_mask
-            for turn in range(0, _ROUNDS, 2):
-                high ^= _scramble(low + keys[turn]) >> (np.uint64(64) - high_bits)
-                low ^= _scramble(high + keys[turn + 1]) >> (np.uint64(64) - low_bits)
-            value = high << low_bits | low
-            if value < np.uint64(size):
-                break
-        out[i] = value
-    return out
+    for turn in range(0, _ROUNDS, 2):
+        one, other = keys[turn], keys[turn + 1]
+        for i in range(len(values)):
+            high, low = values[i] >> low_bits, values[i] & low_mask
+            high ^= _scramble(low + one) >> (np.uint64(64) - high_bits)
+            low ^= _scramble(high + other) >> (np.uint64(64) - low_bits)
+            values[i] = high << low_bits | low
 
 
 @kernel

@@ -13,6 +13,7 @@ from jaxdata.plan.selection import Selection
 from jaxdata.plan.sizes import Sizes
 from jaxdata.store.array_record import WHOLE_BYTES
 from jaxdata.store.snapshot import Snapshot
+from jaxdata.store.tensorstore import ROW_BYTES
 
 
 class Population:
@@ -28,7 +29,7 @@ class Population:
         self.selection = Selection(
             self.sizes, None if batch.mode == "stream" else self.capacity, config.too_long == "skip"
         )
-        self.count = self.selection.count
+        self.count, self._in_blocks = self.selection.count, config.shuffle.block is not None
         self._references = (
             References(self.sizes, self.selection, batch.length) if reference and reference.same_group else None
         )
@@ -43,8 +44,10 @@ class Population:
         """About what a segment reads: its records, or of a very long one, as much as fills a row."""
         slots = range(len(self.program.slots))
         row = int(self.capacity[0]) * max(self.program.field(slot).unit_bytes for slot in slots)
-        whole = self.snapshot.mean_record_bytes * (1 + any(slot.foreign for slot in self.program.slots))
-        return min(whole, row + WHOLE_BYTES)
+        record = min(self.snapshot.mean_record_bytes, row + WHOLE_BYTES)
+        if self.snapshot.manifest.store == "tensorstore" and not self._in_blocks:
+            record += ROW_BYTES
+        return record * (1 + any(slot.foreign for slot in self.program.slots))
 
     def draw(
         self, places: np.ndarray, epochs: np.ndarray, blocks: tuple[np.ndarray, np.ndarray] | None, shapes: Shapes

@@ -11,6 +11,7 @@ from jaxdata.plan.buckets import Shapes
 from jaxdata.plan.selection import Selection
 from jaxdata.plan.sizes import Sizes
 from jaxdata.store import cache
+from jaxdata.store.index import look_up
 from jaxdata.store.records import ranges
 
 
@@ -36,10 +37,10 @@ class References:
 
         With several `shapes`, an epoch has two turns, and takes the candidate that leaves less padding.
         """
-        groups = self._index["group"][records].astype(np.int64)
+        groups = look_up(self._index["group"], records)
         if blocks is None:
             members, costs, starts = self._by_group
-            first, end = starts[groups].astype(np.int64), starts[groups + 1].astype(np.int64)
+            first, end = look_up(starts, groups), look_up(starts[1:], groups)
         else:
             members, costs, first, end = self._by_block(groups, *blocks)
         has_self = end > first
@@ -53,7 +54,7 @@ class References:
         phase = hashing.noise(self._sizes.key("reference"), records) >> 1
 
         def candidate(turn: np.ndarray) -> np.ndarray:
-            chosen = members.take(first + (phase + turn) % np.maximum(others, 1), mode="clip").astype(np.int64)
+            chosen = look_up(members, np.minimum(first + (phase + turn) % np.maximum(others, 1), len(members) - 1))
             itself = np.flatnonzero(chosen == records)
             chosen[itself] = members[end[itself] - 1]
             chosen[others < 1] = -1
@@ -89,14 +90,12 @@ class References:
         def build() -> Iterator[np.ndarray]:
             counts = np.zeros(groups + 2, np.int64)
             for records in selection.pieces():
-                np.add.at(counts, self._index["group"][records].astype(np.int64) + 1, 1)
+                np.add.at(counts, look_up(self._index["group"], records) + 1, 1)
             starts = np.cumsum(counts)
             members, costs = np.empty((2, selection.count), selection.dtype)
             free = starts.copy()
             for records in selection.pieces():
-                _deal(
-                    self._index["group"][records].astype(np.int64), records, self._costs(records), free, members, costs
-                )
+                _deal(look_up(self._index["group"], records), records, self._costs(records), free, members, costs)
             starts[-1] = starts[-2]  # examples without a group are no candidates for each other
             if self._tight:
                 _sort_groups(starts, members, costs)
@@ -112,7 +111,7 @@ class References:
         counts = high[where] - lows
         records = self._selection.records(ranges(lows, counts))
         no_group = self._index.columns["group.start"].count - 2
-        keys = np.repeat(np.arange(len(lows)), counts) * (no_group + 1) + self._index["group"][records].astype(np.int64)
+        keys = np.repeat(np.arange(len(lows)), counts) * (no_group + 1) + look_up(self._index["group"], records)
         costs = self._costs(records)
         order = np.lexsort((costs, keys))
         keys, wanted = keys[order], block * (no_group + 1) + groups

@@ -9,6 +9,7 @@ from jaxdata.plan import PLAN_VERSION, hashing
 from jaxdata.plan.filters import compile_filter
 from jaxdata.plan.sizes import Sizes
 from jaxdata.store import cache
+from jaxdata.store.index import look_up
 from jaxdata.store.manifest import digest
 
 REASONS = ("filtered", "too_long", "text_longer_than_frames", "empty")
@@ -54,7 +55,7 @@ class Selection:
             )
 
     def records(self, places: np.ndarray) -> np.ndarray:
-        return places if self._members is None else self._members[places].astype(np.int64)
+        return places if self._members is None else look_up(self._members, places)
 
     def pieces(self) -> Iterator[np.ndarray]:
         """All the records, a bounded number at a time."""

@@ -10,6 +10,7 @@ from jaxdata.layouts.schema import need
 from jaxdata.plan import hashing
 from jaxdata.plan.config import Source
 from jaxdata.store.fields import TOKEN_KINDS
+from jaxdata.store.index import look_up
 from jaxdata.store.manifest import REFERENCE_ONLY
 
 
@@ -76,7 +77,7 @@ class Sizes:
         frames = np.zeros(len(records), np.int64)
         for slot in self.program.with_role("target"):
             field, _, aspect, _ = self.program.slots[slot]
-            frames += sizes[:, slot] if aspect == "length" else self._snapshot.column(field)[records].astype(np.int64)
+            frames += sizes[:, slot] if aspect == "length" else look_up(self._snapshot.column(field), records)
         return frames
 
     def given_references(self, records: np.ndarray) -> np.ndarray:
@@ -124,7 +125,7 @@ class Sizes:
 
     def _stored(self, slot: int, records: np.ndarray) -> np.ndarray:
         field, _, aspect, _ = self.program.slots[slot]
-        return self._snapshot.column(field, aspect)[records].astype(np.int64)
+        return look_up(self._snapshot.column(field, aspect), records)
 
     def _cropped(self, slot: int, sizes: np.ndarray) -> np.ndarray:
         return np.minimum(sizes, self._limits[slot]) if slot in self._limits else sizes

@@ -9,7 +9,6 @@ import itertools
 import os
 import resource
 import threading
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +23,7 @@ from jaxdata.store.records import Request, by_part, cover
 WHOLE_BYTES = 64 << 10
 PIECE_BYTES = 16 << 10
 SUFFIX = ".array_record"
-_CALL_BYTES = 8 << 20
+_CALL_BYTES = 16 << 20
 
 
 def extra_pieces(sizes: np.ndarray) -> np.ndarray:
@@ -62,10 +61,9 @@ class _IdleReaders:
 
     def take(self, key: object) -> ArrayRecordReader | None:
         with self._lock:
-            if key not in self._readers:
+            if (readers := self._readers.get(key)) is None:
                 return None
             self._count -= 1
-            readers = self._readers[key]
             return readers.pop() if len(readers) > 1 else self._readers.pop(key)[0]
 
     def put(self, key: object, reader: ArrayRecordReader) -> None:
@@ -135,15 +133,17 @@ class ArrayRecords:
         return Request(edges.item(-1), edges[where] + inside, read_into)
 
     def read_one(self, example: int) -> bytes:
-        first, end = example + self._extra.item(example), example + 1 + self._extra.item(example + 1)
+        first, end = example, example + 1
+        if self._in_pieces:
+            first, end = first + self._extra[first].item(), end + self._extra[end].item()
         part = bisect.bisect_right(self._first_entry_list, first) - 1
-        base, size = self._first_entry_list[part], self._offsets.item(example + 1) - self._offsets.item(example)
-        return self._read(part, range(first - base, end - base), size)
+        base, offsets = self._first_entry_list[part], self._offsets
+        return self._read(part, [*range(first - base, end - base)], offsets.item(example + 1) - offsets.item(example))
 
     def _key(self, part: int) -> str:
         return f"parts/{self._parts[part].name}{SUFFIX}"
 
-    def _read(self, part: int, entries: Sequence[int], size: int) -> bytes:
+    def _read(self, part: int, entries: list[int], size: int) -> bytes:
         reader = _IDLE.take((self._owner, part)) or self._open(part)
         try:
             data = b"".join(reader.read(entries))

@@ -20,6 +20,12 @@ def hash_text(text: str) -> int:
     return xxhash.xxh3_64_intdigest(text.encode())
 
 
+def look_up(column: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Integers at these rows, as int64."""
+    # `take` is a third faster than indexing on a large column, but would first write a constant one out in full.
+    return (column.take(rows) if column.strides[0] else column[rows]).astype(np.int64, copy=False)
+
+
 def column_folder(name: str, info: ColumnInfo) -> str:
     return f"index/{name}-{info.dtype}-{info.checksum[:16]}"
 

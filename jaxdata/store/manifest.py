@@ -5,6 +5,7 @@ import json
 from typing import Any, Literal
 
 import orjson
+import pydantic
 import xxhash
 
 from jaxdata.configuration import Strict
@@ -31,12 +32,13 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()[:32]
 
 
-class FileInfo(Strict):
+# Files and parts are not `Strict`, whose check in Python is slow for tens of thousands of them.
+class FileInfo(pydantic.BaseModel, frozen=True):
     size: int
     checksum: str
 
 
-class PartInfo(Strict):
+class PartInfo(pydantic.BaseModel, frozen=True):
     name: str
     source: str
     """Where its examples came from, for messages."""
