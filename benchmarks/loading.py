@@ -150,7 +150,9 @@ def bare_read(case: Case) -> float:
 def rows(only: str = "") -> Iterator[dict[str, Any]]:
     for case in (case for case in CASES if only in case.name):
         shapes = case.pipeline().shapes
-        families = [["npy loop"]] if case.layout == "latent" else [[f"Grain, {each}" for each in peers.GRAIN_SETTINGS]]
+        # Grain's threads only pay where reads wait for a disk. The headline shows it; the other cases skip them.
+        settings = [each for each in peers.GRAIN_SETTINGS if each != "16 threads" or case.cold or case is CASES[0]]
+        families = [["npy loop"]] if case.layout == "latent" else [[f"Grain, {each}" for each in settings]]
         families += [["TensorStore slices"]] * (case.mode == "stream")
         others = [{name: isolated(peer, case, name, shapes) for name in family} for family in families]
         measured, bare = isolated(ours, case), None if case.cold else isolated(bare_read, case)

@@ -47,7 +47,11 @@ def _seaweed() -> Iterator[str]:
             f"-dir={folder}",
         ]
         with subprocess.Popen(
-            [*command, *options], cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+            [*command, *options],
+            cwd=folder,
+            env={"PATH": os.environ["PATH"], "HOME": folder},
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
         ) as server:
             try:
                 s3.make_bucket(f"http://127.0.0.1:{ports['s3.port']}/bucket", server)
@@ -95,7 +99,7 @@ def _speakers(path: str, shuffle: Any) -> list[float]:
 
 def rows() -> Iterator[dict[str, Any]]:
     path = HEADLINE.dataset("tensorstore")
-    os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_ACCESS_KEY_ID="testing", AWS_SECRET_ACCESS_KEY="testing")
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # the server asks for no credentials, so look for none
     with _seaweed() as server, proxy.distant(server) as distant:
         os.environ["AWS_ENDPOINT_URL"] = server
         isolated(_upload, path)

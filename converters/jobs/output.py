@@ -15,7 +15,7 @@ from jaxdata.store.part import SCRATCH
 JOBS = "jobs"
 """The folder of unfinished jobs: a record of each finished unit, and its rejections."""
 _OURS = re.compile(r"(\w+/|index/[\w.]+-\w+-)[0-9a-f]{16}|scratch/tmp|jobs/rejects\.jsonl$|listening/index\.json$")
-"""But for two files, all that a conversion writes below its folders is named by a hash. Nothing else is ever deleted."""
+"""But for two files, what a conversion writes below its folders is named by a hash. Nothing else is deleted."""
 _HARMLESS = ("lost+found", ".gitkeep", ".gitignore")
 
 
