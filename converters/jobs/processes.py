@@ -24,7 +24,8 @@ from converters.jobs.work import Outcome, Progress, Task, Work
 from jaxdata.errors import DataError
 
 _PATIENCE = 0.5
-"""Seconds of work before workers start, unless their number was given."""
+"""Seconds of work before workers start, unless their number was given or the sources are large."""
+_LARGE_BYTES = 64 << 20
 _WORKER = (
     "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); "
     "from converters.jobs.processes import serve; serve(int(sys.argv[1]))"
@@ -39,7 +40,8 @@ def cores() -> int:
 def run(work: Work, tasks: Sequence[Task], workers: int | None, progress: Progress) -> dict[str, Outcome]:
     """The outcomes by key. No process or thread outlives the call, and the first failure ends it."""
     count = min(workers or cores(), len(tasks)) if all(task.unit.files for task in tasks) else 1
-    return _Pool(work, tasks, progress).run(count, 0 if workers else _PATIENCE)
+    eager = workers or sum(task.unit.size for task in tasks) >= _LARGE_BYTES
+    return _Pool(work, tasks, progress).run(count, 0 if eager else _PATIENCE)
 
 
 class _Pool:
