@@ -13,13 +13,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import boto3
 import numpy as np
+from botocore.config import Config
 
 import jaxdata
 from benchmarks.corpus import CLIPS_PER_SPEAKER, HEADLINE, headline_config
 from benchmarks.timing import Measured, figure, isolated, measure, row
 from jaxdata.store.location import Location
-from tests import proxy, s3
+from tests import proxy
 
 _URL, _HOSTS, _STEPS = "s3://bucket/headline", 8, 100
 
@@ -47,15 +49,12 @@ def _seaweed() -> Iterator[str]:
             f"-dir={folder}",
         ]
         with subprocess.Popen(
-            [*command, *options],
-            cwd=folder,
-            env={"PATH": os.environ["PATH"], "HOME": folder},
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
+            [*command, *options], cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
         ) as server:
             try:
-                s3.make_bucket(f"http://127.0.0.1:{ports['s3.port']}/bucket", server)
-                yield f"http://127.0.0.1:{ports['s3.port']}"
+                url, patient = f"http://127.0.0.1:{ports['s3.port']}", Config(retries={"max_attempts": 8})
+                boto3.client("s3", "us-east-1", endpoint_url=url, config=patient).create_bucket(Bucket="bucket")
+                yield url
             finally:
                 server.kill()
 
@@ -99,7 +98,8 @@ def _speakers(path: str, shuffle: Any) -> list[float]:
 
 def rows() -> Iterator[dict[str, Any]]:
     path = HEADLINE.dataset("tensorstore")
-    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # the server asks for no credentials, so look for none
+    # SeaweedFS makes an account of the credentials that it is started with.
+    os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_ACCESS_KEY_ID="testing", AWS_SECRET_ACCESS_KEY="testing")
     with _seaweed() as server, proxy.distant(server) as distant:
         os.environ["AWS_ENDPOINT_URL"] = server
         isolated(_upload, path)

@@ -32,14 +32,14 @@ def server(bucket=BUCKET):
         stderr=subprocess.DEVNULL,
     )
     try:
-        make_bucket(f"{environment['AWS_ENDPOINT_URL']}/{bucket}", process)
+        _make_bucket(f"{environment['AWS_ENDPOINT_URL']}/{bucket}", process)
         yield environment
     finally:
         process.kill()
         process.wait()
 
 
-def make_bucket(url, process):
+def _make_bucket(url, process):
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     deadline = time.monotonic() + 120
     while True:
