@@ -162,14 +162,14 @@ class Config(Strict):
         return self
 
 
-def load(config: ConfigLike, overrides: Iterable[str] = ()) -> tuple[Config, Source]:
+def load(config: ConfigLike, overrides: Iterable[str] = (), folder: Path | None = None) -> tuple[Config, Source]:
     """The config with its output and tokenizers made absolute, and its source."""
     if isinstance(config, Mapping) and "source" in config:
         # The source may be a generator, or too large to copy.
-        data, folder = configuration.load({**config, "source": None}, overrides)
+        data, folder = configuration.load({**config, "source": None}, overrides, folder)
         data["source"] = _listed(config["source"]) if data["source"] is None else data["source"]
     else:
-        data, folder = configuration.load(config, overrides)
+        data, folder = configuration.load(config, overrides, folder)
     if isinstance(data.get("output"), str | os.PathLike) and data["output"]:
         data["output"] = resolve(os.fspath(data["output"]).removeprefix("file://"), folder)
     fields = data.get("fields")

@@ -61,10 +61,13 @@ def describe(error: pydantic.ValidationError) -> str:
     return "\n  ".join(lines)
 
 
-def load(config: ConfigLike, overrides: Iterable[str] = ()) -> tuple[dict[str, Any], Path]:
-    """A config's keys with `key.path=value` overrides, and the folder where its relative paths start."""
+def load(config: ConfigLike, overrides: Iterable[str] = (), folder: Path | None = None) -> tuple[dict[str, Any], Path]:
+    """A config's keys with `key.path=value` overrides, and the folder where its relative paths start.
+
+    That is a file's own folder. For a dict it is `folder`, or else the current one.
+    """
     if isinstance(config, Mapping):
-        data, folder = copy.deepcopy(dict(config)), Path.cwd()
+        data, folder = copy.deepcopy(dict(config)), folder or Path.cwd()
     else:
         data, folder = _read(Path(config)), Path(config).absolute().parent
     for override in overrides:

@@ -52,3 +52,11 @@ def test_a_source_may_name_a_conversion_and_a_tokenizer_is_checked(tmp_path):
     with pytest.raises(jaxdata.ConfigError, match=r"tokenizer is .*letters.txt .* in the config, and bytes"):
         pipeline(source, layout=layout, tokenizer=str(tmp_path / "letters.txt"))
     assert (tmp_path / "data/manifest.json").stat().st_mtime_ns == written
+
+
+def test_paths_of_an_inline_conversion_start_at_the_pipelines_file(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"text": [1, 2, 3]}\n')
+    conversion = "{source: a.jsonl, output: data, fields: {text: tokens}}"
+    (tmp_path / "run.yaml").write_text(f"sources: [convert: {conversion}]\nlayout: text\nbatch: {{rows: 1, length: 2}}")
+    assert jaxdata.Pipeline.from_config(tmp_path / "run.yaml").batch_at(0)["targets"].tolist() == [[2, 3]]
+    assert len(jaxdata.open(tmp_path / "data")) == 1

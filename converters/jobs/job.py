@@ -4,6 +4,7 @@ import contextlib
 import shutil
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import tqdm
@@ -26,13 +27,16 @@ from jaxdata.store.manifest import Manifest
 from jaxdata.store.part import SCRATCH
 
 
-def convert(config: ConfigLike, overrides: Iterable[str] = (), *, progress: bool | None = None) -> Report:
+def convert(
+    config: ConfigLike, overrides: Iterable[str] = (), *, progress: bool | None = None, folder: Path | None = None
+) -> Report:
     """Converts a source into a dataset, as a dict or a YAML file describes it.
 
     It resumes a killed run, appends new shards, waits for another job on the same output, and does nothing
     if nothing has changed. `overrides` are `key.path=value`. By default, progress is shown on a terminal.
+    A dict's relative paths start at `folder`, by default the current one.
     """
-    loaded, source = configs.load(config, overrides)
+    loaded, source = configs.load(config, overrides, folder)
     location = Location(loaded.output)
     previous = output.existing(location, loaded.overwrite)
     reader = open_reader(loaded.source, source, loaded.format)

@@ -34,7 +34,8 @@ def _path(source: Source, folder: Path) -> str:
         return configuration.resolve(source.path or "", folder)
     # The one use of `converters` from below, which a pipeline on finished datasets never makes.
     convert = importlib.import_module("converters").convert
-    return str(convert(configuration.resolve(conversion, folder) if isinstance(conversion, str) else conversion).output)
+    conversion = configuration.resolve(conversion, folder) if isinstance(conversion, str) else conversion
+    return str(convert(conversion, folder=folder).output)
 
 
 def check_compatible(config: PipelineConfig, populations: Sequence[Population]) -> None:

@@ -9,6 +9,7 @@ import itertools
 import os
 import resource
 import threading
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -47,11 +48,15 @@ class Writer:
         self._writer.close()
 
 
+_Key = tuple[object, int]
+"""Who opened a reader, and for which part."""
+
+
 class _IdleReaders:
     """Open readers that no thread is using, within a share of the process's limit on open files."""
 
     def __init__(self) -> None:
-        self._readers: collections.OrderedDict[object, list[ArrayRecordReader]] = collections.OrderedDict()
+        self._readers: collections.OrderedDict[_Key, list[ArrayRecordReader]] = collections.OrderedDict()
         self._count = 0
         self._reset_lock()
         os.register_at_fork(after_in_child=self._reset_lock)
@@ -59,14 +64,14 @@ class _IdleReaders:
     def _reset_lock(self) -> None:
         self._lock = threading.Lock()
 
-    def take(self, key: object) -> ArrayRecordReader | None:
+    def take(self, key: _Key) -> ArrayRecordReader | None:
         with self._lock:
             if (readers := self._readers.get(key)) is None:
                 return None
             self._count -= 1
             return readers.pop() if len(readers) > 1 else self._readers.pop(key)[0]
 
-    def put(self, key: object, reader: ArrayRecordReader) -> None:
+    def put(self, key: _Key, reader: ArrayRecordReader) -> None:
         with self._lock:
             self._readers.setdefault(key, []).append(reader)
             self._count += 1
@@ -82,7 +87,7 @@ class _IdleReaders:
         """Closes an owner's readers. It may run inside a garbage collection, so it never waits."""
         if self._lock.acquire(blocking=False):
             try:
-                for key in [key for key in self._readers if key[0] is owner]:  # type: ignore[index]
+                for key in [key for key in self._readers if key[0] is owner]:
                     self._count -= len(self._readers.pop(key))
             finally:
                 self._lock.release()
@@ -94,6 +99,7 @@ _IDLE = _IdleReaders()
 class ArrayRecords:
     def __init__(self, location: Location, parts: tuple[PartInfo, ...], index: Index) -> None:
         self._owner = object()
+        weakref.finalize(self, _IDLE.forget, self._owner)
         if location.folder is None and not location.url.startswith("gs://"):
             raise ConfigError(
                 f"{location} has `store: array_record`, which is read from a folder or gs:// only. Mount the "
@@ -105,9 +111,6 @@ class ArrayRecords:
         first_examples = np.cumsum([0, *(part.count for part in parts)])
         self._first_entries = first_examples + self._extra[first_examples].astype(np.int64)
         self._first_entry_list: list[int] = self._first_entries.tolist()
-
-    def __del__(self, forget: object = _IDLE.forget) -> None:
-        forget(self._owner)  # type: ignore[operator]
 
     def request(self, examples: np.ndarray, first: np.ndarray, end: np.ndarray) -> Request:
         whole = (self._offsets[examples + 1] - self._offsets[examples]).astype(np.int64)
