@@ -83,13 +83,12 @@ class Dataset:
         example: dict[str, Any] = {"id": name.tobytes().decode()}
         place = 0
         for key, decode, unit_bytes, column, present in self._readers:
+            value = column[record]
             if present is not None and not present[record]:
-                example[key] = None
-            elif decode is None:
-                example[key] = column[record]
-            else:
-                example[key] = decode(data, place, column[record])
-                place += padded(column[record] * unit_bytes)
+                value = None
+            elif decode is not None:
+                value, place = decode(data, place, value), place + padded(value * unit_bytes)
+            example[key] = value
         return example
 
 
