@@ -1,6 +1,9 @@
 """One example at a time: `dataset[i]` and the Grain transforms."""
 
+import collections
 import itertools
+import statistics
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,11 +12,12 @@ import numpy as np
 import jaxdata
 from benchmarks import peers
 from benchmarks.corpus import HEADLINE, Corpus
-from benchmarks.timing import Measured, isolated, measure, row
+from benchmarks.timing import figure, isolated, private_mb
 from jaxdata.layouts import ApplyLayout, LatentStats, NormalizeLatents
 from tests import oracle
 
 _LATENTS = Corpus(30_000, kind="latents", width=64)
+_TURNS, _PER_TURN = 100, 2000
 
 
 def _contenders(name: str) -> tuple[Any, Any, list[Any]]:
@@ -36,15 +40,19 @@ def _contenders(name: str) -> tuple[Any, Any, list[Any]]:
     return NormalizeLatents(statistics).map, lambda each: each | {"latents": (each["latents"] - mean) / std}, examples
 
 
-def _measured(name: str, side: int) -> Measured:
-    contenders = _contenders(name)
-    return measure(map(contenders[side], itertools.cycle(contenders[2])), lambda _: (1, 1))
+def _row(name: str, peer: str) -> dict[str, Any]:
+    """The two take short turns in one process, since they can be closer than the machine is steady."""
+    *functions, inputs = _contenders(name)
+    items, rates = itertools.cycle(inputs), ([], [])
+    for _ in range(_TURNS):
+        for function, own in zip(functions, rates, strict=True):
+            began = time.perf_counter()
+            collections.deque(map(function, itertools.islice(items, _PER_TURN)), 0)
+            own.append(_PER_TURN / (time.perf_counter() - began))
+    ours, theirs = map(statistics.median, rates)
+    return figure(name, "examples/s", ours, peer=theirs, peer_name=peer, peak_mb=private_mb())
 
 
 def rows() -> Iterator[dict[str, Any]]:
-    for name, peer in {
-        "dataset[i]": "ArrayRecordDataSource",
-        "ApplyLayout": "numpy",
-        "NormalizeLatents": "numpy",
-    }.items():
-        yield row(name, "examples/s", isolated(_measured, name, 0), {peer: isolated(_measured, name, 1)}, fill=None)
+    names = {"dataset[i]": "ArrayRecordDataSource", "ApplyLayout": "numpy", "NormalizeLatents": "numpy"}
+    return (isolated(_row, *each) for each in names.items())

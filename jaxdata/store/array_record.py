@@ -107,7 +107,7 @@ class ArrayRecords:
             )
         self._location, self._parts = location, parts
         self._offsets, self._extra = index["offset"], index["extra_pieces"]
-        self._in_pieces = bool(self._extra[-1])
+        self._in_pieces, self._offset_items = bool(self._extra[-1]), self._offsets.data
         first_examples = np.cumsum([0, *(part.count for part in parts)])
         self._first_entries = first_examples + self._extra[first_examples].astype(np.int64)
         self._first_entry_list: list[int] = self._first_entries.tolist()
@@ -136,12 +136,12 @@ class ArrayRecords:
         return Request(edges.item(-1), edges[where] + inside, read_into)
 
     def read_one(self, example: int) -> bytes:
-        first, end = example, example + 1
-        if self._in_pieces:
-            first, end = first + self._extra[first].item(), end + self._extra[end].item()
+        first = example + self._extra[example].item() if self._in_pieces else example
         part = bisect.bisect_right(self._first_entry_list, first) - 1
-        base, offsets = self._first_entry_list[part], self._offsets
-        return self._read(part, [*range(first - base, end - base)], offsets.item(example + 1) - offsets.item(example))
+        first -= self._first_entry_list[part]
+        size = self._offset_items[example + 1] - self._offset_items[example]
+        entries = [first] if size <= WHOLE_BYTES else list(range(first, first + (size - 1) // PIECE_BYTES + 1))
+        return self._read(part, entries, size)
 
     def _key(self, part: int) -> str:
         return f"parts/{self._parts[part].name}{SUFFIX}"
