@@ -62,17 +62,18 @@ def _check_audio(populations: Sequence[Population]) -> None:
     known: dict[tuple[str, str], tuple[Any, Snapshot]] = {}
     for population in populations:
         for field in map(population.program.field, range(len(population.program.slots))):
-            width = "number of codebooks" if field.kind == "codes" else "latent dim"
+            if field.kind not in FRAME_KINDS:
+                continue
             traits = {
                 "codec": field.codec,
-                width: field.width,
+                "number of codebooks" if field.kind == "codes" else "latent dim": field.width,
                 "codebook size": field.size,
                 "frame rate": field.frame_rate,
             }
-            for trait, value in traits.items() if field.kind in FRAME_KINDS else ():
-                first, where = (
-                    known.setdefault((field.kind, trait), (value, population.snapshot)) if value else (value, None)
-                )
+            for trait, value in traits.items():
+                if not value:
+                    continue
+                first, where = known.setdefault((field.kind, trait), (value, population.snapshot))
                 if first != value and where is not population.snapshot:
                     raise _mismatch(trait, f"{first} in {where}", f"{value} in {population.snapshot}")
 
@@ -131,11 +132,7 @@ def _check_groups(populations: Sequence[Population]) -> None:
 
 
 def _group_name(snapshot: Snapshot, group: int) -> str:
-    from jaxdata.store.part import read_table
+    from jaxdata.store.part import read_row
 
     record = int(snapshot.index["group.members"][snapshot.index["group.start"][group]])
-    for part in snapshot.manifest.parts:
-        if record < part.count:
-            break
-        record -= part.count
-    return read_table(snapshot.location, part)[0]["group"][record].as_py()
+    return read_row(snapshot.location, snapshot.manifest.parts, record)[0]["group"]

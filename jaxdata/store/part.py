@@ -3,6 +3,7 @@
 import json
 import shutil
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -109,6 +110,15 @@ def read_table(location: Location, part: PartInfo) -> tuple[pa.Table, dict[str, 
     table = pa.ipc.open_file(data).read_all()
     moments = json.loads(table.schema.metadata[b"moments"])
     return table, {name: Moments(**each) for name, each in moments.items()}
+
+
+def read_row(location: Location, parts: Sequence[PartInfo], record: int) -> tuple[dict[str, Any], str]:
+    """A record's row of its part's table, with its id, split and group as text, and the part's source."""
+    for part in parts:
+        if record < part.count:
+            break
+        record -= part.count
+    return read_table(location, part)[0].slice(record, 1).to_pylist()[0], part.source
 
 
 def hash_texts(texts: pa.Array | pa.ChunkedArray) -> np.ndarray:

@@ -27,7 +27,7 @@ from jaxdata.store.manifest import (
     write_manifest,
 )
 from jaxdata.store.moments import Moments
-from jaxdata.store.part import hash_texts, read_table, text_bytes
+from jaxdata.store.part import hash_texts, read_row, read_table, text_bytes
 from jaxdata.store.snapshot import column_name
 
 _DERIVED = ("changes", "coarse_changes", "hash")
@@ -160,12 +160,7 @@ class _Builder:
         self._columns[name] = write_column(self._location, name, values)
 
     def _row(self, record: int) -> tuple[dict[str, Any], str]:
-        """A record's id, split and group, and its source. For messages."""
-        for part in self._parts:
-            if record < part.count:
-                break
-            record -= part.count
-        return read_table(self._location, part)[0].slice(record, 1).to_pylist()[0], part.source
+        return read_row(self._location, self._parts, record)
 
     def _write_ids(self) -> None:
         hashes = self._load("id.hash")

@@ -63,16 +63,12 @@ def inspect(path: str | os.PathLike[str], split: str | None = None) -> dict[str,
 
 def example(path: str | os.PathLike[str], id: str, split: str | None = None) -> dict[str, Any]:
     """One example with its split and group. Arrays are lists, a category is its class, and text is also decoded."""
-    from jaxdata.store.part import read_table
+    from jaxdata.store.part import read_row
 
     snapshot = Snapshot(path)
     values = Dataset(snapshot, split).by_id(id)
     record = int(snapshot.find(np.array([hash_text(id)], np.uint64))[0])
-    for part in snapshot.manifest.parts:
-        if record < part.count:
-            break
-        record -= part.count
-    row = read_table(snapshot.location, part)[0].slice(record, 1).to_pylist()[0]
+    row, source = read_row(snapshot.location, snapshot.manifest.parts, record)
 
     fields, decoded = {}, {}
     for name, field in snapshot.fields.items():
@@ -82,7 +78,7 @@ def example(path: str | os.PathLike[str], id: str, split: str | None = None) -> 
         fields[name] = value.tolist() if isinstance(value, np.ndarray) else value
         if value is not None and (tokenizer := snapshot.tokenizer(name)):
             decoded[name] = tokenizer.decode(fields[name], skip_special_tokens=False)
-    place = {"id": id, "split": row["split"], "group": row["group"], "source": part.source}
+    place = {"id": id, "split": row["split"], "group": row["group"], "source": source}
     return place | {"fields": fields, "decoded": decoded}
 
 
