@@ -75,7 +75,9 @@ def test_http_serves_a_dataset_and_array_record_is_refused_with_the_remedy(data,
     @werkzeug.Request.application
     def serve(request):
         _, name, key = request.path.split("/", 2)
-        return werkzeug.utils.send_from_directory(folders[name], key, request.environ)
+        response = werkzeug.utils.send_from_directory(folders[name], key, request.environ)
+        del response.headers["Date"]  # the server adds its own, and TensorStore refuses two that differ
+        return response
 
     server = werkzeug.serving.make_server("127.0.0.1", 0, serve, threaded=True)
     threading.Thread(target=server.serve_forever).start()
