@@ -5,7 +5,16 @@ from typing import Any
 
 import click
 
-GROUPS = ("loading", "examples", "torch_loaders", "conversion", "endurance", "scale", "object_storage")
+GROUPS = (
+    "loading",
+    "examples",
+    "torch_loaders",
+    "conversion",
+    "conversion.audio",
+    "endurance",
+    "scale",
+    "object_storage",
+)
 
 
 def _number(value: float | None) -> str:
@@ -31,12 +40,12 @@ def _line(row: dict[str, Any]) -> str:
 
 @click.command()
 @click.argument("groups", nargs=-1, type=click.Choice(GROUPS))
-@click.option("--only", default="", help="Of the group `loading`, run only the cases with this in their name.")
+@click.option("--only", default="", help="Of `loading` and `conversion`, run only the cases with this in their name.")
 def main(groups: tuple[str, ...], only: str) -> None:
     """Run some groups of benchmarks, or all. Nothing else should run meanwhile."""
     print("| Case | jaxdata | Fastest peer | Ratio | Of a bare read | Fill | Peak MB |\n" + "|---" * 7 + "|")
     for group in groups or GROUPS:
-        for row in importlib.import_module(f"benchmarks.{group}").rows(*[only] * (group == "loading")):
+        for row in importlib.import_module(f"benchmarks.{group}").rows(*[only] * (group in ("loading", "conversion"))):
             print(_line(row), flush=True)
 
 

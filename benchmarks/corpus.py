@@ -105,6 +105,10 @@ class Corpus:
 
 
 HEADLINE = Corpus()
+DOCUMENTS = Corpus(kind="text", median=400, sigma=0.9, shortest=10, longest=4000)
+LATENTS = Corpus(30_000, kind="latents", width=64)
+LONG = Corpus(5000, median=3000, shortest=500, longest=7000)
+TINY = {"median": 8, "shortest": 1, "longest": 40}
 
 
 def headline_config(corpus: Corpus = HEADLINE, store: StoreName = "array_record") -> dict[str, object]:

@@ -11,18 +11,17 @@ import numpy as np
 
 import jaxdata
 from benchmarks import peers
-from benchmarks.corpus import HEADLINE, Corpus
+from benchmarks.corpus import HEADLINE, LATENTS
 from benchmarks.timing import figure, isolated, private_mb
 from jaxdata.layouts import ApplyLayout, LatentStats, NormalizeLatents
 from tests import oracle
 
-_LATENTS = Corpus(30_000, kind="latents", width=64)
 _TURNS, _PER_TURN = 100, 2000
 
 
 def _contenders(name: str) -> tuple[Any, Any, list[Any]]:
     """jaxdata's function, the peer's, and their inputs."""
-    dataset = jaxdata.open((_LATENTS if name == "NormalizeLatents" else HEADLINE).dataset())
+    dataset = jaxdata.open((LATENTS if name == "NormalizeLatents" else HEADLINE).dataset())
     indices = np.random.default_rng(0).permutation(len(dataset)).tolist()
     if name == "dataset[i]":
         source = peers.Examples(HEADLINE)

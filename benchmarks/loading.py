@@ -15,8 +15,8 @@ import yaml
 
 import jaxdata
 from benchmarks import peers
-from benchmarks.corpus import FOLDER, HEADLINE, Corpus
-from benchmarks.timing import Measured, isolated, measure, positions, private_mb, row
+from benchmarks.corpus import DOCUMENTS, FOLDER, HEADLINE, LATENTS, LONG, TINY, Corpus
+from benchmarks.timing import Measured, evict, isolated, measure, positions, private_mb, row
 from jaxdata.pipeline.buffers import ReadBuffers
 from jaxdata.store.manifest import StoreName
 from jaxdata.store.records import Request
@@ -64,19 +64,16 @@ def _preset(name: str, width: int, size: int) -> Case:
     return Case(name, Corpus(50_000, width=width, size=size), name, **shape)
 
 
-_TEXT = Corpus(kind="text", median=400, sigma=0.9, shortest=10, longest=4000)
 _BOOKS = Corpus(600, kind="text", median=150_000, shortest=20_000, longest=1_000_000)
-_LATENTS = Corpus(30_000, kind="latents", width=64)
-_TINY = {"median": 8, "shortest": 1, "longest": 40}
 CASES = [
     Case("headline: higgs_v3 with a reference"),
     *(_preset(name, *each[1:3]) for name, each in oracle.PRESETS.items() if name != "higgs_v3"),
     dataclasses.replace(_preset("own", 4, 1024), name="a layout in YAML"),
-    Case("text, pack", _TEXT, "text"),
-    Case("text, stream", _TEXT, "text", "stream"),
+    Case("text, pack", DOCUMENTS, "text"),
+    Case("text, stream", DOCUMENTS, "text", "stream"),
     Case("text, stream, long documents", _BOOKS, "text", "stream"),
-    Case("latent, pad", _LATENTS, "latent", "pad", length=750),
-    Case("latent, pack", _LATENTS, "latent"),
+    Case("latent, pad", LATENTS, "latent", "pad", length=750),
+    Case("latent, pack", LATENTS, "latent"),
     Case("headline, pad", mode="pad", length=1720),
     Case("headline, bucket", mode="bucket"),
     Case("headline, tensorstore", store="tensorstore"),
@@ -84,8 +81,8 @@ CASES = [
     Case("headline, device_batches (CPU)", on_device=True),
     Case("headline, cold page cache", cold=True),
     Case("headline, 1,000 clips", Corpus(1000)),
-    Case("2,000,000 tiny clips", Corpus(2_000_000, **_TINY)),
-    Case("long clips", Corpus(5000, median=3000, shortest=500, longest=7000), rows=8, length=16384),
+    Case("2,000,000 tiny clips", Corpus(2_000_000, **TINY)),
+    Case("long clips", LONG, rows=8, length=16384),
 ]
 
 
@@ -94,10 +91,7 @@ def _timed(case: Case, batches: Any) -> Measured:
         return measure(batches)
     iterator = iter(batches)
     next(iterator)
-    for file in FOLDER.glob(f"{case.corpus.name}-*/**/*.array_record"):
-        with file.open("rb") as opened:
-            os.fsync(opened.fileno())
-            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    evict(FOLDER.glob(f"{case.corpus.name}-*/**/*.array_record"))
     began = time.perf_counter()
     used, room = map(sum, zip(*map(positions, itertools.islice(iterator, _COLD_BATCHES)), strict=True))
     return Measured(used / (time.perf_counter() - began), used / room, private_mb())

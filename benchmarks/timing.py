@@ -1,10 +1,12 @@
 """How everything is timed: each contender in a fresh process, so that none warms or slows another."""
 
 import multiprocessing
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +33,14 @@ def private_mb() -> float:
     me = psutil.Process()
     infos = [each.memory_info() for each in (me, *me.children(recursive=True))]
     return sum(info.rss - getattr(info, "shared", 0) for info in infos) / 1e6
+
+
+def evict(paths: Iterable[Path]) -> None:
+    """Takes files out of the page cache."""
+    for path in paths:
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def measure(items: Iterable[Any], count: Callable[[Any], tuple[int, int]] = positions, warm: float = 1.0) -> Measured:

@@ -25,8 +25,8 @@ FRAME_RATE = 12.5
 UNIT_BYTES = 64 << 20
 """More than elsewhere, since each unit opens every shard that its rows point into."""
 
-_BEFORE_REFERENCE = "user\n<user_inst>\n- Reference(s):\n"
-_AFTER_REFERENCE = (
+BEFORE_REFERENCE = "user\n<user_inst>\n- Reference(s):\n"
+AFTER_REFERENCE = (
     "\n- Instruction:\n{conditioned_prompt}\n- Tokens:\n{moss_frames}\n- Quality:\nNone\n- Sound Event:\nNone"
     "\n- Ambient Sound:\nNone\n- Language:\n{lang}\n- Text:\n{text}\n</user_inst>"
 )
@@ -88,8 +88,8 @@ class IndexedManifest(Reader):
         }
         if tokenizer := (self.source.fields.get("text") or {}).get("tokenizer", self.source.tokenizer):
             text = {"kind": "text", "tokenizer": tokenizer, "defaults": {"conditioned_prompt": "None", "lang": "None"}}
-            fields["text"] = text | {"template": f"{_BEFORE_REFERENCE}None{_AFTER_REFERENCE}"}
-            fields["text_after_reference"] = text | {"template": _AFTER_REFERENCE}
+            fields["text"] = text | {"template": f"{BEFORE_REFERENCE}None{AFTER_REFERENCE}"}
+            fields["text_after_reference"] = text | {"template": AFTER_REFERENCE}
         return {"fields": fields}
 
     def files(self) -> Sequence[str]:

@@ -137,12 +137,12 @@ def higgs_clips(count=6):
     return {f"r{i}": (rng.integers(0, 1024, (n, 8)), [151000 + i, 7][: 1 + i % 2]) for i, n in enumerate(frames)}
 
 
-def codec_cache(folder, clips, pairs, shards=2):
+def codec_cache(folder, clips, pairs, shards=2, in_turn=True):
     """`clips` maps ids to codes and text ids, and a pair is (target, reference, speaker, split)."""
     (folder / "tokens").mkdir(parents=True)
     rows, ends = [], collections.Counter()
     for i, (name, (codes, text)) in enumerate(clips.items()):
-        file = f"shard-{i % shards}.codes"
+        file = f"shard-{i % shards if in_turn else i * shards // len(clips)}.codes"
         with (folder / "tokens" / file).open("ab") as out:
             out.write(codes.astype("<u2").tobytes())
         row = {"record_id": name, "file": file, "offset_frames": ends[file], "frames": len(codes), "text_ids": text}
