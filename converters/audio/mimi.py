@@ -17,10 +17,10 @@ from typing import Any
 
 import huggingface_hub
 import numpy as np
-import xxhash
 
 from converters.audio.codec import CodecInfo
 from jaxdata.errors import ConfigError, require
+from jaxdata.store.manifest import file_checksum
 
 DEFAULT_CODEBOOKS = 8
 GPU_BATCH_FRAMES = 1024
@@ -48,7 +48,7 @@ class Mimi:
         if not config.num_semantic_quantizers <= codebooks <= config.num_quantizers:
             span = f"{config.num_semantic_quantizers} to {config.num_quantizers}"
             raise ConfigError(f"codebooks: {name} has {span} codebooks, found {codebooks}.")
-        identity = _identity(self._folder)
+        identity = file_checksum(self._folder / "config.json", *sorted(self._folder.glob("*.safetensors")))
         self.info = CodecInfo(
             name=f"mimi-{identity[:12]}" if Path(name).is_dir() else name,
             identity=identity,
@@ -153,12 +153,3 @@ def _fetch(name: str) -> Path:
     if not (folder / "config.json").is_file() or not any(folder.glob("*.safetensors")):
         raise ConfigError(f"codec: expected config.json and .safetensors weights in {name}. Pickles are never read.")
     return folder
-
-
-def _identity(folder: Path) -> str:
-    hasher = xxhash.xxh3_128()
-    for path in [folder / "config.json", *sorted(folder.glob("*.safetensors"))]:
-        with path.open("rb") as file:
-            while block := file.read(1 << 20):
-                hasher.update(block)
-    return hasher.hexdigest()

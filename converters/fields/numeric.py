@@ -8,14 +8,10 @@ from converters.config import FieldSpec
 from converters.fields.arrays import FLAT, LEVELS, Arrays
 from converters.rows import Rows
 from jaxdata.errors import DataError
-from jaxdata.jit import kernel
 from jaxdata.store.examples import Ragged
 from jaxdata.store.fields import Field
 
 SNAC_WIDTH = 7
-_SNAC_LEVEL = np.array([0, 1, 2, 2, 1, 2, 2])
-_SNAC_OFFSET = np.array([0, 0, 0, 1, 1, 2, 3])
-"""Slot j of frame i is value `i * 2**level + offset` of its level."""
 
 
 def tokens(name: str, field: Field, arrays: Arrays, rows: Rows) -> Ragged:
@@ -59,13 +55,17 @@ def frames(name: str, spec: FieldSpec, field: Field, arrays: Arrays, rows: Rows,
     if not levels.any() and (width == 1 or not is_turned):
         values = values if (fits | (sizes == 0)).all() else values[np.repeat(fits, sizes)]
         return Ragged(values.reshape(-1, width), lengths, arrays.present)
-    slots = np.arange(width)
-    starts = arrays.starts[:, None] + (lengths[:, None] * slots if is_turned else slots)
-    steps = np.full(starts.shape, 1 if is_turned else width)
-    if width == SNAC_WIDTH:
-        starts[levels] = arrays.starts[levels, None] + lengths[levels, None] * (2**_SNAC_LEVEL - 1) + _SNAC_OFFSET
-        steps[levels] = 2**_SNAC_LEVEL
-    return Ragged(_arranged(values, starts, steps, lengths), lengths, arrays.present)
+    tables = [np.zeros((0, width), values.dtype)]
+    for first, length, in_levels in zip(
+        *(each[lengths > 0].tolist() for each in (arrays.starts, lengths, levels)), strict=True
+    ):
+        own = values[first : first + length * width]
+        if in_levels:
+            tables.append(_snac_frames(own[:length], own[length : 3 * length], own[3 * length :]))
+        else:
+            tables.append(own.reshape(width, length).T if is_turned else own.reshape(length, width))
+    upright_values = np.concatenate(tables, out=np.empty((lengths.sum(), width), values.dtype))
+    return Ragged(upright_values, lengths, arrays.present)
 
 
 def stacked(name: str, field: Field, columns: list[Arrays], rows: Rows) -> Ragged:
@@ -81,12 +81,15 @@ def stacked(name: str, field: Field, columns: list[Arrays], rows: Rows) -> Ragge
     rows.reject(~even, "uneven_lengths", lambda row: f"{name}: expected {expected}, found {sizes[row].tolist()}")
     lengths = np.where(even, sizes[:, 0], 0)
     rows.reject(present.all(1) & (lengths == 0), "no_frames", f"{name}: it is empty")
-    values = np.concatenate([_integers(name, field, column, rows, "code_out_of_range") for column in columns])
-    starts = np.cumsum(sizes.T).reshape(sizes.T.shape).T - sizes
-    steps = np.ones_like(starts)
-    if snac:
-        starts, steps = starts[:, _SNAC_LEVEL] + _SNAC_OFFSET, steps[:, _SNAC_LEVEL] * 2**_SNAC_LEVEL
-    return Ragged(_arranged(values, starts, steps, lengths), lengths, present.any(1))
+    values = [_integers(name, field, column, rows, "code_out_of_range") for column in columns]
+    if not even.all():
+        values = [each[np.repeat(even, column.sizes)] for each, column in zip(values, columns, strict=True)]
+    return Ragged(_snac_frames(*values) if snac else np.stack(values, axis=1), lengths, present.any(1))
+
+
+def _snac_frames(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
+    """From levels of T, 2T and 4T codes."""
+    return np.stack([a, b[::2], c[::4], c[1::4], b[1::2], c[2::4], c[3::4]], axis=1)
 
 
 def _require_one_dimension(name: str, arrays: Arrays, rows: Rows) -> None:
@@ -133,23 +136,3 @@ def _floats(name: str, field: Field, arrays: Arrays, rows: Rows, reason: str) ->
     if len(values) and (bits & exponent).max() == exponent:
         arrays.reject(rows, ~np.isfinite(values), reason, f"{name}: expected finite {values.dtype} values")
     return values
-
-
-def _arranged(values: np.ndarray, starts: np.ndarray, steps: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """Cell (t, k) of row i is `values[starts[i, k] + t * steps[i, k]]`."""
-    bits = np.ascontiguousarray(values).view(f"u{values.itemsize}")
-    bits.flags.writeable = False  # one compiled signature, whoever owns the memory
-    out = np.empty((lengths.sum(), starts.shape[1]), bits.dtype)
-    _arrange(bits, np.ascontiguousarray(starts), np.ascontiguousarray(steps), lengths, out)
-    return out.view(values.dtype)
-
-
-@kernel
-def _arrange(values: np.ndarray, starts: np.ndarray, steps: np.ndarray, lengths: np.ndarray, out: np.ndarray) -> None:
-    first = 0
-    for row, length in enumerate(lengths):
-        for k in range(out.shape[1]):
-            start, step = starts[row, k], steps[row, k]
-            for t in range(length):
-                out[first + t, k] = values[start + t * step]
-        first += length

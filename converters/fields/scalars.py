@@ -1,5 +1,6 @@
 """Columns of single values: strings, labels and numbers."""
 
+import contextlib
 import datetime
 import decimal
 import unicodedata
@@ -30,7 +31,7 @@ def texts(column: Column, rows: Rows, name: str, bad_encoding: str = "bad_encodi
 
 def labels(column: Column, rows: Rows, name: str) -> pa.Array:
     """Like `texts`, with numbers, booleans and dates written out. 7.0 is "7", as after pandas met a null."""
-    column = plain(column)
+    column = _if_integers(plain(column))
     if isinstance(column, pa.Array) and (pa.types.is_integer(column.type) or pa.types.is_temporal(column.type)):
         return column.cast(pa.large_string())
     return _strings(column, rows, name, _label)
@@ -42,6 +43,14 @@ def names(column: Column, rows: Rows, name: str) -> pa.Array:
     if pc.all(pc.string_is_ascii(found), min_count=0).as_py():
         return found
     return pa.array([each and unicodedata.normalize("NFC", each) for each in found.to_pylist()], found.type)
+
+
+def _if_integers(column: Column) -> Column:
+    """A list of nothing but 64-bit integers and nulls as an Arrow array, which spares a look at each."""
+    if isinstance(column, list) and set(map(type, column)) <= {int, type(None)}:
+        with contextlib.suppress(OverflowError):
+            return pa.array(column, pa.int64())
+    return column
 
 
 def _strings(column: Column, rows: Rows, name: str, convert: Callable[[Any], str | None]) -> pa.Array:
@@ -96,7 +105,7 @@ def _label(cell: Any) -> str | None:
 
 def numbers(column: Column, rows: Rows, name: str) -> pa.Array:
     """As int64 or float64, whichever holds them exactly."""
-    column = plain(column)
+    column = _if_integers(plain(column))
     if isinstance(column, pa.Array) and pa.types.is_floating(column.type):
         values = column.cast(pa.float64())
     elif isinstance(column, pa.Array) and pa.types.is_integer(column.type) and column.type != pa.uint64():

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import numpy as np
 from tokenizers import AddedToken, Tokenizer
 
-from converters.fields.words import Words, flattened, splits_at_spaces
+from converters.fields.words import Words, separators
 from converters.rows import Rows
 from jaxdata.store.examples import Ragged
 from jaxdata.store.records import ranges
@@ -38,7 +38,7 @@ class Encoder:
         self._forbidden = {token: n for token, n in in_model.items() if n != self.unknown and len(token) > 1}
         self._marks: dict[tuple[str, int], str] = {}
         self._meanings: dict[int, int] = {}
-        self._words = Words(self._batch) if splits_at_spaces(self._tokenizer) else None
+        self._words = Words(self._batch, between) if (between := separators(self._tokenizer)) else None
 
     def mark(self, token: str, number: int) -> str:
         """A stand-in for the token, which no source can spell since it is random."""
@@ -64,7 +64,7 @@ class Encoder:
                 left = np.maximum(sizes - skips[first:end], 0)
                 ids, sizes = ids[ranges(np.cumsum(sizes) - left, left)], left
             if self._forbidden and np.isin(ids, list(self._forbidden.values())).any():
-                ids, sizes = flattened(
+                ids, sizes = _flattened(
                     [self._unspelled(each.tolist()) for each in np.split(ids, np.cumsum(sizes)[:-1])]
                 )
             np.add.at(lengths, owners[first:end], sizes)
@@ -80,7 +80,7 @@ class Encoder:
     def _encode(self, owners: np.ndarray, texts: list[str], rows: Rows, name: str) -> tuple[np.ndarray, np.ndarray]:
         # `tokenizers` raises plain exceptions, and for the whole batch.
         with contextlib.suppress(Exception):
-            return (self._words and self._words.encode(texts)) or flattened(self._batch(texts))
+            return (self._words and self._words.encode(texts)) or _flattened(self._batch(texts))
         encoded: list[list[int]] = []
         for row, text in zip(owners, texts, strict=True):
             try:
@@ -90,7 +90,7 @@ class Encoder:
                 detail = f"the vocabulary lacks {''.join(strange)[:20]!r}" if "unk" in str(error).lower() else error
                 rows.reject(row, "text_encoding_error", f"{name}: {detail}")
                 encoded.append([])
-        return flattened(encoded)
+        return _flattened(encoded)
 
     def _unspelled(self, ids: list[int]) -> list[int]:
         """With each special token that the model matched replaced by the tokens of its characters."""
@@ -150,3 +150,9 @@ class Marker:
 def unknown_id(tokenizer: Tokenizer) -> int | None:
     named = getattr(tokenizer.model, "unk_token", "<unk>")
     return None if named is None else tokenizer.token_to_id(named)
+
+
+def _flattened(lists: list[list[int]]) -> tuple[np.ndarray, np.ndarray]:
+    """Lists of ids end to end, and their lengths."""
+    lengths = np.fromiter(map(len, lists), np.int64, len(lists))
+    return np.fromiter(itertools.chain.from_iterable(lists), np.int32, lengths.sum()), lengths

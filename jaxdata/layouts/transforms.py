@@ -16,7 +16,7 @@ from jaxdata.layouts.presets import LayoutLike, resolve
 from jaxdata.layouts.program import Program
 from jaxdata.layouts.renderer import Placed, TrackRenderer
 from jaxdata.layouts.values import value_specs
-from jaxdata.store.examples import count_changes
+from jaxdata.store.examples import repeats
 from jaxdata.store.snapshot import Snapshot
 
 Example = Mapping[str, Any]
@@ -120,7 +120,7 @@ class _Bound:
                 array = np.ascontiguousarray(array, dtype)
                 size = len(array)
                 if slot.aspect != "length":
-                    size = count_changes(array, np.array([size]), array.shape[1] if slot.aspect == "changes" else 1)[0]
+                    size -= len(repeats(array, array.shape[1] if slot.aspect == "changes" else 1))
                 pieces += [array, bytes(array.nbytes % 4)]
                 end += array.nbytes + array.nbytes % 4
             if not size and (required or (value is None and not may_lack)):

@@ -5,7 +5,6 @@ The pieces let a crop or a stream row read a little of a long record.
 
 import bisect
 import collections
-import itertools
 import os
 import resource
 import threading
@@ -36,13 +35,14 @@ class Writer:
     def __init__(self, path: Path) -> None:
         self._writer = ArrayRecordWriter(str(path), "group_size:1,uncompressed")
 
-    def write(self, records: memoryview, offsets: list[int]) -> None:
-        for begin, end in itertools.pairwise(offsets):
-            if end - begin <= WHOLE_BYTES:
-                self._writer.write(records[begin:end].tobytes())
+    def write(self, records: list[bytes]) -> None:
+        write = self._writer.write
+        for record in records:
+            if len(record) <= WHOLE_BYTES:
+                write(record)
                 continue
-            for first in range(begin, end, PIECE_BYTES):
-                self._writer.write(records[first : min(first + PIECE_BYTES, end)].tobytes())
+            for first in range(0, len(record), PIECE_BYTES):
+                write(record[first : first + PIECE_BYTES])
 
     def close(self) -> None:
         self._writer.close()

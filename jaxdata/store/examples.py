@@ -5,8 +5,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from jaxdata.jit import kernel
-
 if TYPE_CHECKING:
     import pyarrow as pa
 
@@ -33,18 +31,18 @@ class Examples:
     groups: "pa.Array | None" = None
 
 
-@kernel
+def repeats(codes: np.ndarray, compared: int) -> np.ndarray:
+    """The frames whose first `compared` codes equal those of the frame before."""
+    found = (codes[1:, 0] == codes[:-1, 0]).nonzero()[0]
+    for column in codes.T[1:compared]:
+        if not len(found):
+            break
+        found = found[column[1:][found] == column[found]]
+    return found + 1
+
+
 def count_changes(codes: np.ndarray, lengths: np.ndarray, compared: int) -> np.ndarray:
-    """Per example, the frames left once those whose first `compared` codes repeat are dropped."""
-    counts = np.zeros(len(lengths), np.int64)
-    first = 0
-    for example, length in enumerate(lengths):
-        for frame in range(first, first + length):
-            changed = frame == first
-            k = 0
-            while not changed and k < compared:
-                changed = codes[frame, k] != codes[frame - 1, k]
-                k += 1
-            counts[example] += changed
-        first += length
-    return counts
+    """Per example, the frames left once its `repeats` are dropped."""
+    found, ends = repeats(codes, compared), np.cumsum(lengths)
+    dropped = np.searchsorted(found, ends) - np.searchsorted(found, ends - lengths, side="right")
+    return lengths - np.maximum(dropped, 0)

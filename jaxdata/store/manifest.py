@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from pathlib import Path
 from typing import Any, Literal
 
 import orjson
@@ -25,6 +26,15 @@ StoreName = Literal["array_record", "tensorstore"]
 def checksum(data: Any) -> str:
     """Of anything that holds bytes."""
     return xxhash.xxh3_128_hexdigest(data)
+
+
+def file_checksum(*paths: Path) -> str:
+    """The `checksum` of some files' bytes, end to end."""
+    hasher: Any = xxhash.xxh3_128()
+    for path in paths:
+        with path.open("rb") as file:
+            hashlib.file_digest(file, lambda: hasher)
+    return str(hasher.hexdigest())
 
 
 def digest(value: Any) -> str:

@@ -4,7 +4,7 @@ import numpy as np
 
 from jaxdata.configuration import Strict
 
-_FRAMES_AT_ONCE = 4096
+_VALUES_AT_ONCE = 1 << 16
 
 
 class Moments(Strict):
@@ -24,11 +24,18 @@ class Moments(Strict):
 
     def add(self, frames: np.ndarray) -> "Moments":
         """These moments with those of `[frames, dim]`, taken in float64."""
-        total = self
-        for first in range(0, len(frames), _FRAMES_AT_ONCE):
-            block = frames[first : first + _FRAMES_AT_ONCE].astype(np.float64)
-            mean = block.mean(axis=0)
-            block -= mean
-            squares = np.square(block, out=block).sum(axis=0)
-            total = total.merge(Moments(count=len(block), mean=mean.tolist(), squares=squares.tolist()))
-        return total
+        step = max(_VALUES_AT_ONCE // frames.shape[1], 1)
+        counts, means, squares = [], [], []
+        for first in range(0, len(frames), step):
+            block = frames[first : first + step].astype(np.float64)
+            counts.append(len(block))
+            means.append(np.einsum("fc->c", block) / len(block))
+            block -= means[-1]
+            squares.append(np.einsum("fc,fc->c", block, block))
+        if not counts:
+            return self
+        mean = np.average(means, axis=0, weights=counts)
+        between = np.einsum("b,bc->c", counts, np.square(np.subtract(means, mean)))
+        return self.merge(
+            Moments(count=len(frames), mean=mean.tolist(), squares=(np.sum(squares, axis=0) + between).tolist())
+        )

@@ -1,9 +1,10 @@
 """Writing one part: its records, and its table of index rows."""
 
+import itertools
 import json
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +14,18 @@ import pyarrow.compute as pc
 import xxhash
 
 from jaxdata.errors import DataError
-from jaxdata.jit import kernel
 from jaxdata.store import array_record, tensorstore
 from jaxdata.store.examples import Examples, Ragged, count_changes
 from jaxdata.store.fields import Field
 from jaxdata.store.location import Location
-from jaxdata.store.manifest import FileInfo, PartInfo, StoreName, checksum
+from jaxdata.store.manifest import FileInfo, PartInfo, StoreName, checksum, file_checksum
 from jaxdata.store.moments import Moments
 from jaxdata.store.records import padded
 from jaxdata.store.snapshot import column_name
 
 SCRATCH = "scratch"
 """The folder of a local dataset in which parts are built."""
+_PADDINGS = np.array([bytes(size) for size in range(4)], object)
 
 
 class PartWriter:
@@ -71,14 +72,14 @@ class PartWriter:
                     train = pc.equal(table["split"], "train").fill_null(False).to_numpy(zero_copy_only=False)
                     frames = payload.values if train.all() else payload.values[np.repeat(train, payload.lengths)]
                     self._moments[name] = self._moments[name].add(frames)
-        records, offsets = _assemble(payloads, count)
-        edges = offsets.tolist()
-        digests = [xxhash.xxh3_64_intdigest(records[edges[i] : edges[i + 1]]) for i in range(count)]
-        self._tables.append(pa.table(table | {"size": np.diff(offsets), "digest": np.array(digests, np.uint64)}))
+        records = _assemble(payloads, count)
+        sizes = np.fromiter(map(len, records), np.int64, count)
+        digests = np.fromiter(map(xxhash.xxh3_64_intdigest, records), np.uint64, count)
+        self._tables.append(pa.table(table | {"size": sizes, "digest": digests}))
         with self._location.naming(SCRATCH, "write"):
-            self._records.write(records, edges)
+            self._records.write(records)
         self.count += count
-        self.size += len(records)
+        self.size += int(sizes.sum())
 
     def finish(self, source: str) -> PartInfo:
         """Stores the part durably. It holds at least one example, and joins the dataset with `publish`."""
@@ -93,7 +94,7 @@ class PartWriter:
             with pa.ipc.new_file(str(self._folder / "part.arrow"), table.schema) as writer:
                 writer.write_table(table)
             paths = sorted(path for path in self._folder.rglob("*") if path.is_file())
-            infos = [_file_info(path) for path in paths]
+            infos = [FileInfo(size=path.stat().st_size, checksum=file_checksum(path)) for path in paths]
         name = checksum("".join(info.checksum for info in infos).encode())[:24]
         keys = [f"parts/{name}{path.relative_to(self._folder).as_posix().removeprefix('part')}" for path in paths]
         for key, path in zip(keys, paths, strict=True):
@@ -123,7 +124,7 @@ def read_row(location: Location, parts: Sequence[PartInfo], record: int) -> tupl
 
 def hash_texts(texts: pa.Array | pa.ChunkedArray) -> np.ndarray:
     """`hash_text` of each string, and 0 for a null."""
-    cells = texts.cast(pa.large_binary()).to_pylist()
+    cells = texts.cast(pa.large_binary()).to_numpy(zero_copy_only=False).tolist()
     return np.array([0 if cell is None else xxhash.xxh3_64_intdigest(cell) for cell in cells], np.uint64)
 
 
@@ -156,33 +157,12 @@ def _describe(name: str, field: Field, column: Any, count: int) -> tuple[dict[st
     return aspects, Ragged(values, lengths)
 
 
-def _assemble(payloads: list[tuple[np.ndarray, np.ndarray]], count: int) -> tuple[memoryview, np.ndarray]:
-    """The records end to end, and their `count + 1` offsets."""
-    offsets = np.zeros(count + 1, np.int64)
-    for _, sizes in payloads:
-        offsets[1:] += np.cumsum(padded(sizes))
-    records, places = np.zeros(offsets[-1], np.uint8), offsets[:-1].copy()
+def _assemble(payloads: list[tuple[np.ndarray, np.ndarray]], count: int) -> list[bytes]:
+    """The records, from each field's values end to end and their sizes in bytes."""
+    pieces: list[Iterable[Any]] = []
     for values, sizes in payloads:
-        source = values.reshape(-1).view(np.uint8)
-        source.flags.writeable = False  # one compiled signature, whoever owns the memory
-        _scatter(source, sizes, records, places)
-        places += padded(sizes)
-    return records.data, offsets
-
-
-@kernel
-def _scatter(source: np.ndarray, sizes: np.ndarray, target: np.ndarray, places: np.ndarray) -> None:
-    first = 0
-    for example, size in enumerate(sizes):
-        piece, room = source[first : first + size], target[places[example] :]
-        for byte in range(size):
-            room[byte] = piece[byte]
-        first += size
-
-
-def _file_info(path: Path) -> FileInfo:
-    hasher = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        while block := file.read(1 << 18):
-            hasher.update(block)
-    return FileInfo(size=path.stat().st_size, checksum=hasher.hexdigest())
+        data, edges = values.reshape(-1).view(np.uint8).data, [0, *np.cumsum(sizes).tolist()]
+        pieces.append([data[first:end] for first, end in itertools.pairwise(edges)])
+        if (gaps := padded(sizes) - sizes).any():
+            pieces.append(_PADDINGS[gaps].tolist())
+    return list(map(b"".join, zip(*pieces, strict=True))) if pieces else [b""] * count

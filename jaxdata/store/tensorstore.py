@@ -38,9 +38,9 @@ class Writer:
         self._spool = path.with_suffix(".spool")
         self._spool.touch()
 
-    def write(self, records: memoryview, offsets: list[int]) -> None:
-        with self._spool.open("ab") as file:
-            file.write(records)
+    def write(self, records: list[bytes]) -> None:
+        with self._spool.open("ab", 1 << 18) as file:
+            file.writelines(records)
 
     def close(self) -> None:
         size = self._spool.stat().st_size

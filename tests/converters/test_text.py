@@ -196,19 +196,20 @@ def trained(number):
 @given(seed=st.integers(0, 2**32 - 1))
 def test_tokenising_word_by_word_gives_the_tokenizers_own_ids(number, seed):
     tokenizer = trained(number)
-    assert words.splits_at_spaces(tokenizer)
+    separators = words.separators(tokenizer)
+    assert separators == (" \n" if number in (0, 2, 3) else " ")
     texts = list(map("".join, np.random.default_rng(seed).choice(PIECES, (300, 12))))
-    ids, sizes = words.Words(lambda some: [encode(tokenizer, each) for each in some]).encode(texts * 2)
+    ids, sizes = words.Words(lambda some: [encode(tokenizer, each) for each in some], separators).encode(texts * 2)
     assert [each.tolist() for each in np.split(ids, np.cumsum(sizes)[:-1])] == [
         encode(tokenizer, each) for each in texts
     ] * 2
 
 
 def test_the_table_of_words_stays_right_when_it_fills_up_or_declines(monkeypatch):
-    monkeypatch.setattr(words, "_MAX_WORDS", 64)
+    monkeypatch.setattr(words, "_MAX_BYTES", 64 * words._BYTES_PER_WORD)
     tokenizer, rng, declined = trained(0), np.random.default_rng(0), 0
-    table = words.Words(lambda some: [encode(tokenizer, each) for each in some])
-    for repeats in rng.integers(1, 5, 100):
+    table = words.Words(lambda some: [encode(tokenizer, each) for each in some], " ")
+    for repeats in rng.integers(1, 4, 100):
         text = " ".join([*map("".join, rng.choice(list("aB12."), (8, 3)))] * repeats)
         found = table.encode([text, ""])
         declined += found is None
@@ -217,8 +218,8 @@ def test_the_table_of_words_stays_right_when_it_fills_up_or_declines(monkeypatch
 
 
 def test_other_tokenizers_are_given_whole_texts(tmp_path):
-    assert not words.splits_at_spaces(train_tokenizer(tmp_path, "metaspace"))
+    assert not words.separators(train_tokenizer(tmp_path, "metaspace"))
     for token in ("New York", tokenizers.AddedToken("<r>", rstrip=True)):
         tokenizer = train_tokenizer(tmp_path)
         tokenizer.add_tokens([token])
-        assert not words.splits_at_spaces(tokenizer)
+        assert not words.separators(tokenizer)
