@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import cloudpickle
 
+from converters.jobs.interpreter import rare_collections
 from converters.jobs.work import Outcome, Progress, Task, Work
 from jaxdata.errors import ConfigError, DataError, require
 
@@ -50,6 +51,7 @@ def run(work: Work, tasks: Sequence[Task], workers: int | None, progress: Progre
             ray.shutdown()
 
 
+@rare_collections()
 def _run(pickled: bytes, task: Task) -> Outcome:
     """A worker keeps the job that it last saw, with its tokenizers loaded."""
     if pickled not in _loaded:

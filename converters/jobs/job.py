@@ -16,6 +16,7 @@ from converters.config import Config
 from converters.detect import open_reader
 from converters.jobs import cluster, output, processes
 from converters.jobs.finish import finish
+from converters.jobs.interpreter import rare_collections
 from converters.jobs.lock import locked
 from converters.jobs.plan import ANEW, Plan, Planner
 from converters.jobs.work import Outcome, Progress, Task
@@ -27,6 +28,7 @@ from jaxdata.store.manifest import Manifest
 from jaxdata.store.part import SCRATCH
 
 
+@rare_collections()
 def convert(
     config: ConfigLike, overrides: Iterable[str] = (), *, progress: bool | None = None, folder: Path | None = None
 ) -> Report:

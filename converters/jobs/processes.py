@@ -6,7 +6,6 @@ JAX, and `multiprocessing`'s spawn runs a script without a `__main__` guard agai
 
 import collections
 import contextlib
-import gc
 import os
 import pickle
 import subprocess
@@ -17,9 +16,8 @@ from collections.abc import Sequence
 from multiprocessing.connection import Connection, Pipe
 
 import cloudpickle
-import numba
-import pyarrow as pa
 
+from converters.jobs.interpreter import rare_collections, spare_pandas
 from converters.jobs.work import Outcome, Progress, Task, Work
 from jaxdata.errors import DataError
 
@@ -34,7 +32,7 @@ _WORKER = (
 
 def cores() -> int:
     """That this process may use."""
-    return numba.config.NUMBA_DEFAULT_NUM_THREADS
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def run(work: Work, tasks: Sequence[Task], workers: int | None, progress: Progress) -> dict[str, Outcome]:
@@ -141,6 +139,7 @@ def _start(connection: Connection, threads: int) -> subprocess.Popen[bytes]:
     return subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[connection.fileno()], env=environment)
 
 
+@rare_collections()
 def serve(descriptor: int) -> None:
     """A worker's life. Its input closes when its parent dies, however that happens."""
 
@@ -150,11 +149,10 @@ def serve(descriptor: int) -> None:
 
     threading.Thread(target=end_with_parent, daemon=True).start()
     connection = Connection(descriptor)
-    _spare_pandas()
+    spare_pandas()
     try:
         work: Work = pickle.loads(connection.recv_bytes())
         work.recipe.texts  # noqa: B018  (loaded before the worker says that it is ready)
-        gc.freeze()  # the collector would walk all that is imported, again and again
         connection.send(None)
         while True:
             connection.send(work.run(pickle.loads(connection.recv_bytes()), lambda *step: connection.send(step)))
@@ -162,19 +160,3 @@ def serve(descriptor: int) -> None:
         error.add_note(f"In a worker:\n{traceback.format_exc()}")
         with contextlib.suppress(OSError):
             connection.send_bytes(cloudpickle.dumps(error))
-
-
-def _spare_pandas() -> None:
-    """pyarrow imports pandas at its first array, only to see whether it was given a Series: a third of a worker's
-    start. Once it has looked in vain, it looks again only where it needs pandas.
-    """
-
-    class Absent:
-        @staticmethod
-        def find_spec(name: str, *_: object) -> None:
-            if name == "pandas":
-                raise ModuleNotFoundError(name)
-
-    sys.meta_path.insert(0, Absent)
-    pa.array([0])
-    sys.meta_path.remove(Absent)
