@@ -1,49 +1,25 @@
 """The cache of Higgs trainers: bare codes, an index of records, and the pairs that are its examples."""
 
-import array
-import collections
-import hashlib
-import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
-import pydantic
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from converters import files
-from converters.corpora import folders, schemas
+from converters.corpora import codec_records, folders, schemas
+from converters.corpora.codec_records import CODEBOOK_SIZE, CODEBOOKS, FRAME_BYTES, RECORDS, STATS, Fault, Records
 from converters.corpora.folders import Span
-from converters.corpora.schemas import Count, Name, Schema, Seconds
-from converters.formats.members import MAX_VALUE_BYTES
+from converters.corpora.schemas import Name, Schema
 from converters.reader import Reader, Source, Unit
 from converters.rows import Rows
-from jaxdata.errors import DataError
 from jaxdata.store.examples import Ragged
 
-STATS, RECORDS, PAIRS = MARKERS = "tokens.stats.json", "tokens.jsonl", "pairs.jsonl"
-CODEBOOKS, CODEBOOK_SIZE, FRAME_BYTES = 8, 1024, 16
+PAIRS = "pairs.jsonl"
+MARKERS = STATS, RECORDS, PAIRS
 
-
-class _File(Schema):
-    file: str
-    sha256: str
-
-
-class _Stats(Schema):
-    config_hash: Name
-    index_sha256: str
-    files: list[_File]
-
-
-class _Line(Schema):
-    record_id: Name
-    file: str
-    offset_frames: Count
-    frames: Annotated[Count, pydantic.Field(le=MAX_VALUE_BYTES // FRAME_BYTES)]
-    text_ids: list[Annotated[int, pydantic.Field(ge=-(1 << 31), lt=1 << 31)]]
-    duration_s: Seconds
-    audio_sha256: str | None = None
+_Row = tuple[int | None, str, int, str | None, str | int | None, str | None, Fault | None]
+"""A pair's record, id, line, reference, speaker, split and fault. A record that is only a reference has no split."""
 
 
 class _Pair(Schema):
@@ -51,27 +27,6 @@ class _Pair(Schema):
     reference: Name | None
     speaker: str | int | None
     split: Literal["train", "validation", "test"]
-
-
-class _Record(NamedTuple):
-    line: int
-    span: Span
-    text_ids: bytes
-    seconds: float
-    audio_sha256: str | None
-    fault: tuple[str, str] | None
-
-
-class _Row(NamedTuple):
-    """A pair, or with no split a record that is only a reference."""
-
-    id: str
-    line: int
-    record: _Record | None
-    ref_id: str | None = None
-    speaker: str | int | None = None
-    split: str | None = None
-    fault: tuple[str, str] | None = None
 
 
 class CodecCache(Reader):
@@ -98,146 +53,96 @@ class CodecCache(Reader):
         return {"group": "speaker", "split": "split", "fields": fields}
 
     def files(self) -> Sequence[str]:
-        return [self._pairs, self._index, self._stats, *(path for path, _ in self._shards().values())]
-
-    def _shards(self) -> dict[str, tuple[str, str]]:
-        listed = schemas.document(_Stats, self._stats).files
-        named = {each.file.removeprefix("tokens/"): each.sha256 for each in listed}
-        return {name: (folders.child(f"{self._folder}/tokens", name, self._stats), named[name]) for name in named}
+        shards = codec_records.shards(self._folder).values()
+        return [self._pairs, self._index, self._stats, *(path for path, _ in shards)]
 
     def units(self) -> Sequence[Unit]:
-        found = []
-        for first, size, rows in folders.chunks(self._rows(self._records()), _size):
-            shards = sorted({row.record.span.path for row in rows if row.record})
-            found.append(Unit(PAIRS, (self._pairs, self._index, self._stats, *shards), size, first, rows))
+        records, found = codec_records.load(self._folder), []
+        frames, words = records.table["frames"].to_numpy(), pc.list_value_length(records.table["text_ids"]).to_numpy()
+        sizes = (FRAME_BYTES * frames + 4 * words).tolist()
+        for first, size, rows in folders.chunks(
+            self._rows(records), lambda row: 0 if row[0] is None else sizes[row[0]]
+        ):
+            numbers, *columns = map(list, zip(*rows, strict=True))
+            table = records.table.take(pa.array(numbers, pa.int64()))
+            shards = sorted(table["path"].unique().drop_null().to_pylist())
+            found.append(Unit(PAIRS, (self._pairs, self._index, self._stats, *shards), size, first, (table, columns)))
         return found
 
-    def _records(self) -> dict[str, _Record]:
-        folders.check_sha256(self._index, schemas.document(_Stats, self._stats).index_sha256, self._stats)
-        shards = self._shards()
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            scans = dict(
-                zip(
-                    shards, pool.map(lambda shard: _scan(shard[0], shard[1], self._stats), shards.values()), strict=True
-                )
-            )
-        records: dict[str, _Record] = {}
-        for number, line in schemas.records(_Line, self._index):
-            where = f"{self._index}, line {number}"
-            if line.record_id in records:
-                raise DataError(f"{where}: record_id {line.record_id!r} is in line {records[line.record_id].line} too.")
-            if line.file not in shards:
-                raise DataError(f"{where}: expected a plain name among the files of {STATS}, found {line.file!r:.200}.")
-            (frames, bad), end = scans[line.file], line.offset_frames + line.frames
-            if end > frames:
-                raise DataError(f"{where}: the record ends at frame {end}, but {line.file} has {frames}.")
-            span = Span(shards[line.file][0], line.offset_frames * FRAME_BYTES, line.frames * FRAME_BYTES)
-            text_ids = array.array("i", line.text_ids).tobytes()
-            records[line.record_id] = _Record(
-                number, span, text_ids, line.duration_s, line.audio_sha256, _fault(line, bad)
-            )
-        return records
-
-    def _rows(self, records: dict[str, _Record]) -> Iterator[_Row]:
+    def _rows(self, records: Records) -> Iterator[_Row]:
         """A target's first accepted pair takes its id, and so serves wherever that record is the reference."""
-        splits: dict[str, str] = {}
-        for _, pair in schemas.records(_Pair, self._pairs):
-            splits.setdefault(pair.target, pair.split)
-        uses: collections.Counter[str] = collections.Counter()
-        references: dict[str, _Record] = {}
-        for number, pair in schemas.records(_Pair, self._pairs):
-            if fault := _pair_fault(pair, records, splits):
-                yield _Row(pair.target, number, None, split=pair.split, fault=fault)
+        pairs = [(line, *vars(pair).values()) for line, pair in schemas.records(_Pair, self._pairs)]
+        splits = {target: split for _, target, _, _, split in reversed(pairs)}
+        uses: dict[str, int] = {}
+        references: dict[str, int] = {}
+        for line, target, reference, speaker, split in pairs:
+            if fault := _pair_fault(target, reference, split, records, splits):
+                yield None, target, line, None, None, split, fault
                 continue
-            uses[pair.target] += 1
-            name = pair.target if uses[pair.target] == 1 else f"{pair.target}#{uses[pair.target]}"
-            if pair.reference is not None:
-                splits[pair.reference], references[pair.reference] = pair.split, records[pair.reference]
-            yield _Row(name, number, records[pair.target], pair.reference, pair.speaker, pair.split)
-        yield from (_Row(name, record.line, record) for name, record in references.items() if name not in uses)
+            uses[target] = use = uses.get(target, 0) + 1
+            if reference is not None:
+                splits[reference], references[reference] = split, records.numbers[reference]
+            yield (
+                records.numbers[target],
+                target if use == 1 else f"{target}#{use}",
+                line,
+                reference,
+                speaker,
+                split,
+                None,
+            )
+        lines = records.table["line"].to_numpy()
+        for name, number in references.items():
+            if name not in uses:
+                yield number, name, int(lines[number]), None, None, None, None
 
     def read(self, unit: Unit, columns: Collection[str] | None) -> Iterator[Rows]:
-        entries: list[_Row] = unit.detail
-        records = [row.record for row in entries]
-        data = folders.read_spans(record.span for record in records if record)
-        codes = _ragged([data[record.span] if record else b"" for record in records], "<u2")
-        table: dict[str, Any] = {
-            "codes": Ragged(codes.values.reshape(-1, CODEBOOKS), codes.lengths // CODEBOOKS),
-            "text_ids": _ragged([record.text_ids if record else b"" for record in records], "i4"),
-            "duration_s": [record and record.seconds for record in records],
-            "audio_sha256": [record and record.audio_sha256 for record in records],
-        }
-        table |= {name: [getattr(row, name) for row in entries] for name in ("ref_id", "speaker", "split")}
-        ids = [row.id for row in entries]
+        records, (ids, lines, references, speakers, splits, faults) = unit.detail
+        firsts, frames = (records[name].fill_null(0).to_numpy() for name in ("offset_frames", "frames"))
+        places = zip(
+            records["path"].to_pylist(), (firsts * FRAME_BYTES).tolist(), (frames * FRAME_BYTES).tolist(), strict=True
+        )
+        spans = [Span._make(place) for place in places if place[0]]
+        codes = np.frombuffer(b"".join(map(folders.read_spans(spans).__getitem__, spans)), "<u2")
+        table = {name: records[name] for name in ("text_ids", "duration_s", "audio_sha256")}
+        table |= {"ref_id": references, "speaker": speakers, "split": splits}
         rows = Rows(
-            table,
+            table | {"codes": Ragged(codes.reshape(-1, CODEBOOKS), frames)},
             ids,
-            place=lambda row: f"line {entries[row].line}",
-            files=[self._pairs if row.split else self._index for row in entries],
+            place=lambda row: f"line {lines[row]}",
+            files=[self._pairs if split else self._index for split in splits],
             ids=ids,
-            reference_only=np.array([row.split is None for row in entries]),
+            reference_only=np.array([split is None for split in splits]),
             size=unit.size,
         )
-        for number, row in enumerate(entries):
-            if row.fault:
-                rows.reject(number, *row.fault)
+        for row, fault in enumerate(faults):
+            if fault:
+                rows.reject(row, *fault)
         yield rows
 
     def account(self, rows: Rows, fields: Mapping[str, Any]) -> dict[str, Any]:
         table: Any = rows.columns
-        totals: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
-        for row in np.flatnonzero(rows.kept).tolist():
-            split, frames = table["split"][row], int(table["codes"].lengths[row])
-            counts = {"examples" if split else "records": 1, "frames": frames, "hours": table["duration_s"][row] / 3600}
-            totals[split or "reference_only"].update(counts)
-        return {name: dict(counts) for name, counts in totals.items()}
+        splits, seconds = np.array(table["split"], object), table["duration_s"].to_numpy(zero_copy_only=False)
+        totals = {}
+        for split in dict.fromkeys(splits[rows.kept]):
+            own = rows.kept & (splits == split)
+            counts = {"examples" if split else "records": own.sum(), "frames": table["codes"].lengths[own].sum()}
+            totals[split or "reference_only"] = counts | {"hours": seconds[own].sum() / 3600}
+        return totals
 
 
-def _scan(path: str, stated: str, by: str) -> tuple[int, np.ndarray]:
-    """Verifies a shard. Returns its number of frames, and those that hold a code out of range."""
-    if (size := files.size_of(path)) % FRAME_BYTES:
-        raise DataError(f"{path}: {size} bytes are no whole number of frames of {CODEBOOKS} uint16 codes. Is it cut?")
-    hasher, bad, frames = hashlib.sha256(), [np.zeros(0, np.int64)], 0
-    with files.naming(path), files.open_file(path) as file:
-        while block := file.read(1 << 20):
-            hasher.update(block)
-            codes = np.frombuffer(block, "<u2").reshape(-1, CODEBOOKS)
-            if codes.max() >= CODEBOOK_SIZE:
-                bad.append(frames + np.flatnonzero(codes.max(axis=1) >= CODEBOOK_SIZE))
-            frames += len(codes)
-    folders.check_digest(path, hasher.hexdigest(), stated, by)
-    return frames, np.concatenate(bad)
-
-
-def _fault(line: _Line, bad_frames: np.ndarray) -> tuple[str, str] | None:
-    if not line.frames:
-        return "no_frames", "it has no frames"
-    if len(bad_frames) and np.ptp(np.searchsorted(bad_frames, [line.offset_frames, line.offset_frames + line.frames])):
-        return "code_out_of_range", f"it has a code above {CODEBOOK_SIZE - 1}"
-    if not line.text_ids:
-        return "empty_text", "it has no text_ids"
-    return ("token_out_of_range", "it has a negative text id") if min(line.text_ids) < 0 else None
-
-
-def _pair_fault(pair: _Pair, records: dict[str, _Record], splits: dict[str, str]) -> tuple[str, str] | None:
-    if pair.reference == pair.target:
+def _pair_fault(
+    target: str, reference: str | None, split: str, records: Records, splits: dict[str, str]
+) -> Fault | None:
+    if reference == target:
         return "own_reference", "the target is its own reference"
-    for role, name in (("target", pair.target), ("reference", pair.reference)):
+    for role, name in (("target", target), ("reference", reference)):
         if name is None:
             continue
-        if name not in records:
+        if name not in records.numbers:
             return f"missing_{role}", f"{RECORDS} has no record {name!r}"
-        if fault := records[name].fault:
+        if fault := records.faults.get(name):
             return fault[0] if role == "target" else "bad_reference", f"the {role} {name!r}: {fault[1]}"
-        if splits.get(name, pair.split) != pair.split:
-            return "split_leak", f"the pair is in {pair.split}, and its {role} {name!r} in {splits[name]}"
+        if splits.get(name, split) != split:
+            return "split_leak", f"the pair is in {split}, and its {role} {name!r} in {splits[name]}"
     return None
-
-
-def _size(row: _Row) -> int:
-    return row.record.span.size + len(row.record.text_ids) if row.record else 0
-
-
-def _ragged(pieces: Sequence[bytes | memoryview], dtype: str) -> Ragged:
-    values = np.frombuffer(b"".join(pieces), dtype)
-    return Ragged(values, np.array([len(piece) for piece in pieces]) // values.itemsize)
