@@ -71,7 +71,8 @@ class CodecCache(Reader):
 
     def _rows(self, records: Records) -> Iterator[_Row]:
         """A target's first accepted pair takes its id, and so serves wherever that record is the reference."""
-        pairs = [(line, *vars(pair).values()) for line, pair in schemas.records(_Pair, self._pairs)]
+        parsed = schemas.records(_Pair, self._pairs)
+        pairs = [(line, pair.target, pair.reference, pair.speaker, str(pair.split)) for line, pair in parsed]
         splits = {target: split for _, target, _, _, split in reversed(pairs)}
         uses: dict[str, int] = {}
         references: dict[str, int] = {}
@@ -82,15 +83,8 @@ class CodecCache(Reader):
             uses[target] = use = uses.get(target, 0) + 1
             if reference is not None:
                 splits[reference], references[reference] = split, records.numbers[reference]
-            yield (
-                records.numbers[target],
-                target if use == 1 else f"{target}#{use}",
-                line,
-                reference,
-                speaker,
-                split,
-                None,
-            )
+            name = target if use == 1 else f"{target}#{use}"
+            yield records.numbers[target], name, line, reference, speaker, split, None
         lines = records.table["line"].to_numpy()
         for name, number in references.items():
             if name not in uses:
