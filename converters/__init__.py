@@ -1,9 +1,9 @@
 """Converting source corpora into jaxdata datasets."""
 
 from converters.jobs.job import convert
-from converters.reader import Reader, Source, Unit
+from converters.reading.reader import Reader, Source, Unit
+from converters.reading.rows import Rows
 from converters.report import Report
-from converters.rows import Rows
 from converters.trial import dry_run
 from converters.verification import verify
 

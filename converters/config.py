@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, get_args
 
 import pydantic
 
-from converters.reader import Source
+from converters.reading.reader import Source
 from jaxdata import configuration
 from jaxdata.configuration import ConfigLike, Strict, is_url, resolve, validate
 from jaxdata.errors import suggest

@@ -7,7 +7,7 @@ from typing import Any
 from converters.corpora import READERS, Shar
 from converters.formats.iterable import IterableReader
 from converters.formats.shards import SUFFIXES, Shards
-from converters.reader import Reader, Source
+from converters.reading.reader import Reader, Source
 from jaxdata.errors import ConfigError, suggest
 
 _ALIASES = {"webdataset": "tar", "json": "jsonl", "txt": "text"}

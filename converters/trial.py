@@ -15,9 +15,9 @@ from converters.jobs.finish import max_rejected
 from converters.jobs.job import describe
 from converters.jobs.plan import Plan, Planner
 from converters.jobs.work import rejections
-from converters.recipe import Recipe, kept
+from converters.reading.rows import Rows
+from converters.recipes.recipe import Recipe, kept
 from converters.report import listed
-from converters.rows import Rows
 from jaxdata.configuration import ConfigLike
 from jaxdata.errors import Error
 from jaxdata.store.examples import Examples, Ragged

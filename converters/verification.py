@@ -10,8 +10,8 @@ import numpy as np
 import tensorstore as ts
 import xxhash
 
-from converters import files
 from converters.jobs import sources
+from converters.reading import files
 from converters.report import LEDGER
 from jaxdata.errors import DataError
 from jaxdata.store.index import Index, column_folder

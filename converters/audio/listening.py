@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from converters import settle
 from converters.config import Config
 from converters.jobs import output
 from converters.jobs.lock import locked
-from converters.reader import Reader, Unit
-from converters.recipe import Recipe
-from converters.rows import Rows, cells
+from converters.reading.reader import Reader, Unit
+from converters.reading.rows import Rows, cells
+from converters.recipes import settle
+from converters.recipes.recipe import Recipe
 from jaxdata.dataset import Dataset
 from jaxdata.errors import DataError, require
 from jaxdata.store.index import hash_text

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pydantic
 
-from converters import files
 from converters.corpora import folders, schemas
 from converters.corpora.schemas import Schema
 from converters.formats.parquet import arrow_rows
-from converters.reader import UNIT_BYTES
-from converters.rows import BATCH_BYTES, BATCH_ROWS, Rows
+from converters.reading import files
+from converters.reading.reader import UNIT_BYTES
+from converters.reading.rows import BATCH_BYTES, BATCH_ROWS, Rows
 from jaxdata.configuration import is_url
 from jaxdata.errors import ConfigError, DataError, require, suggest
 

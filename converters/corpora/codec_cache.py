@@ -11,8 +11,8 @@ from converters.corpora import codec_records, folders, schemas
 from converters.corpora.codec_records import CODEBOOK_SIZE, CODEBOOKS, FRAME_BYTES, RECORDS, STATS, Fault, Records
 from converters.corpora.folders import Span
 from converters.corpora.schemas import Name, Schema
-from converters.reader import Reader, Source, Unit
-from converters.rows import Rows
+from converters.reading.reader import Reader, Source, Unit
+from converters.reading.rows import Rows
 from jaxdata.store.examples import Ragged
 
 PAIRS = "pairs.jsonl"

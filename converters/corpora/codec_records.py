@@ -11,11 +11,11 @@ import numpy as np
 import pyarrow as pa
 import pydantic
 
-from converters import files
 from converters.corpora import folders, schemas
 from converters.corpora.schemas import Count, Name, Schema, Seconds
 from converters.formats.members import MAX_VALUE_BYTES
-from converters.rows import BATCH_ROWS
+from converters.reading import files
+from converters.reading.rows import BATCH_ROWS
 from jaxdata.errors import DataError
 
 STATS, RECORDS = "tokens.stats.json", "tokens.jsonl"

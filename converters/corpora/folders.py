@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
-from converters import files, remote
-from converters.reader import UNIT_BYTES, Source
+from converters.reading import files, remote
+from converters.reading.reader import UNIT_BYTES, Source
 from jaxdata.configuration import is_url
 from jaxdata.errors import ConfigError, DataError
 

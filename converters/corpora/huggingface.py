@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from converters.corpora import arrow_sets, folders
 from converters.corpora.arrow_sets import DICTIONARY, STATE
-from converters.reader import Reader, Source, Unit
-from converters.rows import Rows
+from converters.reading.reader import Reader, Source, Unit
+from converters.reading.rows import Rows
 from jaxdata.configuration import Strict, is_url
 from jaxdata.errors import ConfigError
 

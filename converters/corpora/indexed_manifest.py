@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import pydantic
 
-from converters import files
 from converters.corpora import folders, locators, manifest_rows, schemas
 from converters.corpora.locators import CODEBOOKS, Fetched
 from converters.corpora.manifest_rows import Row
 from converters.corpora.schemas import Count, Name, Schema, Seconds
 from converters.formats.members import MAX_VALUE_BYTES, load_npy
-from converters.reader import Reader, Source, Unit
-from converters.rows import BATCH_ROWS, BadRow, Rows
+from converters.reading import files
+from converters.reading.reader import Reader, Source, Unit
+from converters.reading.rows import BATCH_ROWS, BadRow, Rows
 from jaxdata.errors import DataError
 
 MANIFEST = "manifest.json"

@@ -13,8 +13,8 @@ import pydantic
 
 from converters.corpora import arrow_sets
 from converters.fields.scalars import numbers, texts
-from converters.reader import Reader, Source, Unit
-from converters.rows import Rows
+from converters.reading.reader import Reader, Source, Unit
+from converters.reading.rows import Rows
 from jaxdata import configuration
 from jaxdata.configuration import Strict, is_url, resolve, validate
 from jaxdata.errors import ConfigError, DataError, suggest

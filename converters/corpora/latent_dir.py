@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from converters import files
 from converters.corpora import folders, latent_files, schemas
 from converters.corpora.folders import Span
 from converters.corpora.latent_files import INDEX, META, TIMINGS, Emotion, Language, Meta, Segment, Shard, Timing
-from converters.reader import Reader, Source, Unit
-from converters.rows import Rows
+from converters.reading import files
+from converters.reading.reader import Reader, Source, Unit
+from converters.reading.rows import Rows
 from jaxdata.errors import ConfigError, DataError
 from jaxdata.store.examples import Ragged
 

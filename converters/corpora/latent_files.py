@@ -8,12 +8,12 @@ from typing import Annotated, Any, Literal, NamedTuple
 import numpy as np
 import pydantic
 
-from converters import files
 from converters.corpora import folders, schemas
 from converters.corpora.folders import Span
 from converters.corpora.schemas import Count, Name, Positive, Schema
 from converters.formats.members import MAX_VALUE_BYTES, npy_layout
-from converters.rows import BadRow
+from converters.reading import files
+from converters.reading.rows import BadRow
 from jaxdata.errors import DataError
 
 INDEX, TIMINGS, META = "index.jsonl", "timings.jsonl", "meta.json"

@@ -8,13 +8,13 @@ from typing import Annotated, Any, Literal
 import numpy as np
 import pydantic
 
-from converters import files
 from converters.corpora import folders
 from converters.corpora.folders import Span
 from converters.corpora.schemas import Count, Name, Positive, Schema
 from converters.formats import parquet, tar_headers
 from converters.formats.members import MAX_VALUE_BYTES, NPY_MAGIC, load_npy
-from converters.rows import BadRow
+from converters.reading import files
+from converters.reading.rows import BadRow
 from jaxdata.configuration import is_url
 from jaxdata.errors import DataError, suggest
 

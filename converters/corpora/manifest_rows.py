@@ -8,7 +8,7 @@ import pydantic
 from converters.corpora.locators import Fetched, Locator
 from converters.corpora.schemas import Schema, Seconds
 from converters.formats.members import load_json
-from converters.rows import BadRow, Rows
+from converters.reading.rows import BadRow, Rows
 from jaxdata.configuration import describe
 
 MAX_REFERENCE_FRAMES = 37

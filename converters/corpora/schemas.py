@@ -6,10 +6,10 @@ from typing import Annotated, Any, BinaryIO, TypeVar
 
 import pydantic
 
-from converters import files
 from converters.formats import jsonl
 from converters.formats.members import MAX_VALUE_BYTES, load_json
-from converters.rows import BadRow
+from converters.reading import files
+from converters.reading.rows import BadRow
 from jaxdata.configuration import describe
 from jaxdata.errors import DataError
 

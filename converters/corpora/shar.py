@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import pydantic
 
-from converters import files, remote
 from converters.corpora import schemas
 from converters.corpora.schemas import Name, Schema
 from converters.formats import tar_headers
 from converters.formats.members import MAX_VALUE_BYTES, decode, load_json
-from converters.reader import Reader, Source, Unit
-from converters.rows import BATCH_BYTES, BATCH_ROWS, BadRow, Rows
+from converters.reading import files, remote
+from converters.reading.reader import Reader, Source, Unit
+from converters.reading.rows import BATCH_BYTES, BATCH_ROWS, BadRow, Rows
 from jaxdata.configuration import is_url
 from jaxdata.errors import ConfigError, DataError
 

@@ -6,12 +6,12 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from converters import files
 from converters.corpora import folders, schemas
 from converters.corpora.folders import Span
 from converters.corpora.schemas import Count, Positive, Schema
-from converters.reader import Reader, Source, Unit
-from converters.rows import Rows
+from converters.reading import files
+from converters.reading.reader import Reader, Source, Unit
+from converters.reading.rows import Rows
 from jaxdata.errors import ConfigError, DataError
 from jaxdata.store.examples import Ragged
 from jaxdata.store.tokenizer import load_tokenizer, vocabulary_size

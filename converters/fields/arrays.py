@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from converters.fields.scalars import plain, shown
 from converters.formats.members import NPY_MAGIC, load_npy
-from converters.rows import BadRow, Column, Rows
+from converters.reading.rows import BadRow, Column, Rows
 from jaxdata.store.examples import Ragged
 
 FLAT, LEVELS = -1, -2

@@ -6,7 +6,7 @@ import numpy as np
 
 from converters.config import FieldSpec
 from converters.fields.arrays import FLAT, LEVELS, Arrays
-from converters.rows import Rows
+from converters.reading.rows import Rows
 from jaxdata.errors import DataError
 from jaxdata.store.examples import Ragged
 from jaxdata.store.fields import Field

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from converters.rows import BadRow, Column, Rows, cells
+from converters.reading.rows import BadRow, Column, Rows, cells
 
 _EXACT_FLOAT = 1 << 53
 _REFUSALS = (pa.ArrowException, OverflowError, UnicodeError, TypeError)

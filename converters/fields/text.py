@@ -12,7 +12,7 @@ from converters.config import FieldSpec
 from converters.fields.scalars import texts
 from converters.fields.tokenizing import Encoder
 from converters.formats.members import load_text
-from converters.rows import BadRow, Rows, cells
+from converters.reading.rows import BadRow, Rows, cells
 from jaxdata.errors import ConfigError, suggest
 from jaxdata.store.examples import Ragged
 from jaxdata.store.fields import Field

@@ -10,7 +10,7 @@ import numpy as np
 from tokenizers import AddedToken, Tokenizer
 
 from converters.fields.words import Words, separators
-from converters.rows import Rows
+from converters.reading.rows import Rows
 from jaxdata.store.examples import Ragged
 from jaxdata.store.records import ranges
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from converters.reader import Reader, Source, Unit
-from converters.rows import BATCH_BYTES, BATCH_ROWS, Rows
+from converters.reading.reader import Reader, Source, Unit
+from converters.reading.rows import BATCH_BYTES, BATCH_ROWS, Rows
 from jaxdata.errors import ConfigError
 
 _MAX_SAMPLED_BATCHES = 32

@@ -6,10 +6,10 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any, BinaryIO
 
-from converters import files
 from converters.formats.members import MAX_VALUE_BYTES, load_json
-from converters.reader import UNIT_BYTES, Unit
-from converters.rows import BATCH_BYTES, BATCH_ROWS, BadRow, Rows
+from converters.reading import files
+from converters.reading.reader import UNIT_BYTES, Unit
+from converters.reading.rows import BATCH_BYTES, BATCH_ROWS, BadRow, Rows
 from jaxdata.errors import DataError
 
 _BOM = b"\xef\xbb\xbf"

@@ -16,7 +16,7 @@ import msgpack
 import numpy as np
 import orjson
 
-from converters.rows import BadRow
+from converters.reading.rows import BadRow
 
 MAX_VALUE_BYTES = 256 << 20
 """Of one tar member, JSON line or binary cell, decompressed."""

@@ -7,9 +7,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from converters import files
-from converters.reader import UNIT_BYTES, Unit
-from converters.rows import BATCH_BYTES, BATCH_ROWS, Rows
+from converters.reading import files
+from converters.reading.reader import UNIT_BYTES, Unit
+from converters.reading.rows import BATCH_BYTES, BATCH_ROWS, Rows
 from jaxdata.configuration import is_url
 from jaxdata.errors import DataError
 

@@ -6,10 +6,10 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from converters import files
 from converters.formats import jsonl, parquet, tar, text
-from converters.reader import Reader, Source, Unit
-from converters.rows import Rows
+from converters.reading import files
+from converters.reading.reader import Reader, Source, Unit
+from converters.reading.rows import Rows
 from jaxdata.configuration import Strict
 from jaxdata.errors import ConfigError
 

@@ -10,11 +10,11 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from converters import files
 from converters.formats import tar_headers
 from converters.formats.members import MAX_VALUE_BYTES, decoder
-from converters.reader import Unit
-from converters.rows import BATCH_BYTES, BATCH_ROWS, KEY, BadRow, Rows
+from converters.reading import files
+from converters.reading.reader import Unit
+from converters.reading.rows import BATCH_BYTES, BATCH_ROWS, KEY, BadRow, Rows
 from jaxdata.configuration import is_url
 from jaxdata.errors import DataError
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Iterator, Mapping
 
-from converters import files
 from converters.formats.members import load_text
-from converters.reader import UNIT_BYTES, Unit
-from converters.rows import BATCH_BYTES, BATCH_ROWS, BadRow, Rows
+from converters.reading import files
+from converters.reading.reader import UNIT_BYTES, Unit
+from converters.reading.rows import BATCH_BYTES, BATCH_ROWS, BadRow, Rows
 
 
 def units(names: Mapping[str, str]) -> list[Unit]:

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-from converters.files import MARKER
+from converters.reading.files import MARKER
 from jaxdata.errors import DataError
 from jaxdata.store.location import Location
 

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 
-from converters.files import MARKER, is_leftover
+from converters.reading.files import MARKER, is_leftover
 from jaxdata.errors import ConfigError, DataError
 from jaxdata.store.index import column_folder
 from jaxdata.store.location import Location

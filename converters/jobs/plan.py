@@ -6,13 +6,13 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from converters import settle
 from converters.config import Config, default_store
 from converters.jobs import sources
 from converters.jobs.sources import Changes, SourceFile
 from converters.jobs.work import Task, Work
-from converters.reader import Reader, Unit
-from converters.recipe import Recipe
+from converters.reading.reader import Reader, Unit
+from converters.recipes import settle
+from converters.recipes.recipe import Recipe
 from converters.verification import check_files
 from jaxdata.errors import ConfigError, DataError
 from jaxdata.store.location import Location

@@ -9,8 +9,8 @@ from typing import Any
 
 import xxhash
 
-from converters import files
-from converters.remote import RemoteFile
+from converters.reading import files
+from converters.reading.remote import RemoteFile
 from jaxdata.configuration import is_url
 from jaxdata.errors import DataError
 from jaxdata.store.location import Location

@@ -11,9 +11,9 @@ import pyarrow as pa
 
 from converters.jobs import sources
 from converters.jobs.output import JOBS
-from converters.reader import Reader, Unit
-from converters.recipe import Recipe, kept, printable
-from converters.rows import Rows
+from converters.reading.reader import Reader, Unit
+from converters.reading.rows import Rows
+from converters.recipes.recipe import Recipe, kept, printable
 from jaxdata.configuration import Strict
 from jaxdata.store.location import Location
 from jaxdata.store.manifest import PartInfo, StoreName, checksum

@@ -10,8 +10,8 @@ import pytest
 
 import converters
 import jaxdata
-from converters.files import MARKER
 from converters.jobs import lock
+from converters.reading.files import MARKER
 from jaxdata.store.location import Location
 from jaxdata.store.snapshot import Snapshot
 from tests import s3

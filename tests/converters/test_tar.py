@@ -20,7 +20,7 @@ from hypothesis.extra import numpy as arrays
 import jaxdata
 from converters.formats import tar_headers
 from converters.formats.members import load_npy
-from converters.rows import BadRow
+from converters.reading.rows import BadRow
 from tests.converters.sources import (
     CODES,
     TAR_SPEECH,

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxdata
-from converters import files
+from converters.reading import files
 from jaxdata import DataError
 from tests.converters.corpora import producers
 from tests.converters.corpora.producers import edit_json, moss_corpus, text_of, write_moss_index

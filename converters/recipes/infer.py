@@ -13,7 +13,7 @@ from converters.audio import is_audio
 from converters.fields.arrays import FLAT, gather
 from converters.fields.scalars import labels, plain
 from converters.formats.members import NPY_MAGIC
-from converters.rows import Rows, cells
+from converters.reading.rows import Rows, cells
 
 _TEXT = ("text", "txt", "transcript", "transcription", "sentence", "content")
 _CODES = re.compile(r"cod(e|es|ec|ebook)|snac|mimi|(audio|speech)_tok", re.I)

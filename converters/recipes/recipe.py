@@ -14,8 +14,8 @@ from converters.config import FieldSpec
 from converters.fields import numeric, scalars, text
 from converters.fields.arrays import Arrays, gather
 from converters.fields.tokenizing import Encoder
-from converters.reader import Reader, Unit
-from converters.rows import KEY, Column, Rows, cells
+from converters.reading.reader import Reader, Unit
+from converters.reading.rows import KEY, Column, Rows, cells
 from jaxdata.errors import ConfigError, suggest
 from jaxdata.store.examples import Examples, Ragged
 from jaxdata.store.fields import Field

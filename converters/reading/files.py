@@ -17,8 +17,8 @@ from typing import Any, BinaryIO, cast
 import braceexpand
 import pyarrow as pa
 
-from converters import remote
-from converters.reader import Source
+from converters.reading import remote
+from converters.reading.reader import Source
 from jaxdata.configuration import is_url
 from jaxdata.errors import ConfigError, DataError, suggest
 

@@ -9,8 +9,8 @@ import numpy as np
 from converters.config import FieldSpec
 from converters.fields.arrays import FLAT, LEVELS
 from converters.fields.numeric import SNAC_WIDTH
-from converters.recipe import arrays_of
-from converters.rows import Rows
+from converters.reading.rows import Rows
+from converters.recipes.recipe import arrays_of
 from jaxdata.errors import ConfigError
 
 

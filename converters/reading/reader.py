@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
-from converters.rows import Rows
+from converters.reading.rows import Rows
 from jaxdata.configuration import Strict, resolve, validate
 
 UNIT_BYTES = 16 << 20

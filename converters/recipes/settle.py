@@ -7,11 +7,11 @@ from typing import Any
 
 from converters.config import Config, FieldSpec
 from converters.fields.numeric import SNAC_WIDTH
-from converters.infer import infer
-from converters.reader import Reader, Unit
-from converters.recipe import Recipe
-from converters.rows import Rows
-from converters.shapes import Shapes, is_open
+from converters.reading.reader import Reader, Unit
+from converters.reading.rows import Rows
+from converters.recipes.infer import infer
+from converters.recipes.recipe import Recipe
+from converters.recipes.shapes import Shapes, is_open
 from jaxdata.configuration import validate
 from jaxdata.errors import ConfigError, DataError, suggest
 from jaxdata.store.fields import Field

@@ -1,0 +1,1 @@
+"""What every reader builds on: the protocol, batches of rows, and source files."""

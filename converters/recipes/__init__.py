@@ -1,0 +1,1 @@
+"""From a config and a sample to the recipe that turns rows into examples."""
