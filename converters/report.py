@@ -6,9 +6,8 @@ from typing import Any, Literal
 import yaml
 
 from jaxdata.store.location import Location
-from jaxdata.store.manifest import Manifest
+from jaxdata.store.manifest import LEDGER, Manifest
 
-LEDGER = "rejects.jsonl"
 Status = Literal["converted", "appended", "unchanged", "partial"]
 
 

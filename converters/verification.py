@@ -12,11 +12,10 @@ import xxhash
 
 from converters.jobs import sources
 from converters.reading import files
-from converters.report import LEDGER
 from jaxdata.errors import DataError
 from jaxdata.store.index import Index, column_folder
 from jaxdata.store.location import Location, context
-from jaxdata.store.manifest import FileInfo, Manifest, checksum, read_manifest
+from jaxdata.store.manifest import LEDGER, FileInfo, Manifest, checksum, read_manifest
 from jaxdata.store.snapshot import Snapshot
 from jaxdata.store.tokenizer import load_tokenizer
 

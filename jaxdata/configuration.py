@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,7 +16,8 @@ MAX_CONFIG_DEPTH = 32
 MAX_CONFIG_VALUES = 1_000_000
 
 ConfigLike = str | os.PathLike[str] | Mapping[str, Any]
-
+Difference = tuple[str, Any, Any]
+"""A dotted key, its value before, and its value now."""
 
 as_tuple = pydantic.BeforeValidator(lambda value: (value,) if isinstance(value, str | int | float) else value)
 """Lets one value stand for a list of one."""
@@ -73,6 +74,15 @@ def load(config: ConfigLike, overrides: Iterable[str] = (), folder: Path | None 
     for override in overrides:
         _override(data, override)
     return data, folder
+
+
+def differences(before: Any, now: Any, key: str = "") -> Iterator[Difference]:
+    """Of two nested dicts."""
+    if isinstance(before, dict) and isinstance(now, dict):
+        for name in before | now:
+            yield from differences(before.get(name), now.get(name), f"{key}.{name}" if key else name)
+    elif before != now:
+        yield key, before, now
 
 
 def is_url(path: str | os.PathLike[str]) -> bool:

@@ -7,11 +7,11 @@ import numpy as np
 
 from jaxdata.errors import ConfigError
 from jaxdata.jit import kernel
+from jaxdata.layouts.kernel import IGNORED
 
 if TYPE_CHECKING:
     from jaxdata.pipeline.pipeline import Pipeline
 
-_IGNORED = -100
 _BESIDE_TOKENS = {"codes", "tokens+codes", "latents"}
 
 
@@ -51,7 +51,7 @@ class HuggingFace(Convention):
             _flatten(element[self._tokens], element[self._labels], segments, self._shifted, out[:, 0], ends)
         else:
             # A model cannot take an empty sequence, and a rank whose rows are all padding must still take the step.
-            out[:, 0, 0], ends[1], counts[0] = (element[self._tokens][0, 0], _IGNORED, 0), 1, 1
+            out[:, 0, 0], ends[1], counts[0] = (element[self._tokens][0, 0], IGNORED, 0), 1, 1
         longest, (ids, labels, positions) = int(np.diff(ends).max()), out[:, :, : ends[-1]]
         values = {
             name: array[np.arange(array.shape[1]) < counts[:, None]] if self._packed else array[counts > 0]
@@ -76,8 +76,8 @@ class MaxText(Convention):
     def map(self, element: dict[str, np.ndarray]) -> dict[str, Any]:
         labels = element[self._labels]
         if not self._shifted:
-            labels = np.pad(labels[:, 1:], ((0, 0), (0, 1)), constant_values=_IGNORED)
-        has_loss = labels != _IGNORED
+            labels = np.pad(labels[:, 1:], ((0, 0), (0, 1)), constant_values=IGNORED)
+        has_loss = labels != IGNORED
         return {
             "inputs": element[self._tokens],
             "inputs_position": element["positions"],
@@ -107,10 +107,10 @@ def _flatten(
             count = end - first
             for i, token in enumerate(tokens[row, first:end]):
                 ids[i] = token
-            if shifted and labels[row, end - 1] != _IGNORED:
+            if shifted and labels[row, end - 1] != IGNORED:
                 ids[count] = labels[row, end - 1]
                 count += 1
-            targets[0] = _IGNORED
+            targets[0] = IGNORED
             for i, label in enumerate(labels[row, first + 1 - shifted : first + count - shifted]):
                 targets[i + 1] = label
             for i in range(count):

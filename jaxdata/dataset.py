@@ -9,7 +9,6 @@ import numpy as np
 
 from jaxdata.errors import ConfigError
 from jaxdata.store.fields import Field
-from jaxdata.store.index import hash_text
 from jaxdata.store.manifest import REFERENCE_ONLY
 from jaxdata.store.records import padded
 from jaxdata.store.snapshot import Snapshot
@@ -69,7 +68,7 @@ class Dataset:
 
     def by_id(self, id: str) -> dict[str, Any]:
         """The example of this split with this id, or the reference-only record with it."""
-        record = int(self.snapshot.find(np.array([hash_text(id)], np.uint64))[0])
+        record = self.snapshot.record_of(id)
         if record >= 0:
             number = self.snapshot.index["split"][record]
             if number == REFERENCE_ONLY or self.split in (None, list(self.snapshot.manifest.splits)[number]):

@@ -56,7 +56,7 @@ def _chosen(snapshot: Snapshot, count: int) -> Iterator[dict[str, Any]]:
     for number, split in enumerate(snapshot.manifest.splits):
         for name in snapshot.ids(order[numbers == number][:count]) if split in SPLITS else ():
             reference = dataset.by_id(name)[REFERENCE] if named else None
-            stored = isinstance(reference, str) and snapshot.find(np.array([hash_text(reference)], np.uint64))[0] >= 0
+            stored = isinstance(reference, str) and snapshot.record_of(reference) >= 0
             yield {"id": name, "split": split, "reference": reference if stored else None}
 
 

@@ -1,15 +1,14 @@
 """Hugging Face datasets: on the hub, or in a folder that `save_to_disk` wrote."""
 
-import functools
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import pyarrow as pa
 
 from converters.corpora import arrow_sets, folders
 from converters.corpora.arrow_sets import DICTIONARY, STATE
-from converters.reading.reader import Reader, Source, Unit
+from converters.reading.reader import ListOnceReader, Source, Unit
 from converters.reading.rows import Rows
 from jaxdata.configuration import Strict, is_url
 from jaxdata.errors import ConfigError
@@ -18,7 +17,7 @@ SPLIT = "__split__"
 _HUB = "hf://"
 
 
-class HuggingFace(Reader):
+class HuggingFace(ListOnceReader):
     """The dataset's own splits are kept, as the column `__split__`."""
 
     name = "huggingface"
@@ -34,9 +33,6 @@ class HuggingFace(Reader):
             raise ConfigError("source: format huggingface takes hub names or folders, such as hf://owner/name.")
         self._places = [place for item in source.items for place in _places(os.fspath(item), source)]
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in self.__dict__.items() if name != "_units"}
-
     @classmethod
     def detects(cls, source: Source) -> bool:
         if any(path.startswith(_HUB) for path in source.paths):
@@ -47,11 +43,7 @@ class HuggingFace(Reader):
     def defaults(self) -> dict[str, Any]:
         return {"split": SPLIT}
 
-    def units(self) -> Sequence[Unit]:
-        return self._units
-
-    @functools.cached_property
-    def _units(self) -> list[Unit]:
+    def _list_units(self) -> list[Unit]:
         found = []
         for place in self._places:
             prefix = f"{os.path.basename(place)}/" if len(self._places) > 1 else ""

@@ -1,9 +1,8 @@
 """The `dataset_config.yaml` of Kani trainers: Hugging Face datasets, filtered and concatenated."""
 
 import collections
-import functools
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,7 +12,7 @@ import pydantic
 
 from converters.corpora import arrow_sets
 from converters.fields.scalars import numbers, texts
-from converters.reading.reader import Reader, Source, Unit
+from converters.reading.reader import ListOnceReader, Source, Unit
 from converters.reading.rows import Rows
 from jaxdata import configuration
 from jaxdata.configuration import Strict, is_url, resolve, validate
@@ -50,7 +49,7 @@ class _Mix(Strict):
     hf_datasets: Annotated[list[_Set], pydantic.Field(min_length=1)]
 
 
-class Kani(Reader):
+class Kani(ListOnceReader):
     name = "kani"
     deliberate = frozenset({"over_max_duration", "over_max_len"})
 
@@ -63,9 +62,6 @@ class Kani(Reader):
             raise ConfigError(f"source: format kani takes one dataset_config.yaml, found {len(source.paths)}.")
         self._path = _config_path(source.paths[0])
         self._mix = validate(_Mix, configuration.load(self._path)[0], self._path)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in self.__dict__.items() if name != "_units"}
 
     @classmethod
     def detects(cls, source: Source) -> bool:
@@ -85,11 +81,7 @@ class Kani(Reader):
             fields["speaker_emb"] = {"kind": "vector", "optional": not all(embedded)}
         return {"fields": fields}
 
-    def units(self) -> Sequence[Unit]:
-        return self._units
-
-    @functools.cached_property
-    def _units(self) -> list[Unit]:
+    def _list_units(self) -> list[Unit]:
         found = []
         for number, each in enumerate(self._mix.hf_datasets):
             pieces = arrow_sets.slices(self._place(each), each.name, each.split)

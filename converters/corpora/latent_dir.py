@@ -1,7 +1,6 @@
 """Folders of latents for flow-matching TTS, merged in the order given."""
 
 import collections
-import functools
 import os
 import typing
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -13,7 +12,7 @@ from converters.corpora import folders, latent_files, schemas
 from converters.corpora.folders import Span
 from converters.corpora.latent_files import INDEX, META, TIMINGS, Emotion, Language, Meta, Segment, Shard, Timing
 from converters.reading import files
-from converters.reading.reader import Reader, Source, Unit
+from converters.reading.reader import ListOnceReader, Source, Unit
 from converters.reading.rows import Rows
 from jaxdata.errors import ConfigError, DataError
 from jaxdata.store.examples import Ragged
@@ -29,7 +28,7 @@ class _Entry(NamedTuple):
     timing: tuple[int, Span] | None
 
 
-class LatentDir(Reader):
+class LatentDir(ListOnceReader):
     name = "latent_dir"
 
     def __init__(self, source: Source) -> None:
@@ -42,9 +41,6 @@ class LatentDir(Reader):
                 raise ConfigError(f"source: the folder {folder} is given twice. List each once.")
             seen.add(os.path.realpath(folder))
         self._meta = self._agreed_meta()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in self.__dict__.items() if name != "_units"}
 
     @classmethod
     def detects(cls, source: Source) -> bool:
@@ -94,11 +90,7 @@ class LatentDir(Reader):
     def files(self) -> Sequence[str]:
         return [path for folder in self._folders for path in _index_files(folder)]
 
-    def units(self) -> Sequence[Unit]:
-        return self._units
-
-    @functools.cached_property
-    def _units(self) -> list[Unit]:
+    def _list_units(self) -> list[Unit]:
         found, merged = list[Unit](), _Merged()
         for folder in self._folders:
             index, before = _index_files(folder), len(found)

@@ -16,10 +16,10 @@ from converters.config import Config
 from converters.jobs import output, sources
 from converters.jobs.plan import Plan
 from converters.jobs.work import Outcome, add_numbers
-from converters.report import LEDGER, listed
+from converters.report import listed
 from jaxdata.configuration import is_url, resolve
 from jaxdata.errors import DataError
-from jaxdata.store.manifest import Manifest, checksum
+from jaxdata.store.manifest import LEDGER, Manifest, checksum
 from jaxdata.store.part import SCRATCH
 from jaxdata.store.publish import publish
 

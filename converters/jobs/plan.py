@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from converters.config import Config, default_store
@@ -14,6 +14,7 @@ from converters.reading.reader import Reader, Unit
 from converters.recipes import settle
 from converters.recipes.recipe import Recipe
 from converters.verification import check_files
+from jaxdata.configuration import differences
 from jaxdata.errors import ConfigError, DataError
 from jaxdata.store.location import Location
 from jaxdata.store.manifest import Manifest, digest
@@ -125,8 +126,10 @@ class Planner:
         return recipe.written()["fields"]
 
     def _refuse_differences(self, before: Any, now: Any) -> None:
-        if found := list(_differences(before, now, "")):
-            detail = "; ".join(found[:5])
+        if found := list(differences(before, now)):
+            detail = "; ".join(
+                f"{key} was {json.dumps(old):.80}, and is now {json.dumps(new):.80}" for key, old, new in found[:5]
+            )
             raise _Conflict(ConfigError(f"{self._location} was converted with another config: {detail}. {ANEW}"))
 
     def _shared(self) -> dict[str, Any]:
@@ -194,11 +197,3 @@ def _tasks(units: Sequence[Unit], present: dict[str, SourceFile], new: dict[str,
 
 def _as_json(value: Any) -> Any:
     return json.loads(json.dumps(value, default=str))
-
-
-def _differences(before: Any, now: Any, key: str) -> Iterator[str]:
-    if isinstance(before, dict) and isinstance(now, dict):
-        for each in before | now:
-            yield from _differences(before.get(each), now.get(each), f"{key}.{each}" if key else each)
-    elif before != now:
-        yield f"{key} was {json.dumps(before):.80}, and is now {json.dumps(now):.80}"

@@ -115,3 +115,20 @@ class Reader:
     def summarise(self, accounting: dict[str, Any]) -> dict[str, Any]:
         """What the report shows of the summed accounting."""
         return accounting
+
+
+class ListOnceReader(Reader):
+    """For a format whose units are costly to list. They are kept, and never pickled to the workers."""
+
+    _units: Sequence[Unit] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_units": None}
+
+    def units(self) -> Sequence[Unit]:
+        if self._units is None:
+            self._units = self._list_units()
+        return self._units
+
+    def _list_units(self) -> Sequence[Unit]:
+        raise NotImplementedError

@@ -10,8 +10,8 @@ from flax import nnx
 from jaxdata.demo.channels import Batch, Channels
 from jaxdata.errors import ConfigError
 from jaxdata.jax.masks import attention_mask
+from jaxdata.layouts.kernel import IGNORED
 
-_IGNORED = -100
 _HEADS = 2
 _LABELS = {"tokens": "token_labels", "codes": "code_labels"}
 
@@ -41,7 +41,7 @@ class Ids(nnx.Module):
             given = nnx.gelu(given + vectors.cumsum(axis=3) - vectors)
         logits = jnp.einsum("rlcdw,cdwb->rlcdb", jnp.broadcast_to(given, vectors.shape), self.head[...])
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, digits).sum(axis=-1)
-        return Loss(losses.sum(where=labels != _IGNORED), (labels != _IGNORED).sum())
+        return Loss(losses.sum(where=labels != IGNORED), (labels != IGNORED).sum())
 
     def _spell(self, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
         places = jnp.arange(self.digits)

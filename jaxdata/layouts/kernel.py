@@ -17,7 +17,10 @@ STEP = np.dtype([(name, np.int64) for name in _STEP_FIELDS.split()])
 HEAD = np.dtype([(name, np.int64) for name in ("first", "end", "drop_last", "audio_pad", "pad")])
 """One source's stretch of the steps."""
 
-_IGNORED = -100
+IGNORED = -100
+"""The label of a position without loss."""
+UNCUT = np.array([[0, 1 << 62]])
+"""The `cuts` of one whole example."""
 
 
 @bare_kernel
@@ -156,8 +159,8 @@ def _block_labels(
             _copy(codes[first * code_stride + k :], code_stride, labels, k, rows - first, stride, 0)
     for k in range(width):
         end = delays[k] + rows - step["extra"] + step["ends"]
-        _fill(labels, k, delays[k] - first, stride, _IGNORED)
-        _fill(labels, (end - first) * stride + k, rows - end, stride, _IGNORED)
+        _fill(labels, k, delays[k] - first, stride, IGNORED)
+        _fill(labels, (end - first) * stride + k, rows - end, stride, IGNORED)
 
 
 @bare_kernel
@@ -246,19 +249,19 @@ def write(
                     labels = code_labels[(to + 1) * code_label_stride - width :]
                     _block_labels(step, table, out_codes, code_stride, labels, code_label_stride, first, rows)
                 else:
-                    _fill(code_labels, to * code_label_stride, count * code_label_stride, 1, _IGNORED)
+                    _fill(code_labels, to * code_label_stride, count * code_label_stride, 1, IGNORED)
                 if step["loss"]:
                     inputs = out[first * token_stride :]
                     _copy(inputs, token_stride, token_labels, to * token_label_stride, count, token_label_stride, 0)
                 else:
-                    _fill(token_labels, to * token_label_stride, count, token_label_stride, _IGNORED)
+                    _fill(token_labels, to * token_label_stride, count, token_label_stride, IGNORED)
 
             if at == begin:
                 continue
             if shift or (packed and not stream):
                 ignored = at - 1 if shift else begin
-                _fill(code_labels, ignored * code_label_stride, code_label_stride, 1, _IGNORED)
-                _fill(token_labels, ignored * token_label_stride, 1, 1, _IGNORED)
+                _fill(code_labels, ignored * code_label_stride, code_label_stride, 1, IGNORED)
+                _fill(token_labels, ignored * token_label_stride, 1, 1, IGNORED)
             at = min(at - head["drop_last"], row_end)
             _fill(segment_ids, begin, at - begin, 1, example - row_starts[row] + 1)
             counter = positions[begin:at]
@@ -268,8 +271,8 @@ def write(
         count = row_end - at
         _fill(codes, at * code_stride, count * code_stride, 1, head["audio_pad"])
         _fill(tokens, at * token_stride, count, token_stride, head["pad"])
-        _fill(code_labels, at * code_label_stride, count * code_label_stride, 1, _IGNORED)
-        _fill(token_labels, at * token_label_stride, count, token_label_stride, _IGNORED)
+        _fill(code_labels, at * code_label_stride, count * code_label_stride, 1, IGNORED)
+        _fill(token_labels, at * token_label_stride, count, token_label_stride, IGNORED)
         for array in (units, segment_ids, positions):
             _fill(array, at, count, 1, 0)
         for array in masks:

@@ -10,6 +10,7 @@ from jaxdata.dataset import Dataset
 from jaxdata.errors import ConfigError, DataError
 from jaxdata.layouts import kernel
 from jaxdata.layouts.decoding import decode
+from jaxdata.layouts.kernel import UNCUT
 from jaxdata.layouts.latents import LatentStats, statistics_of
 from jaxdata.layouts.parts import REFERENCE, REFERENCE_TEXT
 from jaxdata.layouts.presets import LayoutLike, resolve
@@ -21,7 +22,7 @@ from jaxdata.store.snapshot import Snapshot
 
 Example = Mapping[str, Any]
 
-_ONE_ROW, _FIRST_SOURCE, _WHOLE = np.array([0, 1]), np.array([0]), np.array([[0, 2**62]])
+_ONE_ROW, _FIRST_SOURCE = np.array([0, 1]), np.array([0])
 
 
 class ApplyLayout(grain.transforms.Map):
@@ -130,7 +131,7 @@ class _Bound:
             if sizes[text] > sizes[frames]:
                 raise _wrong(example, self.program.slots[text].field, f"{sizes[frames]} ids at most", str(sizes[text]))
         data = np.frombuffer(b"".join(pieces), np.uint8)  # type: ignore[arg-type]
-        return Placed(data, _ONE_ROW, _FIRST_SOURCE, np.array([sizes]), np.array([starts]), _WHOLE)
+        return Placed(data, _ONE_ROW, _FIRST_SOURCE, np.array([sizes]), np.array([starts]), UNCUT)
 
     def render(self, example: Example, placed: Placed) -> dict[str, np.ndarray]:
         arrays = {}

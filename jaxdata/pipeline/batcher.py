@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxdata.errors import ConfigError
+from jaxdata.layouts.kernel import UNCUT
 from jaxdata.layouts.latents import LatentStats
 from jaxdata.layouts.renderer import Allocate, Placed, TrackRenderer
 from jaxdata.layouts.values import ValueSpec, value_specs
@@ -17,8 +18,6 @@ from jaxdata.plan.population import Population
 from jaxdata.plan.window import Step, gather
 
 Batch = dict[str, np.ndarray]
-
-_UNCUT = np.array([[0, 1 << 62]])
 
 
 class Loaded(NamedTuple):
@@ -69,7 +68,7 @@ class Batcher:
         if self._readers is None:
             self._readers = [SourceReader(population) for population in self._populations]
         read = fetch(self._readers, drawn, cuts, allocate)
-        cuts = _UNCUT.repeat(drawn.examples, axis=0) if cuts is None else cuts
+        cuts = UNCUT.repeat(drawn.examples, axis=0) if cuts is None else cuts
         placed = Placed(read.data, np.append(0, np.cumsum(counts)), drawn.source, drawn.sizes, read.starts, cuts)
         return Loaded(placed, self._load_values(drawn, read))
 

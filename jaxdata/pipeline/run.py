@@ -73,7 +73,7 @@ class Run:
         if header != self.header:
             config = states.saved_config(header.settings, self.config)
             saved, now = (states.settings_of(each, complete=True) for each in (config, self.config))
-            found = states.differences(saved, now)
+            found = states.changes(saved, now)
             if refused := [each for each in found if not (changing and states.can_change(each[0]))]:
                 raise states.refusal(refused)
             histories = [

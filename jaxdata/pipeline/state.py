@@ -7,7 +7,7 @@ from typing import Any
 import pydantic
 import pydantic_core
 
-from jaxdata.configuration import Strict, describe
+from jaxdata.configuration import Difference, Strict, describe, differences
 from jaxdata.errors import StateError
 from jaxdata.layouts.layout import Layout
 from jaxdata.plan import PLAN_VERSION
@@ -128,20 +128,13 @@ def saved_config(settings: dict[str, Any], config: PipelineConfig) -> PipelineCo
         raise StateError(f"The iterator state is damaged: {describe(error)}") from None
 
 
-Difference = tuple[str, Any, Any]
-"""A key, its value in the state, and its value now."""
-
-
-def differences(saved: Any, now: Any, key: str = "") -> Iterator[Difference]:
-    if isinstance(saved, list) and isinstance(now, list) and key == "sources":
-        if len(saved) != len(now):
-            yield "the number of sources", len(saved), len(now)
-        saved, now = dict(enumerate(saved)), dict(enumerate(now[: len(saved)]))
-    if isinstance(saved, dict) and isinstance(now, dict):
-        for name in {**saved, **now}:
-            yield from differences(saved.get(name), now.get(name), f"{key}.{name}" if key else name)
-    elif saved != now:
-        yield key, saved, now
+def changes(saved: dict[str, Any], now: dict[str, Any]) -> Iterator[Difference]:
+    """Between two `settings_of`. Sources are compared by their place."""
+    before, after = saved["sources"], now["sources"]
+    yield from differences(saved | {"sources": None}, now | {"sources": None})
+    if len(before) != len(after):
+        yield "the number of sources", len(before), len(after)
+    yield from differences(dict(enumerate(before)), dict(enumerate(after[: len(before)])), "sources")
 
 
 def can_change(key: str) -> bool:

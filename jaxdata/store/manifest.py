@@ -16,7 +16,7 @@ from jaxdata.store.location import Location
 from jaxdata.store.moments import Moments
 
 FORMAT_VERSION = 1
-MANIFEST = "manifest.json"
+MANIFEST, LEDGER = "manifest.json", "rejects.jsonl"
 REFERENCE_ONLY = 255
 """The split number of a record that serves as a reference and is no example."""
 

@@ -9,7 +9,7 @@ import numpy as np
 from jaxdata.errors import ConfigError, DataError, suggest
 from jaxdata.store.array_record import ArrayRecords
 from jaxdata.store.fields import Field
-from jaxdata.store.index import Index
+from jaxdata.store.index import Index, hash_text
 from jaxdata.store.location import Location
 from jaxdata.store.manifest import checksum, read_manifest
 from jaxdata.store.records import Records, ranges
@@ -86,6 +86,10 @@ class Snapshot:
         known = self.index["id.sorted_hash"]
         at = np.minimum(np.searchsorted(known, hashes.astype(known.dtype)), len(known) - 1)
         return np.where(known[at] == hashes, self.index["id.hash_order"][at].astype(np.int64), -1)
+
+    def record_of(self, id: str) -> int:
+        """The record with this id, or -1."""
+        return int(self.find(np.array([hash_text(id)], np.uint64))[0])
 
     def tokenizer(self, field: str) -> "tokenizers.Tokenizer | None":
         """The dataset's own copy of a field's tokenizer."""

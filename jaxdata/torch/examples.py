@@ -14,7 +14,7 @@ from jaxdata.pipeline.pipeline import Pipeline
 from jaxdata.plan.drawn import Drawn, concatenate
 from jaxdata.plan.planner import Planner
 from jaxdata.torch.tensors import as_tensor
-from jaxdata.torch.wrappers import SharedIntegers
+from jaxdata.torch.wrappers import SharedIntegers, preload
 
 _AT_ONCE = 1 << 16
 
@@ -98,11 +98,3 @@ class Examples(Dataset):
             own = places[sources == source] - self._starts[source]
             pieces.append(self._populations[source].draw(own, np.full(len(own), self._epoch.values[0]), None, ()))
         return concatenate(pieces).take(np.argsort(np.argsort(sources, kind="stable")))
-
-
-def preload(planner: Planner, batcher: Batcher, blocks: bool = True) -> None:
-    """Loads the index columns that batches need, which a forked worker could not. Reads no record."""
-    first = np.zeros(1, np.int64)
-    bounds = (first, first + 1) if blocks and planner.config.shuffle.block else None
-    for population in planner.populations:
-        batcher.load_examples(population.draw(first, first, bounds, ()).take(slice(0)), first[:0])

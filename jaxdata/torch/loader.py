@@ -15,8 +15,8 @@ from jaxdata.pipeline.iterator import BatchIterator, Options
 from jaxdata.pipeline.pipeline import Pipeline
 from jaxdata.pipeline.state import sealed
 from jaxdata.torch import ranks, wrappers
-from jaxdata.torch.examples import preload
 from jaxdata.torch.tensors import Transfer, transfer_to
+from jaxdata.torch.wrappers import preload
 
 _log = logging.getLogger("jaxdata")
 

@@ -11,8 +11,18 @@ import numpy as np
 import torch
 
 from jaxdata.errors import ConfigError, StateError
+from jaxdata.pipeline.batcher import Batcher
+from jaxdata.plan.planner import Planner
 
 _LOADS, _IN_WORKERS, _ENDED = range(3)
+
+
+def preload(planner: Planner, batcher: Batcher, blocks: bool = True) -> None:
+    """Loads the index columns that batches need, which a forked worker could not. Reads no record."""
+    first = np.zeros(1, np.int64)
+    bounds = (first, first + 1) if blocks and planner.config.shuffle.block else None
+    for population in planner.populations:
+        batcher.load_examples(population.draw(first, first, bounds, ()).take(slice(0)), first[:0])
 
 
 def refuse_accelerate() -> None:

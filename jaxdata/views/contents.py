@@ -9,12 +9,11 @@ import orjson
 
 from jaxdata.dataset import Dataset
 from jaxdata.store.fields import FRAME_KINDS, Field
-from jaxdata.store.index import hash_text
+from jaxdata.store.manifest import LEDGER
 from jaxdata.store.snapshot import Snapshot
 from jaxdata.views import codebooks
 from jaxdata.views.columns import Columns, scaled
 
-_LEDGER = "rejects.jsonl"
 _LEDGER_BLOCK, _LEDGER_SEARCHED = 1 << 20, 64 << 20
 _REJECTS_SHOWN = 3
 
@@ -67,7 +66,7 @@ def example(path: str | os.PathLike[str], id: str, split: str | None = None) -> 
 
     snapshot = Snapshot(path)
     values = Dataset(snapshot, split).by_id(id)
-    record = int(snapshot.find(np.array([hash_text(id)], np.uint64))[0])
+    record = snapshot.record_of(id)
     row, source = read_row(snapshot.location, snapshot.manifest.parts, record)
 
     fields, decoded = {}, {}
@@ -115,7 +114,7 @@ def _rejections(snapshot: Snapshot) -> dict[str, Any]:
             reject = orjson.loads(line)
             reason = reject.pop("reason")
         except (ValueError, KeyError, TypeError, AttributeError):
-            raise snapshot.location.damaged(_LEDGER, f"expected a rejection, found {line[:60]!r}") from None
+            raise snapshot.location.damaged(LEDGER, f"expected a rejection, found {line[:60]!r}") from None
         if wanted.get(reason):
             found[reason]["examples"].append(reject)
             wanted[reason] -= 1
@@ -127,6 +126,6 @@ def _rejections(snapshot: Snapshot) -> dict[str, Any]:
 def _ledger(snapshot: Snapshot) -> Iterator[bytes]:
     size, rest = min(snapshot.manifest.conversion["ledger"]["size"], _LEDGER_SEARCHED), b""
     for first in range(0, size, _LEDGER_BLOCK):
-        block = snapshot.location.read(_LEDGER, slice(first, min(first + _LEDGER_BLOCK, size)))
+        block = snapshot.location.read(LEDGER, slice(first, min(first + _LEDGER_BLOCK, size)))
         *lines, rest = (rest + (block or b"")).split(b"\n")
         yield from lines

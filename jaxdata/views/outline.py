@@ -8,6 +8,7 @@ import numpy as np
 from jaxdata.configuration import ConfigLike
 from jaxdata.errors import ConfigError
 from jaxdata.layouts import kernel
+from jaxdata.layouts.kernel import IGNORED, UNCUT
 from jaxdata.layouts.parts import Codes, Part, String, Text, Tokens
 from jaxdata.layouts.program import Track
 from jaxdata.layouts.renderer import Placed
@@ -17,8 +18,6 @@ from jaxdata.pipeline.reports import segments
 from jaxdata.plan.window import Segments, gather
 from jaxdata.store.records import padded
 
-_IGNORED = -100
-_WHOLE = np.array([[0, 1 << 62]])
 _BYTES_AT_ONCE = 8 << 20
 
 
@@ -67,7 +66,7 @@ def label_counts(pipeline: Pipeline, placed: Segments, length: int) -> Iterator[
     # Pages of zeros that nothing reads take no memory, however long a document is.
     data = np.zeros(padded((int(drawn.sizes.max(initial=0)) + 1) * unit), np.uint8)
     data.flags.writeable = False
-    cuts = _WHOLE.repeat(drawn.examples, axis=0) if placed.cuts is None else placed.cuts
+    cuts = UNCUT.repeat(drawn.examples, axis=0) if placed.cuts is None else placed.cuts
     row_starts = np.append(0, np.cumsum(placed.counts))
     loaded = Loaded(Placed(data, row_starts, drawn.source, drawn.sizes, np.zeros_like(drawn.sizes), cuts), {})
     at_once = max(_BYTES_AT_ONCE // (length * batcher.position_bytes), 1)
@@ -76,7 +75,7 @@ def label_counts(pipeline: Pipeline, placed: Segments, length: int) -> Iterator[
         batch = batcher.render(loaded, first, rows, length, np.zeros)
         counts = np.zeros((rows, length), np.int64)
         for name in names:
-            counts += np.einsum("rlc->rl", (np.atleast_3d(batch[name]) != _IGNORED).view(np.uint8), dtype=np.int32)
+            counts += np.einsum("rlc->rl", (np.atleast_3d(batch[name]) != IGNORED).view(np.uint8), dtype=np.int32)
         if has_latents:
             frames = next((name for name, channel in channels.items() if channel == "audio_mask"), None)
             counts += (counts == 0) & (batch[frames] if frames else batch["segment_ids"] > 0)
