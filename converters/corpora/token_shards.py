@@ -19,6 +19,8 @@ from jaxdata.store.tokenizer import load_tokenizer, vocabulary_size
 MANIFEST = "manifest.json"
 STRETCH = 1 << 22
 """Tokens per unit. A document is cut only where it covers a whole stretch, so none this long or shorter is."""
+_USUAL_TOKENS = 1 << 16
+"""Most documents are shorter."""
 
 
 class _Shard(Schema):
@@ -129,7 +131,7 @@ class TokenShards(Reader):
 
     def read(self, unit: Unit, columns: Collection[str] | None) -> Iterator[Rows]:
         (stretch, end), shards = unit.piece, unit.detail
-        first = stretch - self._open_tokens(self._tokens(shards, max(stretch - STRETCH, 0), stretch))
+        first = self._first_token(shards, stretch)
         tokens = self._tokens(shards, first, end)
         ends = np.flatnonzero(tokens == self._eos) + 1 if self._eos is not None else np.zeros(0, np.int64)
         if end == self._manifest.total_tokens or not len(ends):
@@ -142,9 +144,13 @@ class TokenShards(Reader):
             if stretch <= shard.first < shard.end:
                 folders.check_sha256(shard.path, shard.checksum, self._path)
 
-    def _open_tokens(self, stretch: np.ndarray) -> int:
-        """How many of a stretch's tokens come after its last EOS. With no EOS, its own unit took them all."""
-        return 0 if self._eos is None or not len(stretch) else int((stretch == self._eos)[::-1].argmax())
+    def _first_token(self, shards: list[_Placed], stretch: int) -> int:
+        """The one after the last EOS of the stretch before. If that has none, its own unit took all its tokens."""
+        for back in (min(_USUAL_TOKENS, STRETCH), STRETCH) if self._eos is not None else ():
+            first = max(stretch - back, 0)
+            if len(found := np.flatnonzero(self._tokens(shards, first, stretch) == self._eos)):
+                return first + int(found[-1]) + 1
+        return stretch
 
     def _tokens(self, shards: list[_Placed], first: int, end: int) -> np.ndarray:
         dtype, spans = np.dtype(self._manifest.dtype).newbyteorder("<"), []
@@ -153,7 +159,7 @@ class TokenShards(Reader):
             if low < high:
                 spans.append(Span(shard.path, (low - shard.first) * dtype.itemsize, (high - low) * dtype.itemsize))
         data = folders.read_spans(spans)
-        return np.frombuffer(b"".join(data[span] for span in spans), dtype)
+        return np.frombuffer(data[spans[0]] if len(spans) == 1 else b"".join(data[span] for span in spans), dtype)
 
     def _rows(self, documents: Ragged, starts: np.ndarray, shards: list[_Placed]) -> Rows:
         """A document's key is the place of its first token in the stream."""
