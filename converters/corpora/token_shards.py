@@ -19,8 +19,6 @@ from jaxdata.store.tokenizer import load_tokenizer, vocabulary_size
 MANIFEST = "manifest.json"
 STRETCH = 1 << 22
 """Tokens per unit. A document is cut only where it covers a whole stretch, so none this long or shorter is."""
-_USUAL_TOKENS = 1 << 16
-"""Most documents are shorter."""
 
 
 class _Shard(Schema):
@@ -146,7 +144,9 @@ class TokenShards(Reader):
 
     def _first_token(self, shards: list[_Placed], stretch: int) -> int:
         """The one after the last EOS of the stretch before. If that has none, its own unit took all its tokens."""
-        for back in (min(_USUAL_TOKENS, STRETCH), STRETCH) if self._eos is not None else ():
+        if self._eos is None:
+            return stretch
+        for back in (STRETCH // 64 + 1, STRETCH):  # most documents are short, so a short read usually finds it
             first = max(stretch - back, 0)
             if len(found := np.flatnonzero(self._tokens(shards, first, stretch) == self._eos)):
                 return first + int(found[-1]) + 1

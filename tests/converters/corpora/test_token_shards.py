@@ -38,7 +38,6 @@ def test_only_documents_longer_than_a_stretch_are_cut(lengths, shard_tokens, unf
     whole = [[*range(1, length + 1), 0] for length in lengths] + [[5, 6]] * unfinished
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setattr("converters.corpora.token_shards.STRETCH", 8)
-        patch.setattr("converters.corpora.token_shards._USUAL_TOKENS", 3)
         token_shards(Path(folder, "shards"), [n for each in whole for n in each], shard_tokens, eos_id=0)
         pieces = documents(Path(folder))
     assert max(map(len, pieces)) < 16
