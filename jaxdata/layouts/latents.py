@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from jaxdata.dataset import Dataset
@@ -20,6 +21,7 @@ from jaxdata.store.moments import Moments
 from jaxdata.store.snapshot import Snapshot
 
 MIN_STD = 0.001
+_LINE_BYTES = 64
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -116,10 +118,30 @@ def _from_half(_: Any, bits: Any) -> Any:
     return types.float32(types.uint16), generate
 
 
+@intrinsic
+def _zero_lines(_: Any, address: Any, count: Any) -> Any:
+    """Zeroes cache lines without fetching them. Such stores need a fence before another thread may look."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        line = ir.VectorType(ir.IntType(8), _LINE_BYTES)
+        lines = builder.inttoptr(arguments[0], line.as_pointer())
+        with cgutils.for_range(builder, arguments[1]) as loop:
+            store = builder.store(line(None), builder.gep(lines, [loop.index]), align=_LINE_BYTES)
+            store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
+        builder.fence("seq_cst")
+
+    return types.void(types.int64, types.int64), generate
+
+
 @bare_kernel
 def _zero(out: np.ndarray) -> None:
-    for i in range(len(out)):  # LLVM makes a memset of this, and not of `out[:] = 0`
-        out[i] = 0
+    address, per_line = np.int64(out.ctypes.data), _LINE_BYTES // out.itemsize
+    head = min(int(-address % _LINE_BYTES) // out.itemsize, len(out))
+    lines = (len(out) - head) // per_line
+    out[:head] = 0
+    out[head + lines * per_line :] = 0
+    if lines:
+        _zero_lines(address + head * out.itemsize, lines)
 
 
 @bare_kernel
