@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import cloudpickle
 
 from converters.jobs.interpreter import rare_collections
+from converters.jobs.saver import Saver
 from converters.jobs.work import Outcome, Progress, Task, Work
 from jaxdata.errors import ConfigError, DataError, require
 
@@ -57,4 +58,5 @@ def _run(pickled: bytes, task: Task) -> Outcome:
     if pickled not in _loaded:
         _loaded.clear()
         _loaded[pickled] = cloudpickle.loads(pickled)
-    return _loaded[pickled].run(task, lambda *step: None)
+    with Saver() as saver:
+        return _loaded[pickled].run(task, lambda *step: None, saver).result()

@@ -67,7 +67,7 @@ def finish(config: Config, plan: Plan, outcomes: Sequence[Outcome]) -> Manifest:
             location.write(key, text)
 
         def write_companions() -> None:
-            location.move_in(LEDGER, ledger)
+            location.move_in({LEDGER: ledger})
             location.write(CONFIG, yaml.safe_dump(used, sort_keys=False, allow_unicode=True).encode())
 
         parts = [*(plan.base.parts if plan.base else ()), *(part for each in outcomes for part in each.parts)]
@@ -140,7 +140,7 @@ def _check_share(config: Config, plan: Plan, outcomes: Sequence[Outcome], ledger
         file.seek(plan.base.conversion["ledger"]["size"] if plan.base else 0)
         first = next(each for each in map(json.loads, file) if each["reason"] == next(iter(faults)))
     key = LEDGER if output.existing(location, overwrite=True) is None else f"{output.JOBS}/{LEDGER}"
-    location.move_in(key, ledger)
+    location.move_in({key: ledger})
     verdict = f"more than `max_rejected` ({limit:g})" if rejected / read > limit else "which leaves no example"
     raise DataError(
         f"{rejected:,} of {read:,} rows were rejected ({rejected / read:.1%}), {verdict}: {listed(faults)}.\n"

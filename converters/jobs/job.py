@@ -14,12 +14,13 @@ from converters import config as configs
 from converters.audio import listening
 from converters.config import Config
 from converters.detect import open_reader
-from converters.jobs import cluster, output, processes
+from converters.jobs import cluster, output
 from converters.jobs.finish import finish
 from converters.jobs.interpreter import rare_collections
 from converters.jobs.lock import locked
 from converters.jobs.plan import ANEW, Plan, Planner
-from converters.jobs.work import Outcome, Progress, Task
+from converters.jobs.processes import Processes
+from converters.jobs.work import Executor, Outcome, Progress, Task
 from converters.report import Report, Status
 from jaxdata.configuration import ConfigLike
 from jaxdata.errors import DataError
@@ -43,19 +44,24 @@ def convert(
     previous = output.existing(location, loaded.overwrite)
     reader = open_reader(loaded.source, source, loaded.format)
     planner = Planner(loaded, reader, location)
-    while True:
-        plan = planner.plan(previous)
-        if plan is None:
-            assert previous is not None
-            _tidy(location, previous)
-            report: Report | None = Report.of(location, previous, "unchanged")
-        else:
-            report = _Job(loaded, plan, previous, progress).run()
-        if report:
-            if report.status != "partial":
-                listening.keep(location, loaded, reader)
-            return report
-        previous = output.existing(location, loaded.overwrite)
+    with Processes() as processes:
+        if previous is None and loaded.executor == "local":
+            processes.expect(planner.size, loaded.workers)
+        executor = cluster.run if loaded.executor == "ray" else processes.run
+        while True:
+            plan = planner.plan(previous)
+            if plan is None:
+                assert previous is not None
+                _tidy(location, previous)
+                report: Report | None = Report.of(location, previous, "unchanged")
+            else:
+                report = _Job(loaded, plan, previous, executor, progress).run()
+            if report:
+                break
+            previous = output.existing(location, loaded.overwrite)
+    if report.status != "partial":
+        listening.keep(location, loaded, reader)
+    return report
 
 
 def describe(plan: Plan) -> str:
@@ -78,9 +84,11 @@ def describe(plan: Plan) -> str:
 
 
 class _Job:
-    def __init__(self, config: Config, plan: Plan, previous: Manifest | None, show: bool | None) -> None:
+    def __init__(
+        self, config: Config, plan: Plan, previous: Manifest | None, execute: Executor, show: bool | None
+    ) -> None:
         self._config, self._plan, self._previous, self._show = config, plan, previous, show
-        self._location = plan.work.location
+        self._location, self._execute = plan.work.location, execute
         self._outcomes: dict[str, Outcome] = {}
         self._ran = 0
 
@@ -122,8 +130,7 @@ class _Job:
             # A codec uses every core, or a GPU, by itself.
             alone = config.executor == "local" and any(spec.codec for spec in work.recipe.specs.values())
             with _bar(tasks, waiting, self._show) as progress:
-                executor = cluster.run if config.executor == "ray" else processes.run
-                self._outcomes |= executor(work, waiting, config.workers or (1 if alone else None), progress)
+                self._outcomes |= self._execute(work, waiting, config.workers or (1 if alone else None), progress)
             self._ran += len(waiting)
         return [self._outcomes[task.key] for task in tasks]
 

@@ -1,6 +1,7 @@
 """What a run has to do, given its config, its sources and what the output holds."""
 
 import dataclasses
+import functools
 import json
 import os
 from collections.abc import Sequence
@@ -43,9 +44,14 @@ class Plan:
 class Planner:
     def __init__(self, config: Config, reader: Reader, location: Location) -> None:
         self._config, self._reader, self._location = config, reader, location
-        self._asked = settle.asked(config, reader)
         self._named = sources.stat_all(reader.files())
         self._damaged = False
+        self.size = sum(each.size for each in self._named.values())
+        """Of the files that the source names."""
+
+    @functools.cached_property
+    def _asked(self) -> dict[str, Any]:
+        return settle.asked(self._config, self._reader)
 
     def plan(self, previous: Manifest | None) -> Plan | None:
         """None if there is nothing to do. Refuses what would lose the dataset that is there."""
@@ -55,8 +61,11 @@ class Planner:
             except _Conflict as conflict:
                 if not self._config.overwrite:
                     raise conflict.error from None
-        units = self._reader.units()
-        return self._plan(units, *settle.settle(self._asked, self._reader, units), None, Changes(), set())
+        return self._afresh()
+
+    def _afresh(self) -> Plan:
+        asked, units = self._asked, self._reader.units()
+        return self._plan(units, *settle.settle(asked, self._reader, units), None, Changes(), set())
 
     def _extend(self, previous: Manifest) -> Plan | None:
         config, notes = self._config, previous.conversion
@@ -74,8 +83,7 @@ class Planner:
             if config.overwrite:
                 raise _Conflict(ConfigError(ANEW))
             # Only its rows can tell whether an iterable has changed.
-            units = self._reader.units()
-            return self._plan(units, *settle.settle(self._asked, self._reader, units), None, Changes(), set())
+            return self._afresh()
         settled = self._check_config(previous)
         if self._named and not changes.new:
             return None

@@ -5,28 +5,29 @@ JAX, and `multiprocessing`'s spawn runs a script without a `__main__` guard agai
 """
 
 import collections
-import contextlib
+import functools
 import os
-import pickle
 import subprocess
 import sys
 import threading
-import traceback
 from collections.abc import Sequence
-from multiprocessing.connection import Connection, Pipe
+from concurrent.futures import Future
+from multiprocessing.connection import Pipe
 
 import cloudpickle
 
-from converters.jobs.interpreter import rare_collections, spare_pandas
+from converters.jobs.saver import Saver
 from converters.jobs.work import Outcome, Progress, Task, Work
+from converters.jobs.worker import DONE
 from jaxdata.errors import DataError
 
 _PATIENCE = 0.5
 """Seconds of work before workers start, unless their number was given or the sources are large."""
 _LARGE_BYTES = 64 << 20
+_BYTES_PER_EARLY_WORKER = 4 << 20
 _WORKER = (
-    "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); "
-    "from converters.jobs.processes import serve; serve(int(sys.argv[1]))"
+    "import gc, signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); gc.disable(); "
+    "from converters.jobs.worker import serve; gc.freeze(); gc.enable(); serve(int(sys.argv[1]))"
 )
 
 
@@ -35,52 +36,124 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
-def run(work: Work, tasks: Sequence[Task], workers: int | None, progress: Progress) -> dict[str, Outcome]:
-    """The outcomes by key. No process or thread outlives the call, and the first failure ends it."""
-    count = min(workers or cores(), len(tasks)) if all(task.unit.files for task in tasks) else 1
-    eager = workers or sum(task.unit.size for task in tasks) >= _LARGE_BYTES
-    return _Pool(work, tasks, progress).run(count, 0 if eager else _PATIENCE)
+class Processes:
+    """The workers of one conversion. None outlives the `with`."""
+
+    def __init__(self) -> None:
+        self._early: list[_Worker] = []
+
+    def __enter__(self) -> "Processes":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._keep(0)
+
+    def expect(self, size: int, workers: int | None) -> None:
+        """Starts some workers for sources of this size, which do their imports while the job is planned."""
+        count = workers or cores()
+        for _ in range(min(count - 1, size // _BYTES_PER_EARLY_WORKER)):
+            self._early.append(_Worker(count))
+
+    def run(self, work: Work, tasks: Sequence[Task], workers: int | None, progress: Progress) -> dict[str, Outcome]:
+        """The outcomes by key. No process or thread outlives the call, and the first failure ends it."""
+        count = min(workers or cores(), len(tasks)) if all(task.unit.files for task in tasks) else 1
+        eager = workers or sum(task.unit.size for task in tasks) >= _LARGE_BYTES
+        self._keep(count - 1)
+        try:
+            return _Pool(work, tasks, progress, count).run(self._early, 0 if eager else _PATIENCE)
+        finally:
+            self._keep(0)
+
+    def _keep(self, count: int) -> None:
+        while len(self._early) > count:
+            self._early.pop().close()
+
+
+class _Worker:
+    def __init__(self, count: int) -> None:
+        """One of `count` processes."""
+        self.converting: collections.deque[Task] = collections.deque()
+        self.saving: collections.deque[Task] = collections.deque()
+        self.connection, theirs = Pipe()
+        path = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _WORKER, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | _shares(count) | path,
+            )
+
+    def send(self, message: object) -> None:
+        self.connection.send_bytes(cloudpickle.dumps(message))
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        self.connection.close()
+
+
+def _shares(count: int) -> dict[str, str]:
+    """The settings that give each of this many processes its share of the cores."""
+    threads = max(1, cores() // count)
+    shares = dict.fromkeys(("RAYON_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
+    parallel = os.environ.get("TOKENIZERS_PARALLELISM", "true") if threads > 1 else "false"
+    return shares | {"TOKENIZERS_PARALLELISM": parallel}
 
 
 class _Pool:
-    def __init__(self, work: Work, tasks: Sequence[Task], progress: Progress) -> None:
-        self._work, self._progress = work, progress
+    def __init__(self, work: Work, tasks: Sequence[Task], progress: Progress, count: int) -> None:
+        self._work, self._progress, self._count = work, progress, count
         self._waiting = collections.deque(tasks)
         self._total = len(tasks)
         self._outcomes: dict[str, Outcome] = {}
         self._failure: BaseException | None = None
-        self._processes: list[subprocess.Popen[bytes]] = []
+        self._workers: list[_Worker] = []
         self._lock = threading.Lock()
         self._over = threading.Event()
 
-    def run(self, count: int, delay: float) -> dict[str, Outcome]:
-        threads = [threading.Thread(target=self._drive, args=(count, delay), daemon=True) for _ in range(count - 1)]
+    def run(self, early: Sequence[_Worker], delay: float) -> dict[str, Outcome]:
+        self._workers += early
+        workers = [*early, *[None] * (self._count - 1 - len(early))]
+        threads = [threading.Thread(target=self._drive, args=(each, delay), daemon=True) for each in workers]
         try:
             for thread in threads:
                 thread.start()
-            while task := self._take():
-                self._finish(task, self._work.run(task, self._report))
-            if self._total:
-                self._over.wait()
+            with Saver() as saver:
+                while task := self._take():
+                    self._work.run(task, self._report, saver).add_done_callback(functools.partial(self._saved, task))
+            self._over.wait()
             self._report(0, 0, 0)
             return self._outcomes
         finally:
             with self._lock:
                 self._over.set()
-                for process in self._processes:
-                    process.kill()
+                for worker in self._workers:
+                    worker.process.kill()
             for thread in threads:
                 if thread.ident:
                     thread.join()
 
-    def _take(self) -> Task | None:
+    def _take(self, leaving: int = 0) -> Task | None:
         with self._lock:
-            return self._waiting.popleft() if self._waiting and not self._over.is_set() else None
+            return self._waiting.popleft() if len(self._waiting) > leaving and not self._over.is_set() else None
+
+    def _saved(self, task: Task, outcome: Future[Outcome]) -> None:
+        if error := outcome.exception():
+            self._fail(error)
+        else:
+            self._finish(task, outcome.result())
 
     def _finish(self, task: Task, outcome: Outcome) -> None:
         with self._lock:
             self._outcomes[task.key] = outcome
             if len(self._outcomes) == self._total:
+                self._over.set()
+
+    def _fail(self, error: BaseException) -> None:
+        with self._lock:
+            if not self._over.is_set():
+                self._failure = error
                 self._over.set()
 
     def _report(self, size: int, rows: int, rejected: int) -> None:
@@ -89,74 +162,46 @@ class _Pool:
                 raise self._failure
             self._progress(size, rows, rejected)
 
-    def _drive(self, count: int, delay: float) -> None:
-        """Starts one worker, and gives it tasks once it is ready."""
-        self._over.wait(delay)
-        task = process = None
-        ours, theirs = Pipe()
+    def _drive(self, worker: _Worker | None, delay: float) -> None:
+        """Starts one worker if need be, and gives it tasks once it is ready."""
         try:
-            with self._lock, theirs:
-                if self._over.is_set() or not self._waiting:
-                    return
-                process = _start(theirs, max(1, cores() // count))
-                self._processes.append(process)
-            ours.send_bytes(cloudpickle.dumps(self._work))
-            self._receive(ours)
-            while task := self._take():
-                ours.send_bytes(cloudpickle.dumps(task))
-                self._finish(task, self._receive(ours))
+            if worker is None:
+                self._over.wait(delay)
+                with self._lock:
+                    if self._over.is_set() or not self._waiting:
+                        return
+                    self._workers.append(worker := _Worker(self._count))
+            worker.send(_shares(self._count))
+            worker.send(self._work)
+            self._converse(worker)
         except BaseException as error:
-            if process and isinstance(error, EOFError | ConnectionError):
-                doing = f" on {task.unit.files[0]}" if task else ""
+            if worker and isinstance(error, EOFError | ConnectionError):
+                doing = f" on {worker.converting[0].unit.files[0]}" if worker.converting else ""
                 error = DataError(
-                    f"A worker ended with status {process.wait()}{doing}. If memory ran out, lower `workers`. "
+                    f"A worker ended with status {worker.process.wait()}{doing}. If memory ran out, lower `workers`. "
                     "Run again to resume."
                 )
-            with self._lock:
-                if not self._over.is_set():
-                    self._failure = error
-                    self._over.set()
+            self._fail(error)
         finally:
-            ours.close()
-            if process:
-                process.kill()
-                process.communicate()
+            if worker:
+                worker.close()
 
-    def _receive(self, connection: Connection) -> Outcome:
-        while isinstance(message := connection.recv(), tuple):
-            self._report(*message)
-        if isinstance(message, BaseException):
-            raise message
-        return message
-
-
-def _start(connection: Connection, threads: int) -> subprocess.Popen[bytes]:
-    shares = dict.fromkeys(("RAYON_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
-    if threads == 1:
-        shares["TOKENIZERS_PARALLELISM"] = "false"
-    environment = os.environ | shares | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-    command = [sys.executable, "-P", "-c", _WORKER, str(connection.fileno())]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[connection.fileno()], env=environment)
-
-
-@rare_collections()
-def serve(descriptor: int) -> None:
-    """A worker's life. Its input closes when its parent dies, however that happens."""
-
-    def end_with_parent() -> None:
-        os.read(0, 1)
-        os._exit(1)
-
-    threading.Thread(target=end_with_parent, daemon=True).start()
-    connection = Connection(descriptor)
-    spare_pandas()
-    try:
-        work: Work = pickle.loads(connection.recv_bytes())
-        work.recipe.texts  # noqa: B018  (loaded before the worker says that it is ready)
-        connection.send(None)
+    def _converse(self, worker: _Worker) -> None:
+        """While many tasks are left, the worker holds one in reserve, so that it never waits for this thread."""
+        held = worker.converting
         while True:
-            connection.send(work.run(pickle.loads(connection.recv_bytes()), lambda *step: connection.send(step)))
-    except Exception as error:
-        error.add_note(f"In a worker:\n{traceback.format_exc()}")
-        with contextlib.suppress(OSError):
-            connection.send_bytes(cloudpickle.dumps(error))
+            match worker.connection.recv():
+                case tuple(step):
+                    self._report(*step)
+                case BaseException() as error:
+                    raise error
+                case Outcome() as outcome:
+                    self._finish(worker.saving.popleft(), outcome)
+                case word:
+                    if word == DONE:
+                        worker.saving.append(held.popleft())
+                    while len(held) < 2 and (task := self._take(leaving=2 * self._count if held else 0)):
+                        held.append(task)
+                        worker.send(task)
+            if not held and not worker.saving:
+                return

@@ -4,13 +4,15 @@ import contextlib
 import dataclasses
 import json
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import pyarrow as pa
 
 from converters.jobs import sources
 from converters.jobs.output import JOBS
+from converters.jobs.saver import Saver
 from converters.reading.reader import Reader, Unit
 from converters.reading.rows import Rows
 from converters.recipes.recipe import Recipe, kept, printable
@@ -59,7 +61,8 @@ class Work:
     def file(self, task: Task, suffix: str) -> str:
         return f"{JOBS}/{self.name}/{task.key}.{suffix}"
 
-    def run(self, task: Task, progress: Progress) -> Outcome:
+    def run(self, task: Task, progress: Progress, saver: Saver) -> Future[Outcome]:
+        """Returns when the task is converted. Its outcome follows once its parts and its record are saved."""
         unit, parts, ledger = task.unit, [], bytearray()
         reasons: Counter[str] = Counter()
         accounting: dict[str, Any] = {}
@@ -67,6 +70,11 @@ class Work:
         label = printable(unit.files[0] if unit.files else unit.name)
         with contextlib.ExitStack() as stack:
             writer = None
+
+            def hand_over(full: PartWriter) -> None:
+                parts.append(full.seal(label))
+                saver.submit(full.store, stack.pop_all().close)
+
             for rows in filter(len, self.reader.read(unit, self.recipe.columns)):
                 examples, counted = self.recipe.apply(self.reader, unit, rows)
                 add_numbers(accounting, counted)
@@ -80,14 +88,13 @@ class Work:
                     writer = writer or stack.enter_context(PartWriter(self.location, self.store, self.recipe.fields))
                     writer.write(examples)
                     if writer.size >= PART_BYTES or writer.count >= PART_EXAMPLES:
-                        parts.append(writer.finish(label))
+                        hand_over(writer)
                         writer = None
-                        stack.close()
                 step = max(0, min(rows.size, unit.size - reported))
                 reported += step
                 progress(step, len(rows), len(rows.rejected))
             if writer:
-                parts.append(writer.finish(label))
+                hand_over(writer)
         outcome = Outcome(
             parts=parts,
             written=written,
@@ -97,11 +104,14 @@ class Work:
             block_checksums=[sources.hash_block(*block) for block in task.blocks],
             ledger=checksum(ledger) if ledger else None,
         )
+        progress(unit.size - reported, 0, 0)
+        return saver.submit(lambda: self._record(task, outcome, bytes(ledger)))
+
+    def _record(self, task: Task, outcome: Outcome, ledger: bytes) -> Outcome:
         if ledger:
-            self.location.write(self.file(task, "jsonl"), bytes(ledger))
+            self.location.write(self.file(task, "jsonl"), ledger)
         text = outcome.model_dump_json().encode()
         self.location.write(self.file(task, "json"), checksum(text).encode() + b"\n" + text)
-        progress(unit.size - reported, 0, 0)
         return outcome
 
     def finished(self, task: Task) -> Outcome | None:
@@ -119,6 +129,10 @@ class Work:
             elif not (path := self.location.folder / key).is_file() or path.stat().st_size != info.size:
                 return None
         return outcome
+
+
+Executor = Callable[[Work, Sequence[Task], int | None, Progress], dict[str, Outcome]]
+"""Does tasks with at most so many workers, and returns their outcomes by key."""
 
 
 def rejections(unit: Unit, rows: Rows, ids: pa.Array) -> Iterator[dict[str, Any]]:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -91,17 +91,20 @@ class Location:
         with self.naming(key, "write"):
             self.kvstore.write(key, value).result()
 
-    def move_in(self, key: str, file: Path) -> None:
-        """Makes a finished local file the value of `key`. For a folder, it is on the same file system."""
-        if self.folder is None:
-            return self.write(key, file.read_bytes())
-        target = self.folder / key
-        with self.naming(key, "write"):
-            target.parent.mkdir(parents=True, exist_ok=True)
-            _sync(file)
-            file.replace(target)
-            for folder in Path(key).parents:
-                _sync(self.folder / folder)
+    def move_in(self, files: Mapping[str, Path]) -> None:
+        """Makes finished local files the values of their keys. For a folder, they are on the same file system."""
+        for key, file in files.items():
+            if self.folder is None:
+                self.write(key, file.read_bytes())
+                continue
+            with self.naming(key, "write"):
+                (self.folder / key).parent.mkdir(parents=True, exist_ok=True)
+                _sync(file)
+                file.replace(self.folder / key)
+        if self.folder is not None:
+            for folder in {folder for key in files for folder in Path(key).parents}:
+                with self.naming(str(folder), "write"):
+                    _sync(self.folder / folder)
 
     @contextlib.contextmanager
     def naming(self, key: str, verb: str) -> Iterator[None]:

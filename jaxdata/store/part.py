@@ -46,6 +46,7 @@ class PartWriter:
             self._records = back_end.Writer(self._folder / f"part{self._suffix}")
         self._tables: list[pa.Table] = []
         self._moments = {name: Moments() for name, field in fields.items() if field.kind == "latents"}
+        self._sealed: dict[str, Path] = {}
         self.count = 0
         self.size = 0
 
@@ -83,8 +84,15 @@ class PartWriter:
 
     def finish(self, source: str) -> PartInfo:
         """Stores the part durably. It holds at least one example, and joins the dataset with `publish`."""
+        part = self.seal(source)
+        self.store()
+        return part
+
+    def seal(self, source: str) -> PartInfo:
+        """The half of `finish` that computes."""
         try:
             table = pa.concat_tables(self._tables, promote_options="permissive").combine_chunks()
+            self._tables.clear()
         except pa.ArrowInvalid as error:
             raise DataError(f"{source}: a number field mixes floats with too large integers: {error}") from None
         moments = json.dumps({name: each.model_dump() for name, each in self._moments.items()})
@@ -97,10 +105,13 @@ class PartWriter:
             infos = [FileInfo(size=path.stat().st_size, checksum=file_checksum(path)) for path in paths]
         name = checksum("".join(info.checksum for info in infos).encode())[:24]
         keys = [f"parts/{name}{path.relative_to(self._folder).as_posix().removeprefix('part')}" for path in paths]
-        for key, path in zip(keys, paths, strict=True):
-            self._location.move_in(key, path)
+        self._sealed = dict(zip(keys, paths, strict=True))
         files = dict(zip(keys, infos, strict=True))
         return PartInfo(name=name, source=source, count=self.count, size=self.size, files=files)
+
+    def store(self) -> None:
+        """The half of `finish` that waits for the disk or the bucket."""
+        self._location.move_in(self._sealed)
 
 
 def read_table(location: Location, part: PartInfo) -> tuple[pa.Table, dict[str, Moments]]:

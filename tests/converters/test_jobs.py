@@ -1,6 +1,7 @@
 """Reruns, changes, appends, kills, full disks, rival jobs and job arrays."""
 
 import concurrent.futures
+import contextlib
 import json
 import os
 import pickle
@@ -190,10 +191,16 @@ def test_a_stop_at_every_commit_point_resumes_to_the_same_dataset(tmp_path, conf
         earlier = converters.convert(config).fingerprint
         shard(tmp_path / "in", 4)
 
+    def copy_if_still_there(path, target):
+        """The next part is being built in scratch meanwhile."""
+        with contextlib.suppress(*[FileNotFoundError] * ("/scratch/" in path)):
+            shutil.copy2(path, target)
+
     def copying(method):
         def commit(location, *arguments):
             method(location, *arguments)
-            stops.append(shutil.copytree(tmp_path / "out", tmp_path / f"stop-{len(stops)}"))
+            stops.append(tmp_path / f"stop-{len(stops)}")
+            shutil.copytree(tmp_path / "out", stops[-1], copy_function=copy_if_still_there)
 
         return commit
 
