@@ -1,5 +1,6 @@
 """The cache of Higgs trainers: bare codes, an index of records, and the pairs that are its examples."""
 
+import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
@@ -60,44 +61,40 @@ class CodecCache(Reader):
         records, found = codec_records.load(self._folder), []
         frames, words = records.table["frames"].to_numpy(), pc.list_value_length(records.table["text_ids"]).to_numpy()
         sizes = (FRAME_BYTES * frames + 4 * words).tolist()
-        for first, size, rows in folders.chunks(
-            self._rows(records), lambda row: 0 if row[0] is None else sizes[row[0]]
-        ):
-            numbers, *columns = map(list, zip(*rows, strict=True))
+        planned = list(self._rows(records))
+        for some, size in folders.chunks([0 if row[0] is None else sizes[row[0]] for row in planned]):
+            numbers, *columns = map(list, zip(*planned[some], strict=True))
             table = records.table.take(pa.array(numbers, pa.int64()))
-            shards = sorted(table["path"].unique().drop_null().to_pylist())
-            found.append(Unit(PAIRS, (self._pairs, self._index, self._stats, *shards), size, first, (table, columns)))
+            paths = {number: records.paths[number] for number in table["shard"].unique().drop_null().to_pylist()}
+            named = self._pairs, self._index, self._stats, *sorted(paths.values())
+            found.append(Unit(PAIRS, named, size, some.start, (table, paths, columns)))
         return found
 
     def _rows(self, records: Records) -> Iterator[_Row]:
         """A target's first accepted pair takes its id, and so serves wherever that record is the reference."""
-        parsed = schemas.records(_Pair, self._pairs)
-        pairs = [(line, pair.target, pair.reference, pair.speaker, str(pair.split)) for line, pair in parsed]
+        pairs: list[tuple[Any, ...]] = []
+        for lines, some in schemas.columns(_Pair, self._pairs):
+            pairs += zip(lines, *some.values(), strict=True)
         splits = {target: split for _, target, _, _, split in reversed(pairs)}
         uses: dict[str, int] = {}
-        references: dict[str, int] = {}
+        references: dict[str, None] = {}
         for line, target, reference, speaker, split in pairs:
             if fault := _pair_fault(target, reference, split, records, splits):
                 yield None, target, line, None, None, split, fault
                 continue
             uses[target] = use = uses.get(target, 0) + 1
             if reference is not None:
-                splits[reference], references[reference] = split, records.numbers[reference]
+                splits[reference], references[reference] = split, None
             name = target if use == 1 else f"{target}#{use}"
             yield records.numbers[target], name, line, reference, speaker, split, None
-        lines = records.table["line"].to_numpy()
-        for name, number in references.items():
-            if name not in uses:
-                yield number, name, int(lines[number]), None, None, None, None
+        for name in itertools.filterfalse(uses.__contains__, references):
+            yield (number := records.numbers[name]), name, records.table["line"][number].as_py(), None, None, None, None
 
     def read(self, unit: Unit, columns: Collection[str] | None) -> Iterator[Rows]:
-        records, (ids, lines, references, speakers, splits, faults) = unit.detail
-        firsts, frames = (records[name].fill_null(0).to_numpy() for name in ("offset_frames", "frames"))
-        places = zip(
-            records["path"].to_pylist(), (firsts * FRAME_BYTES).tolist(), (frames * FRAME_BYTES).tolist(), strict=True
-        )
-        spans = [Span._make(place) for place in places if place[0]]
-        codes = np.frombuffer(b"".join(map(folders.read_spans(spans).__getitem__, spans)), "<u2")
+        records, paths, (ids, lines, references, speakers, splits, faults) = unit.detail
+        homes, firsts, frames = (records[name].fill_null(0).to_numpy() for name in ("shard", "offset_frames", "frames"))
+        runs = folders.adjoining(homes.tolist(), (firsts * FRAME_BYTES).tolist(), (frames * FRAME_BYTES).tolist())
+        codes = np.frombuffer(folders.read_joined([Span(paths[home], *place) for home, *place in runs]), "<u2")
         table = {name: records[name] for name in ("text_ids", "duration_s", "audio_sha256")}
         table |= {"ref_id": references, "speaker": speakers, "split": splits}
         rows = Rows(

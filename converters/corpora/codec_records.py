@@ -1,21 +1,20 @@
 """The records of a Higgs trainer's cache: its shards of bare codes, and their index."""
 
 import hashlib
-import itertools
 import os
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Annotated, NamedTuple
+from concurrent.futures import ThreadPoolExecutor
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pydantic
 
 from converters.corpora import folders, schemas
 from converters.corpora.schemas import Count, Name, Schema, Seconds
 from converters.formats.members import MAX_VALUE_BYTES
 from converters.reading import files
-from converters.reading.rows import BATCH_ROWS
 from jaxdata.errors import DataError
 
 STATS, RECORDS = "tokens.stats.json", "tokens.jsonl"
@@ -49,7 +48,7 @@ class _Line(Schema):
 _COLUMNS = pa.schema(
     {
         "line": pa.int64(),
-        "path": pa.large_string(),
+        "shard": pa.int64(),
         "offset_frames": pa.int64(),
         "frames": pa.int64(),
         "text_ids": pa.large_list(pa.int32()),
@@ -65,6 +64,8 @@ class Records(NamedTuple):
     """Each id's row in the table."""
     faults: dict[str, Fault]
     """By id."""
+    paths: list[str]
+    """Of the shards that the table numbers."""
 
 
 def shards(folder: str) -> dict[str, tuple[str, str]]:
@@ -78,38 +79,37 @@ def load(folder: str) -> Records:
     """The index, checked against the shards. These are verified on other threads while it is parsed."""
     stats, index, known = f"{folder}/{STATS}", f"{folder}/{RECORDS}", shards(folder)
     folders.check_sha256(index, schemas.document(_Stats, stats).index_sha256, stats)
-    numbers: dict[str, int] = {}
-    faults: dict[str, Fault] = {}
-    lines: list[int] = []
-
-    def checked(scans: dict[str, Future[tuple[int, np.ndarray]]]) -> Iterator[tuple[object, ...]]:
-        for number, line in schemas.records(_Line, index):
-            name, first, end = line.record_id, line.offset_frames, line.offset_frames + line.frames
-            if numbers.setdefault(name, len(lines)) != len(lines):
-                raise DataError(f"{index}, line {number}: record_id {name!r} is in line {lines[numbers[name]]} too.")
-            if line.file not in known:
-                raise DataError(
-                    f"{index}, line {number}: expected a plain name among the files of {STATS}, "
-                    f"found {line.file!r:.200}."
-                )
-            frames, bad_frames = scans[line.file].result()
-            if end > frames:
-                raise DataError(
-                    f"{index}, line {number}: the record ends at frame {end}, but {line.file} has {frames}."
-                )
-            if fault := _fault(line, bad_frames):
-                faults[name] = fault
-            lines.append(number)
-            yield number, known[line.file][0], first, line.frames, line.text_ids, line.duration_s, line.audio_sha256
-
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        scans = {name: pool.submit(_scan, *shard, stats) for name, shard in known.items()}
-        rows, batches = checked(scans), [pa.RecordBatch.from_pylist([], _COLUMNS)]
-        while some := list(itertools.islice(rows, BATCH_ROWS)):
-            batches.append(pa.record_batch(list(zip(*some, strict=True)), _COLUMNS))
-        for each in scans.values():  # also those that no record lies in
-            each.result()
-    return Records(pa.concat_batches(batches), numbers, faults)
+        scans = [pool.submit(_scan, *shard, stats) for shard in known.values()]
+        ids, table = _parse(index, {name: number for number, name in enumerate(known)})
+        sizes, bad_frames = [scan.result()[0] for scan in scans], [scan.result()[1] for scan in scans]
+    lines, homes, firsts, frames = (table[name].to_numpy() for name in ("line", "shard", "offset_frames", "frames"))
+    numbers = dict(zip(reversed(ids), reversed(range(len(ids))), strict=True))
+    if len(numbers) < len(ids):
+        row, name = next((row, name) for row, name in enumerate(ids) if numbers[name] != row)
+        raise DataError(f"{index}, line {lines[row]}: record_id {name!r} is in line {lines[numbers[name]]} too.")
+    for row in np.flatnonzero(firsts + frames > np.array(sizes)[homes])[:1]:
+        raise DataError(
+            f"{index}, line {lines[row]}: the record ends at frame {firsts[row] + frames[row]}, "
+            f"but {list(known)[homes[row]]} has {sizes[homes[row]]}."
+        )
+    faults = {ids[row]: fault for row, fault in _faults(table, sizes, bad_frames)}
+    return Records(table, numbers, faults, [path for path, _ in known.values()])
+
+
+def _parse(index: str, shards: dict[str, int]) -> tuple[list[str], pa.RecordBatch]:
+    ids, batches = [], [pa.RecordBatch.from_pylist([], _COLUMNS)]
+    for lines, some in schemas.columns(_Line, index):
+        homes = list(map(shards.get, some["file"]))
+        if None in homes:
+            row = homes.index(None)
+            raise DataError(
+                f"{index}, line {lines[row]}: expected a plain name among the files of {STATS}, "
+                f"found {some['file'][row]!r:.200}."
+            )
+        ids += some["record_id"]
+        batches.append(pa.RecordBatch.from_pydict(some | {"line": lines, "shard": homes}, _COLUMNS))
+    return ids, pa.concat_batches(batches)
 
 
 def _scan(path: str, stated: str, by: str) -> tuple[int, np.ndarray]:
@@ -128,11 +128,16 @@ def _scan(path: str, stated: str, by: str) -> tuple[int, np.ndarray]:
     return frames, np.concatenate(bad)
 
 
-def _fault(line: _Line, bad_frames: np.ndarray) -> Fault | None:
-    if not line.frames:
-        return "no_frames", "it has no frames"
-    if len(bad_frames) and np.ptp(np.searchsorted(bad_frames, [line.offset_frames, line.offset_frames + line.frames])):
-        return "code_out_of_range", f"it has a code above {CODEBOOK_SIZE - 1}"
-    if not line.text_ids:
-        return "empty_text", "it has no text_ids"
-    return ("token_out_of_range", "it has a negative text id") if min(line.text_ids) < 0 else None
+def _faults(table: pa.RecordBatch, sizes: list[int], bad_frames: list[np.ndarray]) -> Iterator[tuple[Any, Fault]]:
+    """By row. Of a record's faults, the one to report comes last."""
+    texts, frames, starts = table["text_ids"], table["frames"].to_numpy(), np.cumsum([0, *sizes])
+    for row in pc.list_parent_indices(texts).filter(pc.less(texts.flatten(), 0)).to_pylist():
+        yield row, ("token_out_of_range", "it has a negative text id")
+    for row in np.flatnonzero(pc.list_value_length(texts).to_numpy() == 0):
+        yield row, ("empty_text", "it has no text_ids")
+    bad = np.concatenate([np.zeros(0, np.int64), *map(np.add, starts, bad_frames)])
+    firsts = starts[table["shard"].to_numpy()] + table["offset_frames"].to_numpy()
+    for row in np.flatnonzero(np.searchsorted(bad, firsts) != np.searchsorted(bad, firsts + frames)):
+        yield row, ("code_out_of_range", f"it has a code above {CODEBOOK_SIZE - 1}")
+    for row in np.flatnonzero(frames == 0):
+        yield row, ("no_frames", "it has no frames")

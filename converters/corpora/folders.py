@@ -1,12 +1,14 @@
 """Finding a corpus's folder, and the files that its index names."""
 
+import bisect
 import glob
 import hashlib
+import itertools
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from converters.reading import files, remote
 from converters.reading.reader import UNIT_BYTES, Source
@@ -127,16 +129,30 @@ def _runs(spans: list[Span]) -> Iterable[tuple[int, int, list[Span]]]:
     yield first, end, run
 
 
-def chunks(
-    rows: Iterable[T], size_of: Callable[[T], int], limit: int = UNIT_BYTES
-) -> Iterator[tuple[int, int, list[T]]]:
-    """An index's rows in lists of one unit each, with the number of the first and their size."""
-    first, size, some = 0, 0, []
-    for row in rows:
-        some.append(row)
-        size += size_of(row)
-        if size >= limit or len(some) == UNIT_ROWS:
-            yield first, size, some
-            first, size, some = first + len(some), 0, []
-    if some:
-        yield first, size, some
+def adjoining(homes: Iterable[T], firsts: Iterable[int], counts: Iterable[int]) -> Iterator[tuple[T, int, int]]:
+    """Stretches of files, in their order, with each that follows straight on the one before joined to it."""
+    home: Any = None
+    start = end = 0
+    for each, first, count in zip(homes, firsts, counts, strict=True):
+        if first != end or each != home:
+            if end > start:
+                yield home, start, end - start
+            home, start = each, first
+        end = first + count
+    if end > start:
+        yield home, start, end - start
+
+
+def read_joined(spans: Sequence[Span]) -> bytes | memoryview:
+    """The spans end to end."""
+    data = read_spans(spans)
+    return data[spans[0]] if len(spans) == 1 else b"".join(map(data.__getitem__, spans))
+
+
+def chunks(sizes: Iterable[int], limit: int = UNIT_BYTES) -> Iterator[tuple[slice, int]]:
+    """The rows of an index that make each unit, and their size."""
+    before, first = list(itertools.accumulate(sizes, initial=0)), 0
+    while first < len(before) - 1:
+        end = min(bisect.bisect_left(before, before[first] + limit), first + UNIT_ROWS, len(before) - 1)
+        yield slice(first, end), before[end] - before[first]
+        first = end

@@ -106,11 +106,12 @@ class IndexedManifest(Reader):
         entries = list(itertools.chain.from_iterable(by_shard.values()))
         members = locators.find_members(self._folder, (name for entry in entries for name in entry.members))
         found = []
-        for first, size, some in folders.chunks(entries, lambda entry: entry.size, UNIT_BYTES):
+        for rows, size in folders.chunks((entry.size for entry in entries), UNIT_BYTES):
+            some = entries[rows]
             shards = sorted({paths[path] for entry in some for path in entry.paths})
             places = {name: members[name] for entry in some for name in entry.members if name in members}
             lines = sorted((entry.number, entry.line) for entry in some)
-            found.append(Unit(self._manifest.records, (*self.files(), *shards), size, first, (lines, places)))
+            found.append(Unit(self._manifest.records, (*self.files(), *shards), size, rows.start, (lines, places)))
         return found
 
     def _entries(self) -> Iterator[_Entry]:

@@ -4,12 +4,11 @@ import collections
 import os
 import typing
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from converters.corpora import folders, latent_files, schemas
-from converters.corpora.folders import Span
 from converters.corpora.latent_files import INDEX, META, TIMINGS, Emotion, Language, Meta, Segment, Shard, Timing
 from converters.reading import files
 from converters.reading.reader import ListOnceReader, Source, Unit
@@ -17,15 +16,8 @@ from converters.reading.rows import Rows
 from jaxdata.errors import ConfigError, DataError
 from jaxdata.store.examples import Ragged
 
-
-class _Entry(NamedTuple):
-    line: int
-    values: tuple[Any, ...]
-    """Of the `Segment`'s keys."""
-    shard: Shard
-    offset: int
-    frames: int
-    timing: tuple[int, Span] | None
+_Table = dict[str, list[Any]]
+"""Rows of an index as `latent_files.segments` gives them, with the line and span of each one's `timing`."""
 
 
 class LatentDir(ListOnceReader):
@@ -70,7 +62,7 @@ class LatentDir(ListOnceReader):
         return meta
 
     def defaults(self) -> dict[str, Any]:
-        shards = {entry.shard for unit in self.units() for entry in unit.detail}
+        shards = {shard for unit in self.units() for shard in unit.detail["home"]}
         dtype = np.result_type(*{shard.dtype for shard in shards}).name
         latents = {"kind": "latents", "dim": shards.pop().dim, "dtype": dtype, "axes": "frames_first"}
         condition = {"kind": "category", "optional": True}
@@ -93,24 +85,24 @@ class LatentDir(ListOnceReader):
     def _list_units(self) -> list[Unit]:
         found, merged = list[Unit](), _Merged()
         for folder in self._folders:
-            index, before = _index_files(folder), len(found)
-            for first, size, some in folders.chunks(merged.add(folder), lambda entry: entry.shard.size(entry.frames)):
-                found.append(Unit(INDEX, (*index, *sorted({entry.shard.path for entry in some})), size, first, some))
-            if len(found) == before:
+            index, table = _index_files(folder), merged.add(folder)
+            if not table["line"]:
                 raise DataError(f"{index[0]} has no rows. Export the folder again, or leave it out.")
+            for rows, size in folders.chunks(map(Shard.size, table["home"], table["num_frames"])):
+                some = {name: column[rows] for name, column in table.items()}
+                paths = sorted({shard.path for shard in some["home"]})
+                found.append(Unit(INDEX, (*index, *paths), size, rows.start, some))
         return found
 
     def read(self, unit: Unit, columns: Collection[str] | None) -> Iterator[Rows]:
-        entries: list[_Entry] = unit.detail
-        spans = [entry.shard.spans(entry.offset, entry.frames) for entry in entries]
-        data = folders.read_spans(span for some in spans for span in some)
-        by_key = zip(*(entry.values for entry in entries), strict=True)
-        table: dict[str, Any] = dict(zip(Segment.model_fields, map(list, by_key), strict=True))
-        table["latents"] = [each.shard.array([data[span] for span in spans[i]]) for i, each in enumerate(entries)]
+        index: _Table = unit.detail
+        table: dict[str, Any] = {name: index[name] for name in Segment.model_fields}
+        frames = latent_files.read_frames(index["home"], index["offset"], index["num_frames"])
+        table["latents"] = Ragged(frames, np.array(index["num_frames"]))
         if columns is None or "timings" in columns:
-            table |= _timing_columns(entries)
-        ids, paths = table["segment_id"], [unit.files[0]] * len(entries)
-        yield Rows(table, ids, place=lambda row: f"line {entries[row].line}", files=paths, ids=ids, size=unit.size)
+            table |= _timing_columns(index)
+        ids, paths = index["segment_id"], [unit.files[0]] * len(index["line"])
+        yield Rows(table, ids, place=lambda row: f"line {index['line'][row]}", files=paths, ids=ids, size=unit.size)
 
     def check(self, rows: Rows, fields: Mapping[str, Any]) -> None:
         """A row with several faults gets the first reason in the order here."""
@@ -164,40 +156,41 @@ class _Merged:
         self._groups: dict[str, tuple[str, str, int]] = {}
         self._first: Shard | None = None
 
-    def add(self, folder: str) -> Iterator[_Entry]:
+    def add(self, folder: str) -> _Table:
         index, timed = f"{folder}/{INDEX}", f"{folder}/{TIMINGS}"
         timings = latent_files.timing_lines(timed) if folders.exists(timed) else {}
-        for line, row, shard in latent_files.segments(folder):
+        table = latent_files.segments(folder)
+        for shard in dict.fromkeys(table["home"]):
             first = self._first = self._first or shard
             if shard.dim != first.dim:
                 raise DataError(f"{shard.path} has latents of dim {shard.dim}, and {first.path} of dim {first.dim}.")
-            if (place := self._ids.setdefault(row.segment_id, (index, line))) != (index, line):
+        for line, name, group, own in zip(
+            *(table[key] for key in ("line", "segment_id", "group", "split")), strict=True
+        ):
+            if (place := self._ids.setdefault(name, (index, line))) != (index, line):
                 raise DataError(
-                    f"{index}, line {line}: duplicate segment_id {row.segment_id!r}, "
-                    f"first in {place[0]}, line {place[1]}."
+                    f"{index}, line {line}: duplicate segment_id {name!r}, first in {place[0]}, line {place[1]}."
                 )
-            split, path, number = self._groups.setdefault(row.group, (row.split, index, line))
-            if split != row.split:
+            split, path, number = self._groups.setdefault(group, (own, index, line))
+            if split != own:
                 raise DataError(
-                    f"{index}, line {line}: the group {row.group!r} is in split {row.split!r} here, and in {split!r} "
+                    f"{index}, line {line}: the group {group!r} is in split {own!r} here, and in {split!r} "
                     f"in {path}, line {number}. Keep each group in one split."
                 )
-            yield _Entry(
-                line, tuple(vars(row).values()), shard, row.offset, row.num_frames, timings.get(row.segment_id)
-            )
+        return table | {"timing": list(map(timings.get, table["segment_id"]))}
 
 
-def _timing_columns(entries: list[_Entry]) -> dict[str, list[Any]]:
+def _timing_columns(index: _Table) -> dict[str, list[Any]]:
     """Timings that are absent or unsound have no units here, so that `check` can name the reason."""
-    data = folders.read_spans(entry.timing[1] for entry in entries if entry.timing)
+    data = folders.read_spans(place[1] for place in index["timing"] if place)
     units, tokens, faults = [], [], []
-    for entry in entries:
+    for place, frames in zip(index["timing"], index["num_frames"], strict=True):
         timing = fault = None
-        if entry.timing:
-            line, span = entry.timing
+        if place:
+            line, span = place
             timing = schemas.parse(Timing, bytes(data[span]), f"{span.path}, line {line}")
-            fault = timing.fault(entry.frames)
-        sound = timing is not None and not fault and timing.n_tokens <= entry.frames
+            fault = timing.fault(frames)
+        sound = timing is not None and not fault and timing.n_tokens <= frames
         units.append(np.array(timing.units if timing and sound else [], np.int32).reshape(-1, 3))
         tokens.append(timing.n_tokens if timing else None)
         faults.append(fault)

@@ -2,7 +2,7 @@
 
 import io
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ import pydantic
 from converters.corpora import folders, schemas
 from converters.corpora.folders import Span
 from converters.corpora.schemas import Count, Name, Positive, Schema
+from converters.formats import jsonl
 from converters.formats.members import MAX_VALUE_BYTES, npy_layout
 from converters.reading import files
 from converters.reading.rows import BadRow
@@ -80,11 +81,13 @@ def timing_lines(path: str) -> dict[str, tuple[int, Span]]:
     """Where each segment's timings lie. They are large, so workers read them for themselves."""
     found: dict[str, tuple[int, Span]] = {}
     with files.naming(path), files.open_file(path) as file:
-        for number, line in schemas.lines(file, path):
+        jsonl.skip_mark(file)
+        start = file.tell()
+        for number, offset, line in (each for lines in jsonl.batches(file, path) for each in zip(*lines, strict=True)):
             name = schemas.parse(_Named, line, f"{path}, line {number}").segment_id
             if name in found:
                 raise DataError(f"{path}, line {number}: the segment_id {name!r} is in line {found[name][0]} too.")
-            found[name] = number, Span(path, file.tell() - len(line), len(line))
+            found[name] = number, Span(path, start + offset, len(line))
     return found
 
 
@@ -128,16 +131,34 @@ class Shard(NamedTuple):
         return np.frombuffer(pieces[0], self.dtype).reshape(-1, self.dim)
 
 
-def segments(folder: str) -> Iterator[tuple[int, Segment, Shard]]:
-    """Each row of the index with its line, checked against its shard."""
-    shards: dict[str, Shard] = {}
-    for number, row in schemas.records(Segment, f"{folder}/{INDEX}"):
-        where = f"{folder}/{INDEX}, line {number}"
-        if row.shard not in shards:
-            shards[row.shard] = Shard.open(folders.child(folder, row.shard, where))
-        shard, end = shards[row.shard], row.offset + row.num_frames
-        if end > shard.frames:
-            raise DataError(f"{where}: the segment ends at frame {end}, but {row.shard} has {shard.frames}.")
-        if shard.size(row.num_frames) > MAX_VALUE_BYTES:
-            raise DataError(f"{where}: a segment's latents may have {MAX_VALUE_BYTES >> 20} MiB at most.")
-        yield number, row, shard
+def segments(folder: str) -> dict[str, list[Any]]:
+    """The index in columns, checked against its shards. Beside a `Segment`'s keys, they are `line` and `home`."""
+    path, shards = f"{folder}/{INDEX}", dict[str, Shard]()
+    table: dict[str, list[Any]] = {name: [] for name in (*Segment.model_fields, "line", "home")}
+    for numbers, some in schemas.columns(Segment, path):
+        for number, name, offset, frames in zip(
+            numbers, some["shard"], some["offset"], some["num_frames"], strict=True
+        ):
+            if (shard := shards.get(name)) is None:
+                shard = shards[name] = Shard.open(folders.child(folder, name, f"{path}, line {number}"))
+            if (end := offset + frames) > shard.frames:
+                raise DataError(
+                    f"{path}, line {number}: the segment ends at frame {end}, but {name} has {shard.frames}."
+                )
+            if shard.size(frames) > MAX_VALUE_BYTES:
+                raise DataError(
+                    f"{path}, line {number}: a segment's latents may have {MAX_VALUE_BYTES >> 20} MiB at most."
+                )
+        some["line"], some["home"] = numbers, list(map(shards.get, some["shard"]))
+        for name, column in some.items():
+            table[name] += column
+    return table
+
+
+def read_frames(homes: list[Shard], offsets: list[int], counts: list[int]) -> np.ndarray:
+    """The segments' frames end to end."""
+    runs = [(shard, shard.spans(offset, count)) for shard, offset, count in folders.adjoining(homes, offsets, counts)]
+    data = folders.read_spans(span for _, spans in runs for span in spans)
+    arrays = [shard.array([data[span] for span in spans]) for shard, spans in runs]
+    frames = arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+    return frames.astype(frames.dtype.newbyteorder("="), copy=False)

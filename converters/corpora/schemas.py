@@ -1,8 +1,8 @@
 """Reading a corpus's own JSON files, where any fault means that its producer is broken."""
 
-import codecs
+import functools
 from collections.abc import Iterator
-from typing import Annotated, Any, BinaryIO, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import pydantic
 
@@ -49,13 +49,45 @@ def contents(path: str) -> bytes:
 
 
 def records(model: type[Model], path: str) -> Iterator[tuple[int, Model]]:
-    with files.open_stream(path) as file:
-        yield from ((number, parse(model, line, f"{path}, line {number}")) for number, line in lines(file, path))
-
-
-def lines(file: BinaryIO, path: str) -> Iterator[tuple[int, bytes]]:
     """Each line that is not blank, with its number."""
-    return ((number, line) for number, line in jsonl.lines(file, path) if line.removeprefix(codecs.BOM_UTF8).strip())
+    for numbers, _, lines in _batches(path):
+        for number, line in zip(numbers, lines, strict=True):
+            yield number, parse(model, line, f"{path}, line {number}")
+
+
+def columns(model: type[Schema], path: str) -> Iterator[tuple[list[int], dict[str, list[Any]]]]:
+    """Like `records`, in batches of columns, which are checked several times as fast. Only types are checked."""
+    for numbers, _, lines in _batches(path):
+        try:
+            table = _validated(model, list(map(load_json, lines)))
+        except (BadRow, pydantic.ValidationError, LookupError, TypeError, AttributeError):
+            for number, line in zip(numbers, lines, strict=True):
+                parse(model, line, f"{path}, line {number}")  # names the first fault
+            raise
+        yield numbers, table
+
+
+def _validated(model: type[Schema], rows: list[Any]) -> dict[str, list[Any]]:
+    if model.model_config.get("extra") == "forbid" and set().union(*rows) - model.model_fields.keys():
+        raise KeyError
+    table = {}
+    for name, field in model.model_fields.items():
+        default = field.default
+        cells = [row[name] for row in rows] if field.is_required() else [row.get(name, default) for row in rows]
+        table[name] = _column_type(model, name).validate_python(cells, strict=True)
+    return table
+
+
+@functools.cache
+def _column_type(model: type[Schema], name: str) -> pydantic.TypeAdapter[list[Any]]:
+    cell: Any = model.model_fields[name].rebuild_annotation()
+    return pydantic.TypeAdapter(list[cell])
+
+
+def _batches(path: str) -> Iterator[jsonl.Lines]:
+    with files.open_stream(path) as file:
+        jsonl.skip_mark(file)
+        yield from jsonl.batches(file, path)
 
 
 def keys_of(path: str | None) -> set[Any]:

@@ -158,8 +158,7 @@ class TokenShards(Reader):
             low, high = max(first, shard.first), min(end, shard.end)
             if low < high:
                 spans.append(Span(shard.path, (low - shard.first) * dtype.itemsize, (high - low) * dtype.itemsize))
-        data = folders.read_spans(spans)
-        return np.frombuffer(data[spans[0]] if len(spans) == 1 else b"".join(data[span] for span in spans), dtype)
+        return np.frombuffer(folders.read_joined(spans), dtype)
 
     def _rows(self, documents: Ragged, starts: np.ndarray, shards: list[_Placed]) -> Rows:
         """A document's key is the place of its first token in the stream."""

@@ -1,5 +1,8 @@
 """Any column of arrays (Arrow lists, Python lists, numpy arrays, raw or .npy bytes) in one flat form."""
 
+import array
+import functools
+import operator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,12 +64,28 @@ def gather(column: Column, rows: Rows, name: str, raw: str | None) -> Arrays:
         return Arrays(column.values.reshape(-1), lengths * column.values.shape[1], lengths, present)
     if isinstance(column, list) and all(type(cell) is list or cell is None for cell in column):
         try:
-            lists = _from_lists(pa.array(column), rows, name)
+            lists = _from_lists(_whole_numbers(column) or pa.array(column), rows, name)
         except (pa.ArrowException, OverflowError, UnicodeError, TypeError):
             lists = None
     else:
         lists = None if isinstance(column, list) else _from_lists(column, rows, name)
     return lists or _from_cells(column if isinstance(column, list) else column.to_pylist(), rows, name, raw)
+
+
+def _whole_numbers(cells: list[Any]) -> pa.Array | None:
+    """Lists, or lists of lists, that hold only integers from 0, in a third of the time that `pa.array` takes."""
+    levels, items, firsts = list[np.ndarray](), cells, np.arange(len(cells))
+    while len(levels) < 2 and items and type(items[0]) is list and set(map(type, items)) == {list}:
+        levels.append(np.append(0, np.cumsum(np.fromiter(map(len, items), np.int64, len(items)))))
+        items, firsts = functools.reduce(operator.iconcat, items, []), levels[-1][firsts]
+    try:
+        values = np.frombuffer(array.array("Q", items), np.int64)
+    except (TypeError, OverflowError):
+        return None
+    # `array` takes a row of booleans for numbers, and the largest integers look negative here.
+    if not items or any(type(items[at]) is bool for at in firsts[firsts < len(items)].tolist()) or values.min() < 0:
+        return None
+    return functools.reduce(lambda inner, edges: pa.LargeListArray.from_arrays(edges, inner), levels[::-1], values)
 
 
 def _lengths(lists: pa.Array) -> np.ndarray:

@@ -130,9 +130,11 @@ def _integers(name: str, field: Field, arrays: Arrays, rows: Rows, reason: str) 
 def _floats(name: str, field: Field, arrays: Arrays, rows: Rows, reason: str) -> np.ndarray:
     with np.errstate(over="ignore", invalid="ignore"):
         values = arrays.values.astype(field.dtype, copy=False)
-    # An exponent of all ones marks infinity and NaN; integers are compared far faster than float16.
-    bits = values.view(f"u{values.itemsize}")
-    exponent = np.array(np.inf, values.dtype).view(bits.dtype)
-    if len(values) and (bits & exponent).max() == exponent:
+    # By their bits, infinity and NaN are the greatest values of each sign; integers compare far faster than float16.
+    ends = (
+        (np.array(np.inf, values.dtype), f"i{values.itemsize}"),
+        (np.array(-np.inf, values.dtype), f"u{values.itemsize}"),
+    )
+    if len(values) and any(values.view(bits).max() >= infinity.view(bits) for infinity, bits in ends):
         arrays.reject(rows, ~np.isfinite(values), reason, f"{name}: expected finite {values.dtype} values")
     return values

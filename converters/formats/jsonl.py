@@ -1,10 +1,11 @@
 """JSON lines, and files that hold one JSON array. A large plain file of lines is cut at line ends."""
 
+import io
 import itertools
-import math
 import re
+import sys
 from collections.abc import Collection, Iterator
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from converters.formats.members import MAX_VALUE_BYTES, load_json
 from converters.reading import files
@@ -16,6 +17,13 @@ _BOM = b"\xef\xbb\xbf"
 _BLANK_LINE = re.compile(rb"\n[ \t\r\f\v]*(?=\n)")
 _DOCUMENT = re.compile(rb"\s*(\[\s*(\{|\]|$)|\{[ \t]*\r?\n)")
 """How an array of objects begins, or one object spread over lines."""
+
+
+class Lines(NamedTuple):
+    numbers: list[int]
+    offsets: list[int]
+    """From where the reading began."""
+    texts: list[bytes]
 
 
 def units(path: str, name: str) -> list[Unit]:
@@ -31,8 +39,7 @@ def units(path: str, name: str) -> list[Unit]:
 def _pieces(file: BinaryIO, path: str, size: int) -> Iterator[list[int]]:
     first = rows = lines = 0
     while first < size:
-        block = file.read(UNIT_BYTES)
-        block += _line(file, path, lines + block.count(b"\n") + 1)
+        block = _block(file, UNIT_BYTES + 1, path, lines)
         if not block:
             raise DataError(f"{path} changed while it was read. Run again once it is at rest.")
         yield [first, file.tell(), rows, lines]
@@ -50,39 +57,46 @@ def read(unit: Unit, columns: Collection[str] | None) -> Iterator[Rows]:
         elif _is_document(file, path):
             yield from _document(file, path, unit.size)
             return
-        remaining = lines(file, path, number, None if end is None else end - file.tell())
-        while True:
-            batch, size = [], 0
-            for each in itertools.islice(remaining, BATCH_ROWS):
-                batch.append(each)
-                size += len(each[1])
-                if size >= BATCH_BYTES // 2:
-                    break
-            if not batch:
-                return
-            yield _rows(batch, row, size if file.seekable() else 0)
-            row += len(batch)
+        for numbers, _, lines in batches(file, path, number, None if end is None else end - file.tell()):
+            yield _rows(numbers, lines, row, sum(map(len, lines)) if file.seekable() else 0)
+            row += len(lines)
 
 
-def lines(file: Any, path: str, before: int = 0, size: int | None = None) -> Iterator[tuple[int, bytes]]:
-    """The lines that are not blank in a buffered file's next `size` bytes, each with its number from `before` + 1."""
-    number, left, blanks = before, math.inf if size is None else size, 0
-    while left > 0 and (line := _line(file, path, number + 1)):
-        number, left = number + 1, left - len(line)
-        blanks = blanks + 1 if line.isspace() else 0
-        if not blanks:
-            yield number, line
-        elif blanks > 100:  # a long run goes by the buffer
-            ahead = file.peek()
-            run = file.read(ahead.rfind(b"\n", 0, len(ahead) - len(ahead.lstrip())) + 1)
-            number, left, blanks = number + run.count(b"\n"), left - len(run), 0
+def batches(file: BinaryIO, path: str, before: int = 0, size: int | None = None) -> Iterator[Lines]:
+    """The lines that are not blank in a file's next `size` bytes, numbered from `before` + 1."""
+    done, size = 0, sys.maxsize if size is None else size
+    while done < size and (block := _block(file, min(size - done, BATCH_BYTES // 2), path, before)):
+        if block.isspace():
+            before += block.count(b"\n")
+        else:
+            lines = io.BytesIO(block).readlines()
+            numbers = list(range(before + 1, before + 1 + len(lines)))
+            columns: list[Any] = [numbers, list(itertools.accumulate(map(len, lines[:-1]), initial=done)), lines]
+            if any(map(bytes.isspace, lines)):
+                filled = [not line.isspace() for line in lines]
+                columns = [list(itertools.compress(column, filled)) for column in columns]
+            for first in range(0, len(columns[0]), BATCH_ROWS):
+                yield Lines(*(column[first : first + BATCH_ROWS] for column in columns))
+            before += len(lines)
+        done += len(block)
 
 
-def _line(file: BinaryIO, path: str, number: int) -> bytes:
-    line = file.readline(MAX_VALUE_BYTES + 1)
-    if len(line) > MAX_VALUE_BYTES:
-        raise DataError(f"{path}, line {number}: a line may have {MAX_VALUE_BYTES >> 20} MiB at most.")
-    return line
+def _block(file: BinaryIO, size: int, path: str, before: int) -> bytes:
+    """The next `size` bytes, and the rest of the line that they end in. `before` lines precede them."""
+    block = file.read(size)
+    if begun := len(block) - block.rfind(b"\n") - 1:
+        rest = file.readline(MAX_VALUE_BYTES + 1 - begun)
+        if begun + len(rest) > MAX_VALUE_BYTES:
+            number = before + block.count(b"\n") + 1
+            raise DataError(f"{path}, line {number}: a line may have {MAX_VALUE_BYTES >> 20} MiB at most.")
+        block += rest
+    return block
+
+
+def skip_mark(file: Any) -> None:
+    """Moves past a byte order mark."""
+    if file.peek(len(_BOM)).startswith(_BOM):
+        file.read(len(_BOM))
 
 
 def _is_document(file: Any, path: str) -> bool:
@@ -90,20 +104,19 @@ def _is_document(file: Any, path: str) -> bool:
     head = file.peek(4096)
     if head.startswith((b"\xff\xfe", b"\xfe\xff")) or b"\0" in head[:4]:
         raise DataError(f"{path} is not UTF-8: it begins like UTF-16. Save it as UTF-8.")
-    if head.startswith(_BOM):
-        file.read(len(_BOM))
+    skip_mark(file)
     return _DOCUMENT.match(head.removeprefix(_BOM)) is not None
 
 
-def _rows(batch: list[tuple[int, bytes]], first: int, size: int) -> Rows:
+def _rows(numbers: list[int], lines: list[bytes], first: int, size: int) -> Rows:
     records, faults = [], {}
-    for row, (_, line) in enumerate(batch):
+    for row, line in enumerate(lines):
         try:
             records.append(load_json(line))
         except BadRow as fault:
             records.append({})
             faults[row] = fault
-    rows = Rows.from_dicts(records, range(first, first + len(batch)), place=lambda i: f"line {batch[i][0]}", size=size)
+    rows = Rows.from_dicts(records, range(first, first + len(lines)), place=lambda i: f"line {numbers[i]}", size=size)
     for row, each in faults.items():
         rows.reject(row, each.reason, each.detail)
     return _only_objects(rows, records)

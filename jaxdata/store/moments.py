@@ -27,11 +27,14 @@ class Moments(Strict):
         step = max(_VALUES_AT_ONCE // frames.shape[1], 1)
         counts, means, squares = [], [], []
         for first in range(0, len(frames), step):
-            block = frames[first : first + step].astype(np.float64)
+            block, origin = frames[first : first + step].astype(np.float64), 0.0
+            # Squares of float16 add up all but exactly. Wider values are measured from one of them, lest sums cancel.
+            if frames.itemsize > 2:
+                block -= (origin := block[0].copy())
+            total = np.einsum("fc->c", block)
             counts.append(len(block))
-            means.append(np.einsum("fc->c", block) / len(block))
-            block -= means[-1]
-            squares.append(np.einsum("fc,fc->c", block, block))
+            means.append(origin + total / len(block))
+            squares.append(np.einsum("fc,fc->c", block, block) - total * total / len(block))
         if not counts:
             return self
         mean = np.average(means, axis=0, weights=counts)

@@ -1,10 +1,9 @@
 """Writing one part: its records, and its table of index rows."""
 
-import itertools
 import json
 import shutil
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -73,12 +72,11 @@ class PartWriter:
                     train = pc.equal(table["split"], "train").fill_null(False).to_numpy(zero_copy_only=False)
                     frames = payload.values if train.all() else payload.values[np.repeat(train, payload.lengths)]
                     self._moments[name] = self._moments[name].add(frames)
-        records = _assemble(payloads, count)
-        sizes = np.fromiter(map(len, records), np.int64, count)
-        digests = np.fromiter(map(xxhash.xxh3_64_intdigest, records), np.uint64, count)
-        self._tables.append(pa.table(table | {"size": sizes, "digest": digests}))
+        digests: list[int] = []
         with self._location.naming(SCRATCH, "write"):
-            self._records.write(records)
+            self._records.write(_hashed(_assemble(payloads, count), digests))
+        sizes = sum((padded(each) for _, each in payloads), np.zeros(count, np.int64))
+        self._tables.append(pa.table(table | {"size": sizes, "digest": np.array(digests, np.uint64)}))
         self.count += count
         self.size += int(sizes.sum())
 
@@ -168,12 +166,19 @@ def _describe(name: str, field: Field, column: Any, count: int) -> tuple[dict[st
     return aspects, Ragged(values, lengths)
 
 
-def _assemble(payloads: list[tuple[np.ndarray, np.ndarray]], count: int) -> list[bytes]:
+def _assemble(payloads: list[tuple[np.ndarray, np.ndarray]], count: int) -> Iterable[bytes]:
     """The records, from each field's values end to end and their sizes in bytes."""
     pieces: list[Iterable[Any]] = []
     for values, sizes in payloads:
         data, edges = values.reshape(-1).view(np.uint8).data, [0, *np.cumsum(sizes).tolist()]
-        pieces.append([data[first:end] for first, end in itertools.pairwise(edges)])
+        pieces.append(map(data.__getitem__, map(slice, edges, edges[1:])))
         if (gaps := padded(sizes) - sizes).any():
             pieces.append(_PADDINGS[gaps].tolist())
-    return list(map(b"".join, zip(*pieces, strict=True))) if pieces else [b""] * count
+    return map(b"".join, zip(*pieces, strict=True)) if pieces else [b""] * count
+
+
+def _hashed(records: Iterable[bytes], digests: list[int]) -> Iterator[bytes]:
+    """Each record is hashed on its way to the writer, while it is in the processor's cache."""
+    for record in records:
+        digests.append(xxhash.xxh3_64_intdigest(record))
+        yield record

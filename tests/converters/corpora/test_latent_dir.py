@@ -144,7 +144,7 @@ def test_cut_files_and_repeated_folders_are_refused(tmp_path):
     latent_dir(tmp_path / "empty", [], timings=[timing("x")])
     with pytest.raises(DataError, match="has no rows"):
         convert(tmp_path / "empty", tmp_path / "out")
-    for name, message in [("index.jsonl", "line 2: not valid JSON"), ("shard-0.npy", "Is it cut")]:
+    for name, message in [("shard-0.npy", "Is it cut"), ("index.jsonl", "line 2: not valid JSON")]:
         (tmp_path / "a" / name).write_bytes((tmp_path / "a" / name).read_bytes()[:-9])
         with pytest.raises(DataError, match=message):
             convert(tmp_path / "a", tmp_path / "out")
