@@ -4,12 +4,20 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from converters.corpora import READERS, Shar
+from converters.corpora.codec_cache import CodecCache
+from converters.corpora.huggingface import HuggingFace
+from converters.corpora.indexed_manifest import IndexedManifest
+from converters.corpora.kani import Kani
+from converters.corpora.latent_dir import LatentDir
+from converters.corpora.shar import Shar
+from converters.corpora.token_shards import TokenShards
 from converters.formats.iterable import IterableReader
 from converters.formats.shards import SUFFIXES, Shards
 from converters.reading.reader import Reader, Source
 from jaxdata.errors import ConfigError, suggest
 
+CORPORA = (Kani, HuggingFace, IndexedManifest, TokenShards, CodecCache, LatentDir, Shar)
+"""Their folders hold tars and JSON, so they are tried before plain shards."""
 _ALIASES = {"webdataset": "tar", "json": "jsonl", "txt": "text"}
 
 
@@ -17,13 +25,13 @@ def open_reader(given: Any, source: Source, format: str | None) -> Reader:
     """`given` is the config's `source` as it stands."""
     if isinstance(given, Reader):
         return given
-    corpora = {reader.name: reader for reader in READERS}
+    corpora = {reader.name: reader for reader in CORPORA}
     format = _ALIASES.get(str(format), format)
     if format in corpora:
         return corpora[format](source)
     if format is not None and format not in SUFFIXES:
         raise ConfigError(f"format: unknown format {format!r}. {suggest(format, [*SUFFIXES, *corpora])}")
-    for reader in READERS if format is None else [Shar] if format == "tar" else []:
+    for reader in CORPORA if format is None else [Shar] if format == "tar" else []:
         if reader.detects(source):
             return reader(source)
     if source.items and all(isinstance(item, str | os.PathLike) for item in source.items):

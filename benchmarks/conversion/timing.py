@@ -11,9 +11,9 @@ from typing import Any
 
 import psutil
 
-import converters
 from benchmarks.corpus import FOLDER
 from benchmarks.timing import evict, figure, isolated
+from converters import convert
 
 Job = Callable[[], object]
 Contender = Callable[[Path, Path], Job]
@@ -21,7 +21,7 @@ Contender = Callable[[Path, Path], Job]
 
 
 def ours(config: dict[str, Any], source: Any, output: Path) -> Job:
-    return lambda: converters.convert(config | {"source": source, "output": output}, progress=False)
+    return lambda: convert(config | {"source": source, "output": output}, progress=False)
 
 
 def timed(contender: Contender, source: Path, cold: bool = False) -> tuple[float, float]:

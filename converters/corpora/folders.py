@@ -1,14 +1,18 @@
 """Finding a corpus's folder, and the files that its index names."""
 
 import bisect
+import contextlib
 import glob
 import hashlib
+import io
 import itertools
 import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
 
 from converters.reading import files, remote
 from converters.reading.reader import UNIT_BYTES, Source
@@ -21,6 +25,7 @@ UNIT_ROWS = 1 << 14
 _GAP_BYTES = 1 << 14
 _RUN_BYTES = 8 << 20
 """Spans that lie within the gap of each other are fetched in one read, of up to about this size."""
+_LONG_BYTES = 1 << 20
 
 
 def folders(source: Source, *markers: str) -> list[str]:
@@ -103,11 +108,8 @@ def read_spans(spans: Iterable[Span]) -> dict[Span, memoryview]:
         by_file[span.path].append(span)
     found = {}
     for path, some in by_file.items():
-        with files.naming(path), files.open_file(path) as file:
-            size = file.seek(0, os.SEEK_END)
+        with _opened(path, max(span.offset + span.size for span in some)) as file:
             for first, end, run in _runs(some):
-                if end > size:
-                    raise DataError(f"{path} has {size} bytes, but its index points up to byte {end}. Is it cut?")
                 file.seek(first)
                 data = memoryview(file.read(end - first))
                 # Where the gaps outweigh the spans, copies let them go.
@@ -143,10 +145,28 @@ def adjoining(homes: Iterable[T], firsts: Iterable[int], counts: Iterable[int]) 
         yield home, start, end - start
 
 
-def read_joined(spans: Sequence[Span]) -> bytes | memoryview:
-    """The spans end to end."""
-    data = read_spans(spans)
-    return data[spans[0]] if len(spans) == 1 else b"".join(map(data.__getitem__, spans))
+def read_joined(spans: Sequence[Span]) -> np.ndarray:
+    """The spans' bytes end to end. Long ones are read straight into their places."""
+    short = read_spans(span for span in spans if span.size < _LONG_BYTES)
+    data, first = np.empty(sum(span.size for span in spans), np.uint8), 0
+    target = data.data
+    for span in spans:
+        if span in short:
+            target[first : first + span.size] = short[span]
+        else:
+            with _opened(span.path, span.offset + span.size) as file:
+                file.seek(span.offset)
+                file.readinto(target[first : first + span.size])
+        first += span.size
+    return data
+
+
+@contextlib.contextmanager
+def _opened(path: str, end: int) -> Iterator[io.BufferedReader]:
+    with files.naming(path), files.open_file(path) as file:
+        if end > (size := file.seek(0, os.SEEK_END)):
+            raise DataError(f"{path} has {size} bytes, but its index points up to byte {end}. Is it cut?")
+        yield file
 
 
 def chunks(sizes: Iterable[int], limit: int = UNIT_BYTES) -> Iterator[tuple[slice, int]]:

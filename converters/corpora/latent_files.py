@@ -2,7 +2,6 @@
 
 import io
 import operator
-from collections.abc import Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
@@ -124,11 +123,9 @@ class Shard(NamedTuple):
         item = self.dtype.itemsize
         return [Span(self.path, self.start + (k * self.frames + offset) * item, frames * item) for k in range(self.dim)]
 
-    def array(self, pieces: Sequence[memoryview]) -> np.ndarray:
+    def array(self, data: np.ndarray) -> np.ndarray:
         """The frames, from the bytes of their `spans`."""
-        if self.by_channel:
-            return np.stack([np.frombuffer(piece, self.dtype) for piece in pieces], axis=1)
-        return np.frombuffer(pieces[0], self.dtype).reshape(-1, self.dim)
+        return data.view(self.dtype).reshape(-1, self.dim, order="F" if self.by_channel else "C")
 
 
 def segments(folder: str) -> dict[str, list[Any]]:
@@ -157,8 +154,11 @@ def segments(folder: str) -> dict[str, list[Any]]:
 
 def read_frames(homes: list[Shard], offsets: list[int], counts: list[int]) -> np.ndarray:
     """The segments' frames end to end."""
-    runs = [(shard, shard.spans(offset, count)) for shard, offset, count in folders.adjoining(homes, offsets, counts)]
-    data = folders.read_spans(span for _, spans in runs for span in spans)
-    arrays = [shard.array([data[span] for span in spans]) for shard, spans in runs]
-    frames = arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
-    return frames.astype(frames.dtype.newbyteorder("="), copy=False)
+    runs = list(folders.adjoining(homes, offsets, counts))
+    data = folders.read_joined([span for shard, offset, count in runs for span in shard.spans(offset, count)])
+    if len({shard.dtype for shard, _, _ in runs}) == 1 and not any(shard.by_channel for shard, _, _ in runs):
+        frames = homes[0].array(data)
+    else:
+        pieces = np.split(data, np.cumsum([shard.size(count) for shard, _, count in runs[:-1]], dtype=np.int64))
+        frames = np.concatenate([shard.array(piece) for (shard, _, _), piece in zip(runs, pieces, strict=True)])
+    return np.ascontiguousarray(frames, frames.dtype.newbyteorder("="))

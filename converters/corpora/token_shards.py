@@ -162,12 +162,12 @@ class TokenShards(Reader):
 
     def _rows(self, documents: Ragged, starts: np.ndarray, shards: list[_Placed]) -> Rows:
         """A document's key is the place of its first token in the stream."""
-        homes = [shards[i] for i in np.searchsorted([shard.end for shard in shards], starts, side="right").tolist()]
+        homes = np.searchsorted([shard.end for shard in shards], starts, side="right")
         return Rows(
             {"text": documents},
             starts.tolist(),
-            place=lambda row: f"token {starts[row] - homes[row].first}",
-            files=[shard.path for shard in homes],
+            place=lambda row: f"token {starts[row] - shards[homes[row]].first}",
+            files=np.array([shard.path for shard in shards], object)[homes].tolist(),
             size=documents.values.nbytes,
         )
 

@@ -24,8 +24,9 @@ _CUT = re.compile(r"(?<=\S)\s|(?<=\w)[^\w\s]")
 class Encoder:
     """Tokenises with every special token read as plain text. `mark` gives text that does become a given id."""
 
-    def __init__(self, text: bytes, size: int) -> None:
-        self._tokenizer = Tokenizer.from_buffer(text)
+    def __init__(self, tokenizer: Tokenizer, size: int) -> None:
+        """It changes the tokenizer."""
+        self._tokenizer = tokenizer
         self._tokenizer.encode_special_tokens = True
         self._size = size
         added = self._tokenizer.get_added_tokens_decoder()

@@ -10,9 +10,11 @@ from typing import Any, BinaryIO, NamedTuple
 from converters.formats.members import MAX_VALUE_BYTES, load_json
 from converters.reading import files
 from converters.reading.reader import UNIT_BYTES, Unit
-from converters.reading.rows import BATCH_BYTES, BATCH_ROWS, BadRow, Rows
+from converters.reading.rows import BATCH_ROWS, BadRow, Rows
 from jaxdata.errors import DataError
 
+_BLOCK_BYTES = 1 << 20
+"""Of lines at a time. Parsed, they take over ten times as much, which should fit the processor's cache."""
 _BOM = b"\xef\xbb\xbf"
 _BLANK_LINE = re.compile(rb"\n[ \t\r\f\v]*(?=\n)")
 _DOCUMENT = re.compile(rb"\s*(\[\s*(\{|\]|$)|\{[ \t]*\r?\n)")
@@ -65,7 +67,7 @@ def read(unit: Unit, columns: Collection[str] | None) -> Iterator[Rows]:
 def batches(file: BinaryIO, path: str, before: int = 0, size: int | None = None) -> Iterator[Lines]:
     """The lines that are not blank in a file's next `size` bytes, numbered from `before` + 1."""
     done, size = 0, sys.maxsize if size is None else size
-    while done < size and (block := _block(file, min(size - done, BATCH_BYTES // 2), path, before)):
+    while done < size and (block := _block(file, min(size - done, _BLOCK_BYTES), path, before)):
         if block.isspace():
             before += block.count(b"\n")
         else:

@@ -15,7 +15,7 @@ import yaml
 from converters.config import Config
 from converters.jobs import output, sources
 from converters.jobs.plan import Plan
-from converters.jobs.work import Outcome, add_numbers
+from converters.jobs.work import JOBS, Outcome, add_numbers
 from converters.report import listed
 from jaxdata.configuration import is_url, resolve
 from jaxdata.errors import DataError
@@ -139,7 +139,7 @@ def _check_share(config: Config, plan: Plan, outcomes: Sequence[Outcome], ledger
     with ledger.open("rb") as file:
         file.seek(plan.base.conversion["ledger"]["size"] if plan.base else 0)
         first = next(each for each in map(json.loads, file) if each["reason"] == next(iter(faults)))
-    key = LEDGER if output.existing(location, overwrite=True) is None else f"{output.JOBS}/{LEDGER}"
+    key = LEDGER if output.existing(location, overwrite=True) is None else f"{JOBS}/{LEDGER}"
     location.move_in({key: ledger})
     verdict = f"more than `max_rejected` ({limit:g})" if rejected / read > limit else "which leaves no example"
     raise DataError(

@@ -1,4 +1,4 @@
-"""Two costs of the interpreter that a conversion need not pay."""
+"""Costs of the interpreter that a conversion need not pay."""
 
 import contextlib
 import gc
@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import pyarrow as pa
 
 _OBJECTS_BETWEEN_COLLECTIONS = 500_000
+_LARGEST_REUSED_BYTES = 31 << 20
 
 
 @contextlib.contextmanager
@@ -19,6 +20,11 @@ def rare_collections() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(first, *others)
+
+
+def reuse_buffers() -> None:
+    """glibc maps every large buffer afresh, at a fault for each page, until it has once freed a larger one."""
+    bytes(_LARGEST_REUSED_BYTES)
 
 
 def spare_pandas() -> None:

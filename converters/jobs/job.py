@@ -16,11 +16,11 @@ from converters.config import Config
 from converters.detect import open_reader
 from converters.jobs import cluster, output
 from converters.jobs.finish import finish
-from converters.jobs.interpreter import rare_collections
+from converters.jobs.interpreter import rare_collections, reuse_buffers
 from converters.jobs.lock import locked
 from converters.jobs.plan import ANEW, Plan, Planner
 from converters.jobs.processes import Processes
-from converters.jobs.work import Executor, Outcome, Progress, Task
+from converters.jobs.work import JOBS, Executor, Outcome, Progress, Task
 from converters.report import Report, Status
 from jaxdata.configuration import ConfigLike
 from jaxdata.errors import DataError
@@ -39,6 +39,7 @@ def convert(
     if nothing has changed. `overrides` are `key.path=value`. By default, progress is shown on a terminal.
     A dict's relative paths start at `folder`, by default the current one.
     """
+    reuse_buffers()
     loaded, source = configs.load(config, overrides, folder)
     location = Location(loaded.output)
     previous = output.existing(location, loaded.overwrite)
@@ -101,7 +102,7 @@ class _Job:
                 if self._overtaken():
                     return None
                 own = self._do(tasks[index::count])
-                recorded = set(output.keys_below(self._location, f"{output.JOBS}/{self._plan.work.name}"))
+                recorded = set(output.keys_below(self._location, f"{JOBS}/{self._plan.work.name}"))
             if any(self._plan.work.file(task, "json") not in recorded for task in tasks):
                 if self._overtaken():
                     return None
@@ -121,7 +122,7 @@ class _Job:
         config, work = self._config, self._plan.work
         if not self._ran and (text := describe(self._plan)):
             print(text, flush=True)
-        recorded = set(output.keys_below(self._location, f"{output.JOBS}/{work.name}"))
+        recorded = set(output.keys_below(self._location, f"{JOBS}/{work.name}"))
         for task in tasks:
             if work.file(task, "json") in recorded and (outcome := work.finished(task)):
                 self._outcomes[task.key] = outcome
@@ -155,7 +156,7 @@ class _Job:
 
 def _tidy(location: Location, manifest: Manifest) -> None:
     """Clears up after a job that was killed between publishing and sweeping."""
-    if any(output.keys_below(location, f"{output.JOBS}/{manifest.conversion['job']}")):
+    if any(output.keys_below(location, f"{JOBS}/{manifest.conversion['job']}")):
         with locked(location):
             if output.existing(location, overwrite=False) == manifest:
                 output.sweep(location, manifest)

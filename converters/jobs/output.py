@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 
+from converters.jobs.work import JOBS
 from converters.reading.files import MARKER, is_leftover
 from jaxdata.errors import ConfigError, DataError
 from jaxdata.store.index import column_folder
@@ -12,8 +13,6 @@ from jaxdata.store.location import Location
 from jaxdata.store.manifest import MANIFEST, Manifest, read_manifest
 from jaxdata.store.part import SCRATCH
 
-JOBS = "jobs"
-"""The folder of unfinished jobs: a record of each finished unit, and its rejections."""
 _OURS = re.compile(r"(\w+/|index/[\w.]+-\w+-)[0-9a-f]{16}|scratch/tmp|jobs/rejects\.jsonl$|listening/index\.json$")
 """But for two files, what a conversion writes below its folders is named by a hash. Nothing else is deleted."""
 _HARMLESS = ("lost+found", ".gitkeep", ".gitignore")

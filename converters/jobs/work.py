@@ -11,7 +11,6 @@ from typing import Any
 import pyarrow as pa
 
 from converters.jobs import sources
-from converters.jobs.output import JOBS
 from converters.jobs.saver import Saver
 from converters.reading.reader import Reader, Unit
 from converters.reading.rows import Rows
@@ -21,6 +20,8 @@ from jaxdata.store.location import Location
 from jaxdata.store.manifest import PartInfo, StoreName, checksum
 from jaxdata.store.part import PartWriter
 
+JOBS = "jobs"
+"""The folder of unfinished jobs: a record of each finished unit, and its rejections."""
 PART_BYTES = 256 << 20
 PART_EXAMPLES = 1 << 19
 

@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection
 
 import cloudpickle
 
-from converters.jobs.interpreter import rare_collections, spare_pandas
+from converters.jobs.interpreter import rare_collections, reuse_buffers, spare_pandas
 from converters.jobs.saver import Saver
 from converters.jobs.work import Outcome, Work
 
@@ -43,6 +43,7 @@ def serve(descriptor: int) -> None:
         send(outcome.exception() or outcome.result())
 
     threading.Thread(target=listen, daemon=True).start()
+    reuse_buffers()
     spare_pandas()
     try:
         os.environ.update(pickle.loads(inbox.get()))

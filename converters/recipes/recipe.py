@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from tokenizers import Tokenizer
 
 from converters.audio import AudioEncoder, Encoded, Refusal
 from converters.config import FieldSpec
@@ -37,9 +38,11 @@ class Recipe:
     """Per field, the keys that came from a sample and not from the user."""
     tokenizers: dict[str, bytes] = dataclasses.field(default_factory=dict)
     """Their JSON, by the file in which the dataset keeps it."""
+    loaded: dict[str, Tokenizer] = dataclasses.field(default_factory=dict)
+    """Those that this process has at hand, just as their JSON would give them."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
+        return {each.name: getattr(self, each.name) for each in dataclasses.fields(self)} | {"loaded": {}}
 
     @functools.cached_property
     def columns(self) -> dict[str, tuple[str, bool]]:
@@ -94,7 +97,9 @@ class Recipe:
         for name, field in self.fields.items():
             if field.kind == "text" and field.tokenizer and field.size:
                 key = field.tokenizer.file, field.size
-                encoders[key] = encoders.get(key) or Encoder(self.tokenizers[key[0]], field.size)
+                if key not in encoders:
+                    tokenizer = self.loaded.pop(key[0], None) or Tokenizer.from_buffer(self.tokenizers[key[0]])
+                    encoders[key] = Encoder(tokenizer, field.size)
                 makers[name] = text.TextMaker(name, self.specs[name], field, encoders[key])
         return makers
 

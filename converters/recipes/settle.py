@@ -3,7 +3,10 @@
 import difflib
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+
+from tokenizers.models import Unigram
 
 from converters.config import Config, FieldSpec
 from converters.fields.numeric import SNAC_WIDTH
@@ -46,8 +49,23 @@ def settle(keys: Mapping[str, Any], reader: Reader, units: Sequence[Unit]) -> tu
         name: _spec(name, spec, keys.get("tokenizer"), reader) for name, spec in fields.items() if spec is not None
     }
     recipe = Recipe(id_column, keys["group"], keys["split"], specs, guessed=dict(keys.get("guessed", {})))
-    batches = _batches(reader, units, recipe.columns)
-    sample = _sample(batches, appending="guessed" in keys)
+    with ThreadPoolExecutor(1) as thread:  # the hub is asked while the sample is read
+        loading = {
+            name: thread.submit(load_tokenizer, name) for name in {each.tokenizer for each in specs.values()} if name
+        }
+        _settle_shapes(recipe, reader, units, appending="guessed" in keys)
+    tokenizers = {name: each.result() for name, each in loading.items()}
+    recipe.tokenizers = {info.file: text for _, info, text in tokenizers.values()}
+    # Unigram's scores may come back from JSON with another last digit, and all workers must tokenise alike.
+    recipe.loaded = {info.file: each for each, info, _ in tokenizers.values() if not isinstance(each.model, Unigram)}
+    recipe.fields = {name: _field(name, recipe, tokenizers) for name in specs}
+    return recipe, notes
+
+
+def _settle_shapes(recipe: Recipe, reader: Reader, units: Sequence[Unit], appending: bool) -> None:
+    """Checks the columns against a sample, and reads on until it tells every key that the specs leave open."""
+    batches, specs = _batches(reader, units, recipe.columns), recipe.specs
+    sample = _sample(batches, appending)
     _check_columns(recipe, sample, reader, units)
     shapes = {name: Shapes(name, spec) for name, spec in specs.items() if is_open(spec)}
     for number, rows in enumerate(itertools.chain(sample, batches), 1):
@@ -58,10 +76,6 @@ def settle(keys: Mapping[str, Any], reader: Reader, units: Sequence[Unit]) -> tu
     for name, each in shapes.items():
         found = {key: value for key, value in each.keys(last=True).items() if getattr(specs[name], key) is None}
         specs[name], recipe.guessed[name] = specs[name].model_copy(update=found), sorted(found)
-    tokenizers = {name: load_tokenizer(name) for name in {spec.tokenizer for spec in specs.values()} if name}
-    recipe.tokenizers = {info.file: text for _, info, text in tokenizers.values()}
-    recipe.fields = {name: _field(name, recipe, tokenizers) for name in specs}
-    return recipe, notes
 
 
 def _merged(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:

@@ -67,3 +67,8 @@ class Field(Strict):
     def definition(self) -> dict[str, Any]:
         """What the fingerprint takes from the field: all but the place its tokenizer came from."""
         return self.model_dump(mode="json", exclude_defaults=True, exclude={"tokenizer": {"name"}})
+
+
+def column_name(fields: dict[str, Field], field: str, aspect: str) -> str:
+    """Columns carry a field's number, so that no name from a source becomes a path."""
+    return f"field{list(fields).index(field)}.{aspect}"

@@ -15,12 +15,11 @@ import xxhash
 from jaxdata.errors import DataError
 from jaxdata.store import array_record, tensorstore
 from jaxdata.store.examples import Examples, Ragged, count_changes
-from jaxdata.store.fields import Field
+from jaxdata.store.fields import Field, column_name
 from jaxdata.store.location import Location
 from jaxdata.store.manifest import FileInfo, PartInfo, StoreName, checksum, file_checksum
 from jaxdata.store.moments import Moments
 from jaxdata.store.records import padded
-from jaxdata.store.snapshot import column_name
 
 SCRATCH = "scratch"
 """The folder of a local dataset in which parts are built."""
@@ -133,8 +132,9 @@ def read_row(location: Location, parts: Sequence[PartInfo], record: int) -> tupl
 
 def hash_texts(texts: pa.Array | pa.ChunkedArray) -> np.ndarray:
     """`hash_text` of each string, and 0 for a null."""
-    cells = texts.cast(pa.large_binary()).to_numpy(zero_copy_only=False).tolist()
-    return np.array([0 if cell is None else xxhash.xxh3_64_intdigest(cell) for cell in cells], np.uint64)
+    cells = texts.cast(pa.large_binary()).fill_null(b"").to_numpy(zero_copy_only=False)
+    hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, cells.tolist()), np.uint64, len(cells))
+    return hashes * texts.is_valid().to_numpy(zero_copy_only=False)
 
 
 def text_bytes(texts: pa.Array) -> Ragged:

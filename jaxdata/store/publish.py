@@ -2,8 +2,8 @@
 
 import re
 import tempfile
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from jaxdata.errors import DataError, suggest
 from jaxdata.store.array_record import extra_pieces
-from jaxdata.store.fields import Field
+from jaxdata.store.fields import Field, column_name
 from jaxdata.store.index import write_column
 from jaxdata.store.location import Location
 from jaxdata.store.manifest import (
@@ -28,10 +28,12 @@ from jaxdata.store.manifest import (
 )
 from jaxdata.store.moments import Moments
 from jaxdata.store.part import hash_texts, read_row, read_table, text_bytes
-from jaxdata.store.snapshot import column_name
 
 _DERIVED = ("changes", "coarse_changes", "hash")
 """Aspects that follow from the records, which the fingerprint covers already."""
+_WRITERS = 4
+_HELD_BYTES = 32 << 20
+"""Of small tables that wait to be joined, and of small columns that wait to be written."""
 
 
 def publish(
@@ -52,8 +54,8 @@ def publish(
         if tuple(parts[: len(previous.parts)]) != previous.parts:
             raise ValueError("An append keeps the earlier parts, in their order.")
         fields = previous.fields
-    with tempfile.TemporaryDirectory() as folder:
-        manifest = _Builder(location, fields, parts, Path(folder)).build(store, conversion, previous)
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(_WRITERS) as writers:
+        manifest = _Builder(location, fields, parts, Location(folder), writers).build(store, conversion, previous)
     if when_sure is not None:
         when_sure()
     write_manifest(location, manifest)
@@ -61,16 +63,25 @@ def publish(
 
 
 class _Builder:
-    def __init__(self, location: Location, fields: dict[str, Field], parts: Sequence[PartInfo], spool: Path):
+    def __init__(
+        self,
+        location: Location,
+        fields: dict[str, Field],
+        parts: Sequence[PartInfo],
+        spool: Location,
+        writers: Executor,
+    ) -> None:
         self._location, self._fields, self._parts, self._spool = location, dict(fields), parts, spool
-        self._columns: dict[str, ColumnInfo] = {}
+        self._writers = writers
+        self._written: dict[str, Future[ColumnInfo]] = {}
+        self._held = 0
         self._moments: dict[str, Moments] = {}
         self._pieces: dict[str, list[tuple[np.dtype, int]]] = {}
         self._labels: dict[str, dict[str, int]] = {}
 
     def build(self, store: StoreName, conversion: dict[str, Any], previous: Manifest | None) -> Manifest:
-        for part in self._parts:
-            self._spool_part(part)
+        for table in self._tables():
+            self._spool_table(table)
         if not self._labels.get("split"):
             raise DataError(f"No example is left to write to {self._location}.")
         self._write_ids()
@@ -85,9 +96,10 @@ class _Builder:
             name: SplitInfo(count=counts[i], lengths={field: each[i] for field, each in totals.items() if each})
             for i, name in enumerate(names)
         }
+        columns = {name: each.result() for name, each in self._written.items()}
         contents = {
             name: [info.dtype, info.checksum]
-            for name, info in self._columns.items()
+            for name, info in columns.items()
             if name in ("id.bytes", "id.offset", "digest", "split")
             or (name.startswith("field") and name.split(".")[1] not in _DERIVED)
         }
@@ -100,16 +112,29 @@ class _Builder:
             fields=self._fields,
             splits=splits,
             parts=tuple(self._parts),
-            columns=self._columns,
+            columns=columns,
             moments={name: each for name, each in self._moments.items() if each.count},
             history=tuple(each for each in history if each != fingerprint),
             conversion=conversion,
         )
 
-    def _spool_part(self, part: PartInfo) -> None:
-        table, moments = read_table(self._location, part)
-        for name, each in moments.items():
-            self._moments[name] = self._moments.get(name, Moments()).merge(each)
+    def _tables(self) -> Iterator[pa.Table]:
+        """The parts' index rows, with small neighbours of one schema joined. It merges their moments."""
+        some: list[pa.Table] = []
+        size = 0
+        for part in self._parts:
+            table, moments = read_table(self._location, part)
+            for name, each in moments.items():
+                self._moments[name] = self._moments.get(name, Moments()).merge(each)
+            if some and (size + part.files[part.table].size > _HELD_BYTES or table.schema != some[0].schema):
+                yield pa.concat_tables(some)
+                some, size = [], 0
+            some.append(table)
+            size += part.files[part.table].size
+        if some:
+            yield pa.concat_tables(some)
+
+    def _spool_table(self, table: pa.Table) -> None:
         for name in table.column_names:
             column = table[name].combine_chunks()
             if name == "id":
@@ -134,40 +159,47 @@ class _Builder:
 
     def _append(self, name: str, values: np.ndarray) -> None:
         self._pieces.setdefault(name, []).append((values.dtype, len(values)))
-        with Location(self._spool).naming(name, "write"), (self._spool / name).open("ab") as file:
+        with self._spool.naming(name, "write"), open(self._spool / name, "ab") as file:
             file.write(np.ascontiguousarray(values).data)
 
     def _load(self, name: str, dtype: str | None = None) -> np.ndarray:
         pieces = self._pieces[name]
         whole = np.empty(sum(count for _, count in pieces), dtype or np.result_type(*{each for each, _ in pieces}))
         first = 0
-        with (self._spool / name).open("rb") as file:
-            for part, (stored, count) in zip(self._parts, pieces, strict=True):
+        with open(self._spool / name, "rb") as file:
+            for stored, count in pieces:
                 piece = np.fromfile(file, stored, count)
                 with np.errstate(invalid="ignore"):
                     whole[first : first + count] = piece
-                    wrong = piece[whole[first : first + count].astype(stored) != piece]
-                if len(wrong):
+                    wrong = np.flatnonzero(whole[first : first + count].astype(stored) != piece)
+                for at in wrong[:1].tolist():
                     field = list(self._fields)[int(name.removeprefix("field").split(".")[0])]
                     raise DataError(
-                        f"{part.source}: field {field!r} is {whole.dtype}, which cannot hold {wrong[0]} exactly. "
+                        f"{self._row(first + at)[1]}: field {field!r} is {whole.dtype}, "
+                        f"which cannot hold {piece[at]} exactly. "
                         "Convert all sources anew, with one type for this column."
                     )
                 first += count
         return whole
 
     def _write(self, name: str, values: np.ndarray) -> None:
-        self._columns[name] = write_column(self._location, name, values)
+        """Small columns are written side by side. The values must not change afterwards."""
+        self._written[name] = self._writers.submit(write_column, self._location, name, values)
+        self._held += values.nbytes
+        if self._held > _HELD_BYTES:
+            self._held = 0
+            for each in self._written.values():
+                each.result()
 
     def _row(self, record: int) -> tuple[dict[str, Any], str]:
         return read_row(self._location, self._parts, record)
 
     def _write_ids(self) -> None:
         hashes = self._load("id.hash")
-        order = np.argsort(hashes, kind="stable")
+        order = np.argsort(hashes)
         hashes = hashes[order]
         for at in np.flatnonzero(hashes[1:] == hashes[:-1])[:1]:
-            (one, here), (other, there) = self._row(int(order[at])), self._row(int(order[at + 1]))
+            (one, here), (other, there) = map(self._row, sorted(order[at : at + 2].tolist()))
             if one["id"] != other["id"]:
                 raise DataError(
                     f"The ids {one['id']!r} in {here} and {other['id']!r} in {there} have one 64-bit hash. "

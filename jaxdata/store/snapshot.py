@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxdata.errors import ConfigError, DataError, suggest
 from jaxdata.store.array_record import ArrayRecords
-from jaxdata.store.fields import Field
+from jaxdata.store.fields import Field, column_name
 from jaxdata.store.index import Index, hash_text
 from jaxdata.store.location import Location
 from jaxdata.store.manifest import checksum, read_manifest
@@ -17,11 +17,6 @@ from jaxdata.store.tensorstore import TensorStoreRecords
 
 if TYPE_CHECKING:
     import tokenizers
-
-
-def column_name(fields: dict[str, Field], field: str, aspect: str) -> str:
-    """Columns carry a field's number, so that no name from a source becomes a path."""
-    return f"field{list(fields).index(field)}.{aspect}"
 
 
 class Snapshot:

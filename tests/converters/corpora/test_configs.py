@@ -11,6 +11,7 @@ import yaml
 
 import converters
 import jaxdata
+from converters.detect import CORPORA
 from tests.converters.audio.sounds import LOUDNESS, audio_file, sound
 from tests.converters.corpora import producers
 from tests.converters.corpora.test_shar import CODES, CUTS
@@ -47,7 +48,7 @@ def make_data(name, data, datasets):
     return ["tokenizer=bytes"] if name == "kani" else text, 2
 
 
-@pytest.mark.parametrize("name", ["audio", *(reader.name for reader in converters.corpora.READERS)])
+@pytest.mark.parametrize("name", ["audio", *(reader.name for reader in CORPORA)])
 def test_a_config_converts_and_the_stored_config_gives_the_same(name, tmp_path, datasets):
     (tmp_path / "configs/convert").mkdir(parents=True)
     config = shutil.copy(ROOT / f"configs/convert/{name}.yaml", tmp_path / "configs/convert")
@@ -59,7 +60,7 @@ def test_a_config_converts_and_the_stored_config_gives_the_same(name, tmp_path, 
     assert again.fingerprint == report.fingerprint
 
 
-@pytest.mark.parametrize("name", [reader.name for reader in converters.corpora.READERS])
+@pytest.mark.parametrize("name", [reader.name for reader in CORPORA])
 def test_source_and_output_are_enough(name, tmp_path, datasets):
     _, count = make_data(name, tmp_path / "data", datasets)
     source = yaml.safe_load((ROOT / f"configs/convert/{name}.yaml").read_text())["source"]
