@@ -19,12 +19,12 @@ from typing import Any
 import numpy as np
 import orjson
 from array_record.python.array_record_module import ArrayRecordWriter
+from tokenizers import Tokenizer
 
 from benchmarks.conversion.shards import TOKENIZER
 from benchmarks.conversion.timing import Job
 from converters.corpora.indexed_manifest import AFTER_REFERENCE, BEFORE_REFERENCE
 from converters.jobs.processes import cores
-from jaxdata.store.tokenizer import load_tokenizer
 
 Example = tuple[Any, ...]
 """Its arrays, and its texts before they are tokenised."""
@@ -33,7 +33,7 @@ _forked: list[Job] = []
 
 @functools.cache
 def _tokenizer() -> Any:
-    return load_tokenizer(TOKENIZER)[0]
+    return Tokenizer.from_pretrained(TOKENIZER)
 
 
 def write(examples: Iterable[Example], path: Path) -> None:

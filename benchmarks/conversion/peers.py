@@ -10,12 +10,12 @@ import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
 import yaml
+from tokenizers import Tokenizer
 
 from benchmarks.conversion import loops
 from benchmarks.conversion.shards import LAYERS, TOKENIZER
 from benchmarks.conversion.timing import Job
 from converters.jobs.processes import cores
-from jaxdata.store.tokenizer import load_tokenizer
 
 _OFFSETS = 64410 + 4032 * np.arange(4)
 
@@ -61,7 +61,7 @@ def map_rows(source: Path, output: Path) -> Job:
     load = _parquets(source, output)
 
     def job() -> None:
-        tokenizer = load_tokenizer(TOKENIZER)[0]
+        tokenizer = Tokenizer.from_pretrained(TOKENIZER)
 
         def build(row: dict[str, Any]) -> dict[str, Any]:
             return {"input_ids": _sequence(tokenizer.encode(row["text"]).ids, row["audio"])}
@@ -79,7 +79,7 @@ def map_rows(source: Path, output: Path) -> Job:
 
 def _in_batches(dataset: Any, output: Path, tag: str = "", max_frames: float = np.inf) -> None:
     """All in one step, from Arrow to Arrow, so that no code becomes a Python integer."""
-    tokenizer = load_tokenizer(TOKENIZER)[0]
+    tokenizer = Tokenizer.from_pretrained(TOKENIZER)
 
     def build(batch: pa.Table) -> pa.Table:
         if max_frames < np.inf:
@@ -111,7 +111,7 @@ def map_kani(source: Path, output: Path) -> Job:
 
 def tokenizer_alone(source: Path, output: Path) -> Job:
     """The texts are in memory already, and the ids are thrown away."""
-    tokenizer, texts = load_tokenizer(TOKENIZER)[0], [path.read_text() for path in source.glob("*.txt")]
+    tokenizer, texts = Tokenizer.from_pretrained(TOKENIZER), [path.read_text() for path in source.glob("*.txt")]
     texts += [orjson.loads(line)["text"] for path in source.glob("*.jsonl") for line in path.read_bytes().splitlines()]
 
     def job() -> None:

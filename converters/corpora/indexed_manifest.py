@@ -63,6 +63,7 @@ class IndexedManifest(Reader):
     """Rows that share their target's shard go into one unit, and keep the manifest's order there."""
 
     name = "indexed_manifest"
+    bulk = 10
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)

@@ -22,6 +22,7 @@ _Table = dict[str, list[Any]]
 
 class LatentDir(ListOnceReader):
     name = "latent_dir"
+    bulk = 100
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)

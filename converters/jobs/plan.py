@@ -46,8 +46,8 @@ class Planner:
         self._config, self._reader, self._location = config, reader, location
         self._named = sources.stat_all(reader.files())
         self._damaged = False
-        self.size = sum(each.size for each in self._named.values())
-        """Of the files that the source names."""
+        self.size = reader.bulk * sum(each.size for each in self._named.values())
+        """A first guess at the source's bytes."""
 
     @functools.cached_property
     def _asked(self) -> dict[str, Any]:

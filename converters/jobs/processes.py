@@ -5,6 +5,7 @@ JAX, and `multiprocessing`'s spawn runs a script without a `__main__` guard agai
 """
 
 import collections
+import contextlib
 import functools
 import os
 import subprocess
@@ -19,12 +20,12 @@ import cloudpickle
 from converters.jobs.saver import Saver
 from converters.jobs.work import Outcome, Progress, Task, Work
 from converters.jobs.worker import DONE
+from converters.reading.reader import UNIT_BYTES
 from jaxdata.errors import DataError
 
 _PATIENCE = 0.5
 """Seconds of work before workers start, unless their number was given or the sources are large."""
 _LARGE_BYTES = 64 << 20
-_BYTES_PER_EARLY_WORKER = 4 << 20
 _WORKER = (
     "import gc, signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); gc.disable(); "
     "from converters.jobs.worker import serve; gc.freeze(); gc.enable(); serve(int(sys.argv[1]))"
@@ -41,32 +42,31 @@ class Processes:
 
     def __init__(self) -> None:
         self._early: list[_Worker] = []
+        self._endings = contextlib.ExitStack()
 
     def __enter__(self) -> "Processes":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._keep(0)
+        self._endings.close()
 
     def expect(self, size: int, workers: int | None) -> None:
         """Starts some workers for sources of this size, which do their imports while the job is planned."""
         count = workers or cores()
-        for _ in range(min(count - 1, size // _BYTES_PER_EARLY_WORKER)):
-            self._early.append(_Worker(count))
+        for _ in range(min(count - 1, size // UNIT_BYTES)):
+            self._early.append(worker := _Worker(count))
+            self._endings.callback(worker.close)
 
     def run(self, work: Work, tasks: Sequence[Task], workers: int | None, progress: Progress) -> dict[str, Outcome]:
-        """The outcomes by key. No process or thread outlives the call, and the first failure ends it."""
+        """The outcomes by key. The first failure ends it. Nothing is written once it has returned or raised."""
         count = min(workers or cores(), len(tasks)) if all(task.unit.files for task in tasks) else 1
         eager = workers or sum(task.unit.size for task in tasks) >= _LARGE_BYTES
-        self._keep(count - 1)
-        try:
-            return _Pool(work, tasks, progress, count).run(self._early, 0 if eager else _PATIENCE)
-        finally:
-            self._keep(0)
-
-    def _keep(self, count: int) -> None:
-        while len(self._early) > count:
-            self._early.pop().close()
+        early, self._early = self._early, []
+        for worker in early[count - 1 :]:
+            worker.process.kill()
+        pool = _Pool(work, tasks, progress, count)
+        self._endings.callback(pool.join)
+        return pool.run(early[: count - 1], 0 if eager else _PATIENCE)
 
 
 class _Worker:
@@ -109,16 +109,16 @@ class _Pool:
         self._outcomes: dict[str, Outcome] = {}
         self._failure: BaseException | None = None
         self._workers: list[_Worker] = []
+        self._threads: list[threading.Thread] = []
         self._lock = threading.Lock()
         self._over = threading.Event()
 
     def run(self, early: Sequence[_Worker], delay: float) -> dict[str, Outcome]:
         self._workers += early
-        workers = [*early, *[None] * (self._count - 1 - len(early))]
-        threads = [threading.Thread(target=self._drive, args=(each, delay), daemon=True) for each in workers]
         try:
-            for thread in threads:
-                thread.start()
+            for worker in (*early, *[None] * (self._count - 1 - len(early))):
+                self._threads.append(threading.Thread(target=self._drive, args=(worker, delay), daemon=True))
+                self._threads[-1].start()
             with Saver() as saver:
                 while task := self._take():
                     self._work.run(task, self._report, saver).add_done_callback(functools.partial(self._saved, task))
@@ -130,9 +130,13 @@ class _Pool:
                 self._over.set()
                 for worker in self._workers:
                     worker.process.kill()
-            for thread in threads:
-                if thread.ident:
-                    thread.join()
+            if len(self._outcomes) < self._total:  # idle workers may take their time to end, but no others
+                self.join()
+
+    def join(self) -> None:
+        for thread in self._threads:
+            if thread.ident:
+                thread.join()
 
     def _take(self, leaving: int = 0) -> Task | None:
         with self._lock:

@@ -61,6 +61,8 @@ class Reader:
     """The keys that it takes under `options:`."""
     deliberate: ClassVar[frozenset[str]] = frozenset()
     """Reasons for rejection that the user asked for, which `max_rejected` does not count."""
+    bulk: ClassVar[int] = 1
+    """Where its `files` are only an index, about how many times as large the source is."""
 
     def __init__(self, source: Source | None = None) -> None:
         self.source = source or Source((), Path.cwd())

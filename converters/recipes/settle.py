@@ -3,7 +3,6 @@
 import difflib
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from tokenizers.models import Unigram
@@ -21,6 +20,8 @@ from jaxdata.store.fields import Field
 from jaxdata.store.tokenizer import load_tokenizer, vocabulary_size
 
 _SAMPLE_ROWS = 1000
+_GLANCE_ROWS = 256
+"""Enough for shapes, where the fields are named and all their columns show."""
 _SAMPLE_BYTES = 32 << 20
 _LISTED_COLUMNS = 1000
 
@@ -49,12 +50,8 @@ def settle(keys: Mapping[str, Any], reader: Reader, units: Sequence[Unit]) -> tu
         name: _spec(name, spec, keys.get("tokenizer"), reader) for name, spec in fields.items() if spec is not None
     }
     recipe = Recipe(id_column, keys["group"], keys["split"], specs, guessed=dict(keys.get("guessed", {})))
-    with ThreadPoolExecutor(1) as thread:  # the hub is asked while the sample is read
-        loading = {
-            name: thread.submit(load_tokenizer, name) for name in {each.tokenizer for each in specs.values()} if name
-        }
-        _settle_shapes(recipe, reader, units, appending="guessed" in keys)
-    tokenizers = {name: each.result() for name, each in loading.items()}
+    _settle_shapes(recipe, reader, units, appending="guessed" in keys)
+    tokenizers = {name: load_tokenizer(name) for name in {spec.tokenizer for spec in specs.values()} if name}
     recipe.tokenizers = {info.file: text for _, info, text in tokenizers.values()}
     # Unigram's scores may come back from JSON with another last digit, and all workers must tokenise alike.
     recipe.loaded = {info.file: each for each, info, _ in tokenizers.values() if not isinstance(each.model, Unigram)}
@@ -65,7 +62,9 @@ def settle(keys: Mapping[str, Any], reader: Reader, units: Sequence[Unit]) -> tu
 def _settle_shapes(recipe: Recipe, reader: Reader, units: Sequence[Unit], appending: bool) -> None:
     """Checks the columns against a sample, and reads on until it tells every key that the specs leave open."""
     batches, specs = _batches(reader, units, recipe.columns), recipe.specs
-    sample = _sample(batches, appending)
+    sample = _sample(batches, _GLANCE_ROWS, may_be_empty=appending)
+    if _missing(recipe, sample):
+        sample += _sample(batches, may_be_empty=True)
     _check_columns(recipe, sample, reader, units)
     shapes = {name: Shapes(name, spec) for name, spec in specs.items() if is_open(spec)}
     for number, rows in enumerate(itertools.chain(sample, batches), 1):
@@ -106,22 +105,25 @@ def _batches(reader: Reader, units: Iterable[Unit], columns: Collection[str] | N
     return (rows for unit in units for rows in reader.sample(unit, columns) if len(rows))
 
 
-def _sample(batches: Iterator[Rows], appending: bool = False) -> list[Rows]:
+def _sample(batches: Iterator[Rows], wanted: int = _SAMPLE_ROWS, may_be_empty: bool = False) -> list[Rows]:
     sample, count, size = [], 0, 0
     for rows in batches:
         sample.append(rows)
         count, size = count + len(rows), size + rows.size
-        if count >= _SAMPLE_ROWS or size >= _SAMPLE_BYTES:
+        if count >= wanted or size >= _SAMPLE_BYTES:
             break
-    if not sample and not appending:
+    if not sample and not may_be_empty:
         raise DataError("The source has no rows. Check `source` and `format`.")
     return sample
 
 
+def _missing(recipe: Recipe, sample: list[Rows]) -> list[str]:
+    return [column for column in recipe.columns if all(rows.find(column) is None for rows in sample)]
+
+
 def _check_columns(recipe: Recipe, sample: list[Rows], reader: Reader, units: Sequence[Unit]) -> None:
     """Refuses a column that the sample lacks, unless it may be absent and resembles no other."""
-    missing = [column for column in recipe.columns if all(rows.find(column) is None for rows in sample)]
-    if not missing or not sample:
+    if not (missing := _missing(recipe, sample)) or not sample:
         return
     where = f"the first rows of {units[0].files[0] if units[0].files else units[0].name}"
     if not any(rows.kept.any() for rows in sample):

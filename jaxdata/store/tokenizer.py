@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -56,11 +57,12 @@ def _load(name: str) -> tuple[Tokenizer, dict[str, Any]]:
         file, beside = _download(name)
     try:
         text = file.read_text("utf-8-sig")
-        value = json.loads(text) if file.suffix.lower() == ".json" else text.removesuffix("\n").split("\n")
-        whole = isinstance(value, dict) and isinstance(value.get("model"), dict)
         settings = [json.loads(path.read_text("utf-8-sig")) for path in reversed(beside) if path.exists()]
         merged = {key: each for one in settings for key, each in one.items()}
-        return Tokenizer.from_str(text) if whole else _from_vocabulary(value), merged
+        if file.suffix.lower() != ".json":
+            return _from_vocabulary(text.removesuffix("\n").split("\n")), merged
+        whole = re.search(r'"model"\s*:\s*\{', text)
+        return Tokenizer.from_str(text) if whole else _from_vocabulary(json.loads(text)), merged
     except Exception as error:  # `tokenizers` raises plain exceptions
         raise ConfigError(
             f"Cannot load the tokenizer {file}: {error}. Expected a tokenizer.json, or a vocabulary: "
