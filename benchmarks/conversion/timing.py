@@ -9,7 +9,9 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
+import pyarrow as pa
 
 from benchmarks.corpus import FOLDER
 from benchmarks.timing import evict, figure, isolated
@@ -22,6 +24,13 @@ Contender = Callable[[Path, Path], Job]
 
 def ours(config: dict[str, Any], source: Any, output: Path) -> Job:
     return lambda: convert(config | {"source": source, "output": output}, progress=False)
+
+
+def _level_the_field() -> None:
+    pa.array([0])  # pyarrow imports pandas here, if it is installed, as it is for the peers
+    os.sync()
+    # A virtual machine hands idle memory back to its host. Who comes first would pay for getting it again.
+    np.ones(min(psutil.virtual_memory().available // 4, 3 << 30), np.uint8)
 
 
 def timed(contender: Contender, source: Path, cold: bool = False) -> tuple[float, float]:
@@ -39,7 +48,7 @@ def timed(contender: Contender, source: Path, cold: bool = False) -> tuple[float
 
     with tempfile.TemporaryDirectory(dir=FOLDER) as output:
         job = contender(source, Path(output))
-        os.sync()
+        _level_the_field()
         if cold:
             evict(source.rglob("*"))
         threading.Thread(target=watch, daemon=True).start()

@@ -62,7 +62,7 @@ def gather(column: Column, rows: Rows, name: str, raw: str | None) -> Arrays:
         if column.values.ndim == 1:
             return Arrays(column.values, lengths, np.full(len(lengths), FLAT), present)
         return Arrays(column.values.reshape(-1), lengths * column.values.shape[1], lengths, present)
-    if isinstance(column, list) and all(type(cell) is list or cell is None for cell in column):
+    if isinstance(column, list) and all(cell is None or _is_plain_list(cell) for cell in column):
         try:
             lists = _from_lists(_whole_numbers(column) or pa.array(column), rows, name)
         except (pa.ArrowException, OverflowError, UnicodeError, TypeError):
@@ -72,18 +72,25 @@ def gather(column: Column, rows: Rows, name: str, raw: str | None) -> Arrays:
     return lists or _from_cells(column if isinstance(column, list) else column.to_pylist(), rows, name, raw)
 
 
+def _is_plain_list(cell: Any) -> bool:
+    """Not one of booleans, which would pass for numbers among those of other rows."""
+    if type(cell) is not list:
+        return False
+    inner = cell[0] if cell and type(cell[0]) is list else cell
+    return not inner or type(inner[0]) is not bool
+
+
 def _whole_numbers(cells: list[Any]) -> pa.Array | None:
     """Lists, or lists of lists, that hold only integers from 0, in a third of the time that `pa.array` takes."""
-    levels, items, firsts = list[np.ndarray](), cells, np.arange(len(cells))
+    levels, items = list[np.ndarray](), cells
     while len(levels) < 2 and items and type(items[0]) is list and set(map(type, items)) == {list}:
         levels.append(np.append(0, np.cumsum(np.fromiter(map(len, items), np.int64, len(items)))))
-        items, firsts = functools.reduce(operator.iconcat, items, []), levels[-1][firsts]
+        items = functools.reduce(operator.iconcat, items, [])
     try:
         values = np.frombuffer(array.array("Q", items), np.int64)
     except (TypeError, OverflowError):
         return None
-    # `array` takes a row of booleans for numbers, and the largest integers look negative here.
-    if not items or any(type(items[at]) is bool for at in firsts[firsts < len(items)].tolist()) or values.min() < 0:
+    if not items or values.min() < 0:  # as integers from 2**63 look here
         return None
     return functools.reduce(lambda inner, edges: pa.LargeListArray.from_arrays(edges, inner), levels[::-1], values)
 

@@ -17,6 +17,7 @@ from jaxdata.store.records import ranges
 _PIECE_CHARS = 1 << 15
 """A longer text is tokenised in pieces: `tokenizers` takes a hundred times a text's size, and one core."""
 _CALL_CHARS = 1 << 20
+_JOINED_WORDS = 64
 _CONTEXT_CHARS = 256
 _CUT = re.compile(r"(?<=\S)\s|(?<=\w)[^\w\s]")
 
@@ -24,13 +25,12 @@ _CUT = re.compile(r"(?<=\S)\s|(?<=\w)[^\w\s]")
 class Encoder:
     """Tokenises with every special token read as plain text. `mark` gives text that does become a given id."""
 
-    def __init__(self, tokenizer: Tokenizer, size: int) -> None:
+    def __init__(self, tokenizer: Tokenizer) -> None:
         """It changes the tokenizer."""
         self._tokenizer = tokenizer
         self._tokenizer.encode_special_tokens = True
-        self._size = size
         added = self._tokenizer.get_added_tokens_decoder()
-        self._added = {token.content: token for token in added.values()}
+        self._added, self._added_ids = {token.content: token for token in added.values()}, set(added)
         self.specials = {token.content: number for number, token in added.items() if token.special}
         self.unknown = unknown_id(self._tokenizer)
         # Some models hold special tokens in their own vocabulary too, and would match them there.
@@ -39,17 +39,24 @@ class Encoder:
         self._forbidden = {token: n for token, n in in_model.items() if n != self.unknown and len(token) > 1}
         self._marks: dict[tuple[str, int], str] = {}
         self._meanings: dict[int, int] = {}
-        self._words = Words(self._batch, between) if (between := separators(self._tokenizer)) else None
+        self._words = Words(self._each_word, between) if (between := separators(self._tokenizer)) else None
+        self._word_end = self._new_mark(AddedToken("")) if self._words else ("", -1)
 
     def mark(self, token: str, number: int) -> str:
         """A stand-in for the token, which no source can spell since it is random."""
-        while (token, number) not in self._marks:
-            mark, like = f"\U000f0000{secrets.token_hex(8)}\U000f0001", self._added.get(token, AddedToken(token))
-            self._tokenizer.add_tokens([AddedToken(mark, lstrip=like.lstrip, rstrip=like.rstrip, normalized=False)])
-            # In a vocabulary with gaps, the first new ids may be taken.
-            if (given := self._tokenizer.token_to_id(mark) or 0) >= self._size:
-                self._marks[token, number], self._meanings[given] = mark, number
+        if (token, number) not in self._marks:
+            self._marks[token, number], given = self._new_mark(self._added.get(token, AddedToken(token)))
+            self._meanings[given] = number
         return self._marks[token, number]
+
+    def _new_mark(self, like: AddedToken) -> tuple[str, int]:
+        while True:
+            mark = f"\U000f0000{secrets.token_hex(8)}\U000f0001"
+            self._tokenizer.add_tokens([AddedToken(mark, lstrip=like.lstrip, rstrip=like.rstrip, normalized=False)])
+            given = self._tokenizer.token_to_id(mark) or 0
+            # In a vocabulary with gaps, the first new ids may be taken.
+            if given not in self._added_ids and self._tokenizer.model.id_to_token(given) is None:
+                return mark, given
 
     def marker(self, tokens: Mapping[str, int]) -> "Marker":
         return Marker(self, tokens)
@@ -69,14 +76,24 @@ class Encoder:
                     [self._unspelled(each.tolist()) for each in np.split(ids, np.cumsum(sizes)[:-1])]
                 )
             np.add.at(lengths, owners[first:end], sizes)
-            marked = np.flatnonzero(ids >= self._size)
-            ids[marked] = [self._meanings[each] for each in ids[marked].tolist()]
+            if self._meanings:
+                marked = np.flatnonzero(ids >= min(self._meanings))
+                ids[marked] = [self._meanings.get(each, each) for each in ids[marked].tolist()]
             arrays.append(ids.astype(dtype))
         del pieces
         return Ragged(np.concatenate(arrays), lengths)
 
     def _batch(self, texts: list[str]) -> list[list[int]]:
         return [each.ids for each in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def _each_word(self, words: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        """A mark parts two words as fully as two calls would, and costs far less than a result for each."""
+        mark, number = self._word_end
+        joined = [
+            mark.join(words[first : first + _JOINED_WORDS]) + mark for first in range(0, len(words), _JOINED_WORDS)
+        ]
+        ids, _ = _flattened(self._batch(joined))
+        return ids[ids != number], np.diff(np.flatnonzero(ids == number), prepend=-1) - 1
 
     def _encode(self, owners: np.ndarray, texts: list[str], rows: Rows, name: str) -> tuple[np.ndarray, np.ndarray]:
         # `tokenizers` raises plain exceptions, and for the whole batch.

@@ -5,7 +5,6 @@ back across no split. The ids of a text are then those of its words, each with t
 before a line feed in the same way, which makes far more of the words of source code repeat.
 """
 
-import array
 import itertools
 import json
 import re
@@ -15,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 from tokenizers import Tokenizer
 
-from jaxdata.store.part import text_bytes
+from jaxdata.store.part import as_binary, text_bytes
 
 _MAX_BYTES = 64 << 20
 _BYTES_PER_WORD = 140
@@ -55,7 +54,8 @@ def separators(tokenizer: Tokenizer) -> str:
 class Words:
     """A table of the words seen so far, with their ids. It starts afresh when it is full."""
 
-    def __init__(self, encode: Callable[[list[str]], list[list[int]]], separators: str) -> None:
+    def __init__(self, encode: Callable[[list[str]], tuple[np.ndarray, np.ndarray]], separators: str) -> None:
+        """`encode` gives some words' ids end to end, as int32, and each word's count."""
         self._encode, self._separators, self._size = encode, separators.encode(), 0
         self._ids: dict[str, bytes] = {}
 
@@ -72,9 +72,9 @@ class Words:
         characters = sum(map(len, new))
         if self._size > _MAX_BYTES // 8 and 3 * characters > 2 * sum(map(len, texts)):
             return None
-        encoded = [array.array("i", ids).tobytes() for ids in self._encode(new)]
-        self._ids.update(zip(new, encoded, strict=True))
-        self._size += _BYTES_PER_WORD * len(new) + characters + sum(map(len, encoded))
+        found, counts = self._encode(new)
+        self._ids.update(zip(new, as_binary(found, 4 * counts).to_numpy(zero_copy_only=False), strict=True))
+        self._size += _BYTES_PER_WORD * len(new) + characters + found.nbytes
         table = pa.array(list(map(self._ids.__getitem__, distinct)), pa.large_binary())
         _, offsets, ids = table.take(words.indices).buffers()
         before = np.frombuffer(offsets, np.int64)[np.searchsorted(edges, text_edges)] // 4

@@ -75,7 +75,7 @@ class _Worker:
         self.converting: collections.deque[Task] = collections.deque()
         self.saving: collections.deque[Task] = collections.deque()
         self.connection, theirs = Pipe()
-        path = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        path = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "PYDANTIC_DISABLE_PLUGINS": "__all__"}
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _WORKER, str(theirs.fileno())],

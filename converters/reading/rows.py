@@ -93,7 +93,15 @@ def cells(column: Column) -> list[Any]:
     if isinstance(column, Ragged):
         pieces = np.split(column.values, np.cumsum(column.lengths)[:-1])
         return [each if column.present is None or column.present[i] else None for i, each in enumerate(pieces)]
-    return column if isinstance(column, list) else column.to_pylist()
+    if isinstance(column, list):
+        return column
+    if getattr(column.type, "unit", None) == "ns":
+        # Python's times end at microseconds. Left to itself, pyarrow takes those of pandas where it has them.
+        kind = pa.timestamp("us", column.type.tz) if pa.types.is_timestamp(column.type) else None
+        coarse = column.cast(kind or str(column.type).replace("ns", "us"), safe=False)
+        exact, texts = pc.equal(coarse.cast(column.type), column).to_pylist(), column.cast(pa.string()).to_pylist()
+        return [time if fits else text for time, fits, text in zip(coarse.to_pylist(), exact, texts, strict=True)]
+    return column.to_pylist()
 
 
 class _Transposed(Mapping[str, Column]):

@@ -92,15 +92,16 @@ class Recipe:
 
     @functools.cached_property
     def texts(self) -> dict[str, text.TextMaker]:
-        encoders: dict[tuple[str, int], Encoder] = {}
+        encoders: dict[str, Encoder] = {}
         makers = {}
         for name, field in self.fields.items():
-            if field.kind == "text" and field.tokenizer and field.size:
-                key = field.tokenizer.file, field.size
-                if key not in encoders:
-                    tokenizer = self.loaded.pop(key[0], None) or Tokenizer.from_buffer(self.tokenizers[key[0]])
-                    encoders[key] = Encoder(tokenizer, field.size)
-                makers[name] = text.TextMaker(name, self.specs[name], field, encoders[key])
+            if field.kind == "text" and field.tokenizer:
+                if (file := field.tokenizer.file) not in encoders:
+                    tokenizer = (
+                        self.loaded[file] if file in self.loaded else Tokenizer.from_buffer(self.tokenizers[file])
+                    )
+                    encoders[file] = Encoder(tokenizer)
+                makers[name] = text.TextMaker(name, self.specs[name], field, encoders[file])
         return makers
 
     def apply(self, reader: Reader, unit: Unit, rows: Rows) -> tuple[Examples, dict[str, Any]]:

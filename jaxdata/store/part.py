@@ -1,9 +1,10 @@
 """Writing one part: its records, and its table of index rows."""
 
+import itertools
 import json
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ from jaxdata.store.records import padded
 
 SCRATCH = "scratch"
 """The folder of a local dataset in which parts are built."""
-_PADDINGS = np.array([bytes(size) for size in range(4)], object)
+_ASSEMBLED_BYTES = 1 << 19
 
 
 class PartWriter:
@@ -71,10 +72,11 @@ class PartWriter:
                     train = pc.equal(table["split"], "train").fill_null(False).to_numpy(zero_copy_only=False)
                     frames = payload.values if train.all() else payload.values[np.repeat(train, payload.lengths)]
                     self._moments[name] = self._moments[name].add(frames)
-        digests: list[int] = []
+        sizes, digests = sum((padded(each) for _, each in payloads), np.zeros(count, np.int64)), list[int]()
         with self._location.naming(SCRATCH, "write"):
-            self._records.write(_hashed(_assemble(payloads, count), digests))
-        sizes = sum((padded(each) for _, each in payloads), np.zeros(count, np.int64))
+            for records in _assemble(payloads, sizes):
+                digests += map(xxhash.xxh3_64_intdigest, records)
+                self._records.write(records)
         self._tables.append(pa.table(table | {"size": sizes, "digest": np.array(digests, np.uint64)}))
         self.count += count
         self.size += int(sizes.sum())
@@ -166,19 +168,25 @@ def _describe(name: str, field: Field, column: Any, count: int) -> tuple[dict[st
     return aspects, Ragged(values, lengths)
 
 
-def _assemble(payloads: list[tuple[np.ndarray, np.ndarray]], count: int) -> Iterable[bytes]:
-    """The records, from each field's values end to end and their sizes in bytes."""
-    pieces: list[Iterable[Any]] = []
-    for values, sizes in payloads:
-        data, edges = values.reshape(-1).view(np.uint8).data, [0, *np.cumsum(sizes).tolist()]
-        pieces.append(map(data.__getitem__, map(slice, edges, edges[1:])))
-        if (gaps := padded(sizes) - sizes).any():
-            pieces.append(_PADDINGS[gaps].tolist())
-    return map(b"".join, zip(*pieces, strict=True)) if pieces else [b""] * count
+def _assemble(payloads: list[tuple[np.ndarray, np.ndarray]], sizes: np.ndarray) -> Iterator[list[bytes]]:
+    """Records of these sizes, from each field's values end to end and their sizes in bytes.
+
+    They come a few at a time, to be hashed and written while they are in the processor's cache.
+    """
+    pieces = [as_binary(np.zeros(0, np.uint8), np.zeros_like(sizes))] if not payloads else []
+    for values, own in payloads:
+        pieces.append(as_binary(values, own))
+        if (gaps := padded(own) - own).any():
+            pieces.append(as_binary(np.zeros(gaps.sum(), np.uint8), gaps))
+    edges = np.flatnonzero(np.diff(np.cumsum(sizes) // _ASSEMBLED_BYTES, prepend=-1)).tolist()
+    nothing = pa.scalar(b"", pa.large_binary())
+    for first, end in itertools.pairwise([*edges, len(sizes)]):
+        some = [each[first:end] for each in pieces]
+        records = pc.binary_join_element_wise(*some, nothing) if len(some) > 1 else some[0]
+        yield records.to_numpy(zero_copy_only=False).tolist()
 
 
-def _hashed(records: Iterable[bytes], digests: list[int]) -> Iterator[bytes]:
-    """Each record is hashed on its way to the writer, while it is in the processor's cache."""
-    for record in records:
-        digests.append(xxhash.xxh3_64_intdigest(record))
-        yield record
+def as_binary(values: np.ndarray, sizes: np.ndarray) -> pa.Array:
+    """Contiguous values as cells of so many bytes, without a copy."""
+    buffers = map(pa.py_buffer, (np.append(0, np.cumsum(sizes)), values.reshape(-1).view(np.uint8)))
+    return pa.Array.from_buffers(pa.large_binary(), len(sizes), [None, *buffers])

@@ -1,5 +1,6 @@
 """Loading a tokenizer in the one form that a dataset stores and identifies it by."""
 
+import codecs
 import json
 import os
 import re
@@ -56,13 +57,13 @@ def _load(name: str) -> tuple[Tokenizer, dict[str, Any]]:
     else:
         file, beside = _download(name)
     try:
-        text = file.read_text("utf-8-sig")
         settings = [json.loads(path.read_text("utf-8-sig")) for path in reversed(beside) if path.exists()]
         merged = {key: each for one in settings for key, each in one.items()}
         if file.suffix.lower() != ".json":
-            return _from_vocabulary(text.removesuffix("\n").split("\n")), merged
-        whole = re.search(r'"model"\s*:\s*\{', text)
-        return Tokenizer.from_str(text) if whole else _from_vocabulary(json.loads(text)), merged
+            return _from_vocabulary(file.read_text("utf-8-sig").removesuffix("\n").split("\n")), merged
+        text = file.read_bytes().removeprefix(codecs.BOM_UTF8)
+        whole = re.search(rb'"model"\s*:\s*\{', text)
+        return Tokenizer.from_buffer(text) if whole else _from_vocabulary(json.loads(text)), merged
     except Exception as error:  # `tokenizers` raises plain exceptions
         raise ConfigError(
             f"Cannot load the tokenizer {file}: {error}. Expected a tokenizer.json, or a vocabulary: "

@@ -3,10 +3,13 @@
 import numpy as np
 import pyarrow as pa
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxdata
+from converters.fields.arrays import gather
+from converters.reading.rows import Rows
+from jaxdata.store.moments import Moments
 from jaxdata.store.snapshot import Snapshot
 from tests.converters.sources import CODES, as_stored, clips, column, convert, examples, ledger, npy, write
 
@@ -231,3 +234,40 @@ def test_a_row_has_one_fate_whatever_its_neighbours(tmp_path_factory, cells, kin
 
     rows = [{"id": i, "x": cell} for i, cell in enumerate(cells)]
     assert stored(rows) == [each for row in rows for each in stored([row])]
+
+
+ODD = st.sampled_from([True, None, -1, 1.5, 2.0, 1 << 63, 1 << 64, "1", b"1", {}, {1: 1}, [], [[1]]])
+VALUES = st.lists(st.integers(0, 3) | st.integers(0, 3) | ODD, max_size=3)
+
+
+@settings(max_examples=500)
+@given(st.lists(VALUES, max_size=3) | st.lists(st.lists(VALUES | ODD, max_size=2), max_size=3))
+def test_a_row_of_lists_fares_the_same_among_any_others(cells):
+    """Alone and as a tuple, a row takes none of the shortcuts for whole columns."""
+
+    def outcomes(cells):
+        rows = Rows({}, range(len(cells)))
+        arrays = gather(cells, rows, "x", None)
+        values = np.split(arrays.values, arrays.starts[1:])
+        return [None if row in rows.rejected else values[row].tolist() or None for row in range(len(cells))]
+
+    assert outcomes(cells) == [outcomes([tuple(cell)])[0] for cell in cells]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_the_largest_floats_pass_and_no_infinity_or_nan_does(tmp_path, dtype):
+    largest = np.finfo(dtype).max
+    for number, value in enumerate([largest, -largest, -0.0, np.inf, -np.inf, np.nan, -np.nan]):
+        rows = [{"x": np.array([[1, each]], dtype)} for each in (-1, value)]
+        report = convert(rows, tmp_path / str(number), {"x": {"kind": "latents", "dim": 2}}, max_rejected=1)
+        assert report.written == 1 + np.isfinite(value)
+
+
+@pytest.mark.parametrize(("dtype", "mean", "spread"), [("float16", 1000, 0.3), ("float32", 1e6, 0.1)])
+def test_moments_hold_where_the_mean_dwarfs_the_spread(dtype, mean, spread):
+    frames = np.random.default_rng(0).normal(mean, spread, (100_000, 3)).astype(dtype)
+    frames[:, 2] = mean + 1
+    moments = Moments().add(frames[:777]).add(frames[777:])
+    exact = frames.astype(np.float64) - mean
+    np.testing.assert_allclose(moments.mean, exact.mean(0) + mean, rtol=1e-14)
+    np.testing.assert_allclose(moments.squares, exact.var(0) * len(frames), rtol=1e-8)

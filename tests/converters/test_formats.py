@@ -1,11 +1,18 @@
 """Parquet, JSON, text, iterables and custom readers; finding files; ids and splits; inference."""
 
 import gzip
+import io
 import json
+import re
+import subprocess
+import sys
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import converters
 import jaxdata
@@ -265,3 +272,27 @@ def test_a_dry_run_reports_on_the_text_and_the_size_and_writes_nothing(tmp_path)
     )
     write(source, rows[1:])
     assert "a.jsonl, which has changed" in converters.dry_run(config).problems[0]
+
+
+@given(st.lists(st.sampled_from([b"\n", b"\r\n", b" ", b"\r", b"ab"]), max_size=40).map(b"".join), st.integers(1, 9))
+def test_lines_keep_their_numbers_and_offsets_wherever_blocks_end(text, block):
+    lines = re.finditer(rb"[^\n]*\n|[^\n]+", text)
+    expected = [(number, line.start(), line[0]) for number, line in enumerate(lines, 1) if line[0].strip()]
+    with mock.patch.multiple(jsonl, _BLOCK_BYTES=block, BATCH_ROWS=2):
+        batches = list(jsonl.batches(io.BytesIO(text), "a.jsonl"))
+    assert [each for batch in batches for each in zip(*batch, strict=True)] == expected
+
+
+def test_times_in_nanoseconds_need_no_pandas(tmp_path):
+    ticks = [10**18, 10**18 + 123_456_789, None]
+    table = {"t": pa.array(ticks, pa.timestamp("ns")), "d": pa.array([1000, 5, None], pa.duration("ns"))}
+    source = write(tmp_path / "a.parquet", pa.table(table))
+    script = (
+        "from converters.jobs.interpreter import spare_pandas; spare_pandas(); from jaxdata.cli import main; main()"
+    )
+    field = "fields.x={kind: text, tokenizer: bytes, template: '{t}', optional: true}"
+    for output, *keys in (["inferred"], ["named", field]):
+        subprocess.run([sys.executable, "-c", script, "convert", source, "-o", tmp_path / output, *keys], check=True)
+    assert jaxdata.open(tmp_path / "inferred")[1]["t"] == "2001-09-09 01:46:40.123456789"
+    texts = [row["x"] if row["x"] is None else bytes(row["x"].tolist()) for row in jaxdata.open(tmp_path / "named")]
+    assert texts == [b"2001-09-09 01:46:40", b"2001-09-09 01:46:40.123456789", None]

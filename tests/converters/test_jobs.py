@@ -316,6 +316,34 @@ def test_a_workers_failure_ends_the_job_and_leaves_nothing_running(tmp_path, fau
     assert column(converters.convert(config | {"source": Meeting(tmp_path), "workers": 1}), "n") == [0, 1]
 
 
+def test_workers_started_for_the_planning_do_the_work_or_end_with_a_refusal(tmp_path, config, monkeypatch):
+    monkeypatch.setattr("converters.jobs.processes.UNIT_BYTES", 1)
+    threads, children = threading.enumerate(), psutil.Process().children()
+    with pytest.raises(jaxdata.ConfigError, match="no column"):
+        converters.convert(config | {"workers": 3, "id": "absent"})
+    report = converters.convert(
+        config | {"source": Meeting(tmp_path), "id": None, "fields": {"n": "number"}, "workers": 3}
+    )
+    assert column(report, "n") == [0, 1]
+    assert (threading.enumerate(), psutil.Process().children()) == (threads, children)
+
+
+def test_a_unit_whose_part_cannot_be_saved_is_not_recorded(tmp_path, config, monkeypatch):
+    move_in, moved = Location.move_in, []
+
+    def fail_once(location, files):
+        moved.append(files)
+        if len(moved) == 2:
+            raise jaxdata.DataError("no room")
+        move_in(location, files)
+
+    monkeypatch.setattr(Location, "move_in", fail_once)
+    with pytest.raises(jaxdata.DataError, match="no room"):
+        converters.convert(config)
+    assert len(list(tmp_path.glob("out/jobs/*/*.json"))) == 1 and not list(tmp_path.glob("out/scratch/*"))
+    assert converters.convert(config).resumed == 1
+
+
 def test_of_several_jobs_on_one_output_one_does_the_work(config):
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         reports = list(pool.map(converters.convert, [config] * 4))

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import jaxdata
 from converters.fields import words
+from converters.fields.tokenizing import Encoder
 from jaxdata.store.snapshot import Snapshot
 from jaxdata.store.tokenizer import load_tokenizer
 from tests.converters.sources import column, convert, ledger, train_tokenizer, write
@@ -121,6 +122,14 @@ def test_tags_become_their_given_ids(tmp_path):
     assert encode(load_tokenizer("bytes")[0], "ä <0x41>音") == list("ä <0x41>音".encode())
 
 
+def test_tags_and_words_keep_their_ids_in_a_vocabulary_with_gaps(tmp_path):
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "a": 4, "b": 5, "c": 90}, "?"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.save(str(tmp_path / "gaps.json"))
+    ids = ids_of(tmp_path, ["a b [far] c d", "c"], tmp_path / "gaps.json", tags={"[far]": 10**6})
+    assert ids == [[4, 5, 10**6, 90, 0], [90]]
+
+
 @pytest.mark.parametrize("form", ["lines", "list", "mapping"])
 def test_a_vocabulary_file_maps_characters_and_tags_and_rejects_others(tmp_path, form):
     tokens = ["<pad>", " ", "a", "ç", "[laugh]"]
@@ -191,6 +200,10 @@ def trained(number):
     return tokenizer
 
 
+def word_table(tokenizer):
+    return Encoder(tokenizers.Tokenizer.from_str(tokenizer.to_str()))._words
+
+
 @pytest.mark.parametrize("number", range(len(SPLITTERS)))
 @settings(max_examples=5)
 @given(seed=st.integers(0, 2**32 - 1))
@@ -199,7 +212,7 @@ def test_tokenising_word_by_word_gives_the_tokenizers_own_ids(number, seed):
     separators = words.separators(tokenizer)
     assert separators == (" \n" if number in (0, 2, 3) else " ")
     texts = list(map("".join, np.random.default_rng(seed).choice(PIECES, (300, 12))))
-    ids, sizes = words.Words(lambda some: [encode(tokenizer, each) for each in some], separators).encode(texts * 2)
+    ids, sizes = word_table(tokenizer).encode(texts * 2)
     assert [each.tolist() for each in np.split(ids, np.cumsum(sizes)[:-1])] == [
         encode(tokenizer, each) for each in texts
     ] * 2
@@ -208,7 +221,7 @@ def test_tokenising_word_by_word_gives_the_tokenizers_own_ids(number, seed):
 def test_the_table_of_words_stays_right_when_it_fills_up_or_declines(monkeypatch):
     monkeypatch.setattr(words, "_MAX_BYTES", 64 * words._BYTES_PER_WORD)
     tokenizer, rng, declined = trained(0), np.random.default_rng(0), 0
-    table = words.Words(lambda some: [encode(tokenizer, each) for each in some], " ")
+    table = word_table(tokenizer)
     for repeats in rng.integers(1, 4, 100):
         text = " ".join([*map("".join, rng.choice(list("aB12."), (8, 3)))] * repeats)
         found = table.encode([text, ""])

@@ -38,10 +38,11 @@ def test_a_target_is_an_example_once_per_pair(tmp_path):
 
 
 def test_faulty_pairs_are_rejected_by_name(tmp_path):
-    clips = higgs_clips(9)
+    clips = higgs_clips(11)
+    clips["r9"], clips["r10"] = (clips["r9"][0], [3, -1]), (clips["r10"][0][:0], [])
     clips["r2"][0][-1, 7] = 1024
     clips["r8"] = clips["r8"][0], []
-    faulty = [("r2", "r0"), ("r4", "gone"), ("lost", "r0"), ("r5", "r5"), ("r8", "r0")]
+    faulty = [("r2", "r0"), ("r4", "gone"), ("lost", "r0"), ("r5", "r5"), ("r8", "r0"), ("r9", "r0"), ("r10", "r0")]
     pairs = [*PAIRS[:2], *((*pair, "ann", "train") for pair in faulty), ("r6", "r0", "bob", "test")]
     codec_cache(tmp_path / "cache", clips, pairs)
     _, examples, rejected = convert(tmp_path / "cache", tmp_path / "out")
@@ -53,6 +54,8 @@ def test_faulty_pairs_are_rejected_by_name(tmp_path):
         "lost": "missing_target",
         "r5": "own_reference",
         "r8": "empty_text",
+        "r9": "token_out_of_range",
+        "r10": "no_frames",
         "r6": "split_leak",
     }
     np.testing.assert_array_equal(jaxdata.open(tmp_path / "out").by_id("r1")["codes"], clips["r1"][0])
@@ -92,6 +95,7 @@ def reindex(**keys):
         (reindex(file="../tokens/shard-0.codes"), "line 4: expected a plain name"),
         (reindex(offset_frames=1000), "line 4: the record ends at frame"),
         (reindex(record_id="r0"), "line 4: record_id 'r0' is in line 1 too"),
+        (lambda folder, _: (folder / "pairs.jsonl").write_text("[1]"), "line 1: Input should be"),
         (reindex(text_ids=[1.5]), "line 4: text_ids.0"),
     ],
 )

@@ -1,8 +1,12 @@
 import json
+import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import jaxdata
 from jaxdata import DataError
@@ -148,3 +152,19 @@ def test_cut_files_and_repeated_folders_are_refused(tmp_path):
         (tmp_path / "a" / name).write_bytes((tmp_path / "a" / name).read_bytes()[:-9])
         with pytest.raises(DataError, match=message):
             convert(tmp_path / "a", tmp_path / "out")
+
+
+@settings(max_examples=15)
+@given(st.lists(st.tuples(st.integers(0, 2), st.sampled_from([0, 3, 6]), st.sampled_from([3, 6])), min_size=1))
+def test_segments_may_adjoin_overlap_or_hop_between_shards_of_any_layout(places):
+    values = np.arange(108).reshape(3, 12, 3)
+    shards = [values[0].astype("f2"), values[1].astype("f2"), values[2].astype(">f4", "F")]
+    rows = [segment(str(n), first, count, shard=f"{home}.npy") for n, (home, first, count) in enumerate(places)]
+    with tempfile.TemporaryDirectory() as folder, mock.patch("converters.corpora.folders._LONG_BYTES", 30):
+        latent_dir(Path(folder, "a"), rows)
+        for number, shard in enumerate(shards):
+            np.save(f"{folder}/a/{number}.npy", shard)
+        examples = convert(Path(folder, "a"), Path(folder, "out"))[1]
+    assert [each["latents"].tolist() for each in examples.values()] == [
+        values[home, first : first + count].tolist() for home, first, count in places
+    ]
