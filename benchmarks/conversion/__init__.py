@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from benchmarks.conversion import corpora, loops, peers, shards
 from benchmarks.conversion.timing import Contender, Job, compare, ours, timed
 from benchmarks.corpus import DOCUMENTS, HEADLINE, LATENTS, LONG, TINY, Corpus
-from benchmarks.timing import figure, isolated
+from benchmarks.timing import figure
 
 _TEXT = {"kind": "text", "tokenizer": shards.TOKENIZER}
 _CODES = {"kind": "codes", "codebooks": 8, "codebook_size": 1024}
@@ -83,7 +83,7 @@ def _iterable(name: str) -> Iterator[dict[str, Any]]:
 
 def _memory(name: str) -> Iterator[dict[str, Any]]:
     mine, source = partial(ours, _LAYERED | {"id": None}), shards.parquets(_KANI)
-    once, tenfold = (isolated(timed, mine, each)[1] for each in (source, shards.repeated(source, 10)))
+    once, tenfold = (timed(mine, each)[1] for each in (source, shards.repeated(source, 10)))
     yield figure(name, "MB", tenfold, peer=once, peer_name="itself on a tenth of the input", peak_mb=tenfold)
 
 

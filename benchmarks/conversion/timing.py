@@ -3,9 +3,9 @@
 import contextlib
 import os
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
@@ -33,38 +33,37 @@ def _level_the_field() -> None:
     np.ones(min(psutil.virtual_memory().available // 4, 3 << 30), np.uint8)
 
 
-def timed(contender: Contender, source: Path, cold: bool = False) -> tuple[float, float]:
-    """Seconds, and the most resident MB of any one process."""
-    peak, done = 0, threading.Event()
-
-    def watch() -> None:
-        nonlocal peak
-        while True:
-            for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
-                with contextlib.suppress(psutil.Error):
-                    peak = max(peak, process.memory_info().rss)
-            if done.wait(0.1):
-                return
-
+def _run(contender: Contender, source: Path, cold: bool) -> tuple[float, float]:
+    """When it began and ended."""
     with tempfile.TemporaryDirectory(dir=FOLDER) as output:
         job = contender(source, Path(output))
         _level_the_field()
         if cold:
             evict(source.rglob("*"))
-        threading.Thread(target=watch, daemon=True).start()
-        began = time.perf_counter()
+        began = time.monotonic()
         job()
         os.sync()
-        seconds = time.perf_counter() - began
-        done.set()
-    return seconds, peak / 1e6
+        return began, time.monotonic()
+
+
+def timed(contender: Contender, source: Path, cold: bool = False) -> tuple[float, float]:
+    """Seconds, and the most resident MB of any one process. It watches from outside, so as to hold up none of them."""
+    seen = []
+    with ThreadPoolExecutor(1) as thread:
+        running = thread.submit(isolated, _run, contender, source, cold)
+        while not wait([running], 0.1).done:
+            for process in psutil.Process().children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    seen.append((time.monotonic(), process.memory_info().rss))
+    began, ended = running.result()
+    return ended - began, max(size for when, size in seen if began <= when <= ended) / 1e6
 
 
 def compare(
     name: str, count: int, source: Path, mine: Contender, peers: Mapping[str, Contender], cold: bool = False
 ) -> Iterator[dict[str, Any]]:
     """A row per peer. Each side gets the faster of two runs."""
-    runs = [[isolated(timed, each, source, cold) for each in (mine, *peers.values())] for _ in range(2)]
+    runs = [[timed(each, source, cold) for each in (mine, *peers.values())] for _ in range(2)]
     (seconds, peak), *others = map(min, *runs)
     for peer_name, (theirs, _) in zip(peers, others, strict=True):
         yield figure(name, "rows/s", count / seconds, peer=count / theirs, peer_name=peer_name, peak_mb=peak)
