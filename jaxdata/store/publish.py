@@ -32,7 +32,7 @@ from jaxdata.store.part import hash_texts, read_row, read_table, text_bytes
 _DERIVED = ("changes", "coarse_changes", "hash")
 """Aspects that follow from the records, which the fingerprint covers already."""
 _WRITERS = 4
-_HELD_BYTES = 32 << 20
+_HELD_BYTES = 4 << 20
 """Of small tables that wait to be joined, and of small columns that wait to be written."""
 
 
