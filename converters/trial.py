@@ -97,9 +97,9 @@ def dry_run(config: ConfigLike, overrides: Iterable[str] = ()) -> Trial:
 
 
 def _sample(plan: Plan, trial: Trial) -> None:
-    work, units = plan.work, [task.unit for task in plan.tasks]
+    work, units = plan.work, [unit for task in plan.tasks for unit in task.units]
     chosen = [units[i] for i in np.unique(np.linspace(0, len(units) - 1, _UNITS).astype(int))]
-    allowance = 1 if any(spec.codec for spec in work.recipe.specs.values()) else _ROWS // len(chosen)
+    allowance = 1 if work.recipe.encodes_audio else _ROWS // len(chosen)
     covered = written = size = 0
     for unit in chosen:
         seen = share = 0

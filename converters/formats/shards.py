@@ -25,6 +25,7 @@ _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)\.", re.I)
 
 class Shards(Reader):
     name = "shards"
+    sized = True
 
     class Options(Strict):
         dotted_keys: bool = False

@@ -6,7 +6,8 @@ import cloudpickle
 
 from converters.jobs.interpreter import rare_collections
 from converters.jobs.saver import Saver
-from converters.jobs.work import Outcome, Progress, Task, Work
+from converters.jobs.tasks import Task
+from converters.jobs.work import Outcome, Progress, Work
 from jaxdata.errors import ConfigError, DataError, require
 
 _IN_FLIGHT = 10_000
@@ -16,7 +17,7 @@ _loaded: dict[bytes, Work] = {}
 def run(work: Work, tasks: Sequence[Task], workers: int | None, progress: Progress) -> dict[str, Outcome]:
     """Uses the caller's Ray session, else the cluster at RAY_ADDRESS. Ray runs a dead worker's task again."""
     ray = require("ray", "ray")
-    if not all(task.unit.files for task in tasks):
+    if not all(task.file for task in tasks):
         raise ConfigError("executor: a Python iterable is read in the calling process, so it cannot run on Ray.")
     ours = not ray.is_initialized()
     if ours:
@@ -41,9 +42,9 @@ def run(work: Work, tasks: Sequence[Task], workers: int | None, progress: Progre
             except ray.exceptions.RayTaskError as error:
                 raise error.cause from None
             except ray.exceptions.RayError as error:
-                raise DataError(f"Ray could not finish {task.unit.files[0]}: {error} Run again to resume.") from None
+                raise DataError(f"Ray could not finish {task.file}: {error} Run again to resume.") from None
             rejected = sum(outcome.reasons.values())
-            progress(task.unit.size, outcome.written + rejected, rejected)
+            progress(task.size, outcome.written + rejected, rejected)
         return outcomes
     finally:
         for reference in running:

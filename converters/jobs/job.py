@@ -20,7 +20,8 @@ from converters.jobs.interpreter import rare_collections, reuse_buffers
 from converters.jobs.lock import locked
 from converters.jobs.plan import ANEW, Plan, Planner
 from converters.jobs.processes import Processes
-from converters.jobs.work import JOBS, Executor, Outcome, Progress, Task
+from converters.jobs.tasks import Task
+from converters.jobs.work import JOBS, Executor, Outcome, Progress
 from converters.report import Report, Status
 from jaxdata.configuration import ConfigLike
 from jaxdata.errors import DataError
@@ -129,7 +130,7 @@ class _Job:
         waiting = [task for task in tasks if task.key not in self._outcomes]
         if waiting:
             # A codec uses every core, or a GPU, by itself.
-            alone = config.executor == "local" and any(spec.codec for spec in work.recipe.specs.values())
+            alone = config.executor == "local" and work.recipe.encodes_audio
             with _bar(tasks, waiting, self._show) as progress:
                 self._outcomes |= self._execute(work, waiting, config.workers or (1 if alone else None), progress)
             self._ran += len(waiting)
@@ -164,7 +165,7 @@ def _tidy(location: Location, manifest: Manifest) -> None:
 
 @contextlib.contextmanager
 def _bar(tasks: Sequence[Task], waiting: Sequence[Task], show: bool | None) -> Iterator[Progress]:
-    total, left = (sum(task.unit.size for task in some) for some in (tasks, waiting))
+    total, left = (sum(task.size for task in some) for some in (tasks, waiting))
     counts = Counter[str]()
     hidden = None if show is None else not show
     columns, lines = shutil.get_terminal_size()  # tqdm shows nothing on a terminal that states no size

@@ -10,7 +10,8 @@ from typing import Any
 from converters.config import Config, default_store
 from converters.jobs import sources
 from converters.jobs.sources import Changes, SourceFile
-from converters.jobs.work import Task, Work
+from converters.jobs.tasks import Task, tasks_for
+from converters.jobs.work import Work
 from converters.reading.reader import Reader, Unit
 from converters.recipes import settle
 from converters.recipes.recipe import Recipe
@@ -172,7 +173,8 @@ class Planner:
         work = Work(name, self._reader, recipe, self._location, self._store())
         kept = [*(each for each in changes.gone if each.path not in new), *changes.same.values()]
         identities = {"asked": self._asked_digest(), "settled": settled}
-        tasks = _tasks(units, present, new)
+        # A codec makes much work of few bytes.
+        tasks = tasks_for(units, present, new, self._reader.sized and not recipe.encodes_audio)
         return Plan(work, tasks, base, kept, new, named | set(self._named), identities, notes, self._damaged)
 
 
@@ -181,26 +183,6 @@ class _Conflict(Exception):
 
     def __init__(self, error: Exception) -> None:
         self.error = error
-
-
-def _tasks(units: Sequence[Unit], present: dict[str, SourceFile], new: dict[str, SourceFile]) -> list[Task]:
-    """The units that read a file share its blocks in order, so each hashes about what it has just read."""
-    readers: dict[str, list[int]] = {path: [] for path in new}
-    for number, unit in enumerate(units):
-        for path in unit.files:
-            readers.get(path, []).append(number)
-    blocks: list[list[tuple[str, int]]] = [[] for _ in units]
-    for path, numbers in readers.items():
-        numbers, count = numbers or [0], len(new[path].blocks)
-        for block in range(count):
-            blocks[numbers[block * len(numbers) // count]].append((path, block))
-    tasks, seen = [], dict[str, int]()
-    for unit, own in zip(units, blocks, strict=True):
-        paths = (*unit.files, *(path for path, _ in own))
-        key = digest([unit.name, unit.piece, own, [(path, present[path].size, present[path].stamp) for path in paths]])
-        seen[key] = seen.get(key, 0) + 1
-        tasks.append(Task(unit, f"{key}-{seen[key]}", tuple(own)))
-    return tasks
 
 
 def _as_json(value: Any) -> Any:

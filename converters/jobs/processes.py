@@ -18,7 +18,8 @@ from multiprocessing.connection import Pipe
 import cloudpickle
 
 from converters.jobs.saver import Saver
-from converters.jobs.work import Outcome, Progress, Task, Work
+from converters.jobs.tasks import Task
+from converters.jobs.work import Outcome, Progress, Work
 from converters.jobs.worker import DONE
 from converters.reading.reader import UNIT_BYTES
 from jaxdata.errors import DataError
@@ -59,8 +60,8 @@ class Processes:
 
     def run(self, work: Work, tasks: Sequence[Task], workers: int | None, progress: Progress) -> dict[str, Outcome]:
         """The outcomes by key. The first failure ends it. Nothing is written once it has returned or raised."""
-        count = min(workers or cores(), len(tasks)) if all(task.unit.files for task in tasks) else 1
-        eager = workers or sum(task.unit.size for task in tasks) >= _LARGE_BYTES
+        count = min(workers or cores(), len(tasks)) if all(task.file for task in tasks) else 1
+        eager = workers or sum(task.size for task in tasks) >= _LARGE_BYTES
         early, self._early = self._early, []
         for worker in early[count - 1 :]:
             worker.process.kill()
@@ -180,7 +181,7 @@ class _Pool:
             self._converse(worker)
         except BaseException as error:
             if worker and isinstance(error, EOFError | ConnectionError):
-                doing = f" on {worker.converting[0].unit.files[0]}" if worker.converting else ""
+                doing = f" on {worker.converting[0].file}" if worker.converting else ""
                 error = DataError(
                     f"A worker ended with status {worker.process.wait()}{doing}. If memory ran out, lower `workers`. "
                     "Run again to resume."

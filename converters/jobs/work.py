@@ -1,4 +1,4 @@
-"""Doing one unit: its rows become parts, and a record of them is written last."""
+"""Doing one task: its rows become parts, and a record of them is written last."""
 
 import contextlib
 import dataclasses
@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from converters.jobs import sources
 from converters.jobs.saver import Saver
+from converters.jobs.tasks import Task
 from converters.reading.reader import Reader, Unit
 from converters.reading.rows import Rows
 from converters.recipes.recipe import Recipe, kept, printable
@@ -21,21 +22,12 @@ from jaxdata.store.manifest import PartInfo, StoreName, checksum
 from jaxdata.store.part import PartWriter
 
 JOBS = "jobs"
-"""The folder of unfinished jobs: a record of each finished unit, and its rejections."""
+"""The folder of unfinished jobs: a record of each finished task, and its rejections."""
 PART_BYTES = 256 << 20
 PART_EXAMPLES = 1 << 19
 
 Progress = Callable[[int, int, int], None]
 """Takes the source bytes, rows and rejections since its last call."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Task:
-    unit: Unit
-    key: str
-    """Names its record. It follows from the unit and the state of its files."""
-    blocks: tuple[tuple[str, int], ...]
-    """The blocks of source files that it hashes."""
 
 
 class Outcome(Strict):
@@ -51,7 +43,7 @@ class Outcome(Strict):
 
 @dataclasses.dataclass(frozen=True)
 class Work:
-    """What all units of a job share. It is sent once to each worker."""
+    """What all tasks of a job share. It is sent once to each worker."""
 
     name: str
     reader: Reader
@@ -64,19 +56,18 @@ class Work:
 
     def run(self, task: Task, progress: Progress, saver: Saver) -> Future[Outcome]:
         """Returns when the task is converted. Its outcome follows once its parts and its record are saved."""
-        unit, parts, ledger = task.unit, [], bytearray()
-        reasons: Counter[str] = Counter()
+        parts, ledger, reasons, origins = [], bytearray(), Counter[str](), Counter[str]()
         accounting: dict[str, Any] = {}
         written = references = reported = 0
-        label = printable(unit.files[0] if unit.files else unit.name)
         with contextlib.ExitStack() as stack:
             writer = None
 
             def hand_over(full: PartWriter) -> None:
-                parts.append(full.seal(label))
+                parts.append(full.seal(origins))
+                origins.clear()
                 saver.submit(full.store, stack.pop_all().close)
 
-            for rows in filter(len, self.reader.read(unit, self.recipe.columns)):
+            for unit, rows in self._batches(task):
                 examples, counted = self.recipe.apply(self.reader, unit, rows)
                 add_numbers(accounting, counted)
                 for rejection in rejections(unit, rows, examples.ids):
@@ -88,10 +79,11 @@ class Work:
                 if len(examples.ids):
                     writer = writer or stack.enter_context(PartWriter(self.location, self.store, self.recipe.fields))
                     writer.write(examples)
+                    origins[printable(unit.files[0] if unit.files else unit.name)] += len(examples.ids)
                     if writer.size >= PART_BYTES or writer.count >= PART_EXAMPLES:
                         hand_over(writer)
                         writer = None
-                step = max(0, min(rows.size, unit.size - reported))
+                step = max(0, min(rows.size, task.size - reported))
                 reported += step
                 progress(step, len(rows), len(rows.rejected))
             if writer:
@@ -105,8 +97,13 @@ class Work:
             block_checksums=[sources.hash_block(*block) for block in task.blocks],
             ledger=checksum(ledger) if ledger else None,
         )
-        progress(unit.size - reported, 0, 0)
+        progress(task.size - reported, 0, 0)
         return saver.submit(lambda: self._record(task, outcome, bytes(ledger)))
+
+    def _batches(self, task: Task) -> Iterator[tuple[Unit, Rows]]:
+        return (
+            (unit, rows) for unit in task.units for rows in self.reader.read(unit, self.recipe.columns) if len(rows)
+        )
 
     def _record(self, task: Task, outcome: Outcome, ledger: bytes) -> Outcome:
         if ledger:
@@ -118,7 +115,7 @@ class Work:
     def finished(self, task: Task) -> Outcome | None:
         """The task's outcome, if an earlier run left it and all its files whole."""
         stated, _, text = (self.location.read(self.file(task, "json")) or b"").partition(b"\n")
-        if not task.unit.files or stated != checksum(text).encode():
+        if not task.file or stated != checksum(text).encode():
             return None
         outcome = Outcome.model_validate_json(text)
         if outcome.ledger and outcome.ledger != checksum(self.location.read(self.file(task, "jsonl")) or b""):

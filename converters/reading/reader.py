@@ -61,6 +61,8 @@ class Reader:
     """The keys that it takes under `options:`."""
     deliberate: ClassVar[frozenset[str]] = frozenset()
     """Reasons for rejection that the user asked for, which `max_rejected` does not count."""
+    sized: ClassVar[bool] = False
+    """Whether a unit's `size` tells its work, so that small ones may share a task. They all have `files`."""
     bulk: ClassVar[int] = 1
     """Where its `files` are only an index, about how many times as large the source is."""
 

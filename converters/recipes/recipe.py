@@ -57,6 +57,10 @@ class Recipe:
             named += [(f"fields.{name}", column, optional) for column, optional in wanted.items()]
         return {column: (key, optional) for key, column, optional in sorted(named, key=lambda each: not each[2])}
 
+    @property
+    def encodes_audio(self) -> bool:
+        return any(spec.codec for spec in self.specs.values())
+
     def written(self) -> dict[str, Any]:
         """As a config would spell it."""
         fields = {name: spec.written() for name, spec in self.specs.items()}

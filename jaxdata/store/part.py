@@ -1,10 +1,11 @@
 """Writing one part: its records, and its table of index rows."""
 
+import bisect
 import itertools
 import json
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -83,19 +84,21 @@ class PartWriter:
 
     def finish(self, source: str) -> PartInfo:
         """Stores the part durably. It holds at least one example, and joins the dataset with `publish`."""
-        part = self.seal(source)
+        part = self.seal({source: self.count})
         self.store()
         return part
 
-    def seal(self, source: str) -> PartInfo:
-        """The half of `finish` that computes."""
+    def seal(self, sources: Mapping[str, int]) -> PartInfo:
+        """The half of `finish` that computes. It takes the number of examples from each source, in their order."""
+        source = next(iter(sources))
         try:
             table = pa.concat_tables(self._tables, promote_options="permissive").combine_chunks()
             self._tables.clear()
         except pa.ArrowInvalid as error:
             raise DataError(f"{source}: a number field mixes floats with too large integers: {error}") from None
         moments = json.dumps({name: each.model_dump() for name, each in self._moments.items()})
-        table = table.replace_schema_metadata({"moments": moments})
+        several = {"sources": json.dumps(sources)} if len(sources) > 1 else {}
+        table = table.replace_schema_metadata({"moments": moments} | several)
         with self._location.naming(SCRATCH, "write"):
             self._records.close()
             with pa.ipc.new_file(str(self._folder / "part.arrow"), table.schema) as writer:
@@ -124,12 +127,15 @@ def read_table(location: Location, part: PartInfo) -> tuple[pa.Table, dict[str, 
 
 
 def read_row(location: Location, parts: Sequence[PartInfo], record: int) -> tuple[dict[str, Any], str]:
-    """A record's row of its part's table, with its id, split and group as text, and the part's source."""
+    """A record's row of its part's table, with its id, split and group as text, and its source."""
     for part in parts:
         if record < part.count:
             break
         record -= part.count
-    return read_table(location, part)[0].slice(record, 1).to_pylist()[0], part.source
+    table, _ = read_table(location, part)
+    sources = json.loads(table.schema.metadata.get(b"sources", "{}")) or {part.source: part.count}
+    ends = list(itertools.accumulate(sources.values()))
+    return table.slice(record, 1).to_pylist()[0], list(sources)[bisect.bisect_right(ends, record)]
 
 
 def hash_texts(texts: pa.Array | pa.ChunkedArray) -> np.ndarray:

@@ -93,6 +93,7 @@ def test_one_large_file_is_cut_into_units_that_give_the_same_dataset(tmp_path, m
     whole = convert(source, tmp_path / "whole")
     monkeypatch.setattr(jsonl, "UNIT_BYTES", 300)
     monkeypatch.setattr(parquet, "UNIT_BYTES", 300)
+    monkeypatch.setattr("converters.jobs.tasks.SHARED_BYTES", 75)
     assert convert(source, tmp_path / "cut", workers=1).fingerprint == whole.fingerprint
     assert len(list((tmp_path / "cut/parts").glob("*.arrow"))) > 3
 

@@ -18,6 +18,7 @@ import pytest
 
 import converters
 import jaxdata
+from converters.formats.shards import Shards
 from jaxdata.store.location import Location
 from jaxdata.store.snapshot import Snapshot
 from tests.converters.sources import (
@@ -42,7 +43,9 @@ def shard(folder, number, count=30):
 
 
 @pytest.fixture
-def config(tmp_path):
+def config(tmp_path, monkeypatch):
+    """Each shard is a task, as large ones are."""
+    monkeypatch.setattr(Shards, "sized", False)
     for number in (1, 2, 3):
         shard(tmp_path / "in", number)
     return {"source": str(tmp_path / "in"), "output": str(tmp_path / "out"), "id": "id", "fields": SPEECH, "workers": 1}
@@ -224,6 +227,8 @@ import converters, jaxdata
 from converters.formats.shards import Shards
 
 class Slow(Shards):
+    sized = False
+
     def read(self, unit, columns, sample=False):
         time.sleep(0 if sample else 600 if unit.name == "39.parquet" else 0.03)  # a kill always comes before the end
         return super().read(unit, columns)
@@ -342,6 +347,27 @@ def test_a_unit_whose_part_cannot_be_saved_is_not_recorded(tmp_path, config, mon
         converters.convert(config)
     assert len(list(tmp_path.glob("out/jobs/*/*.json"))) == 1 and not list(tmp_path.glob("out/scratch/*"))
     assert converters.convert(config).resumed == 1
+
+
+def test_small_shards_share_parts_and_are_still_named_and_resumed(tmp_path, config, monkeypatch):
+    for number in range(4, 100):
+        shard(tmp_path / "in", number, count=3)
+    config |= {"id": None, "max_rejected": 0.5}
+    apart = converters.convert(config | {"output": tmp_path / "apart"})
+    monkeypatch.setattr(Shards, "sized", True)
+    monkeypatch.setattr("converters.jobs.tasks._SHARED_UNITS", 8)
+    with pytest.raises(jaxdata.DataError, match="max_rejected"):
+        converters.convert(config | {"max_rejected": 0})
+    aside = (tmp_path / "in/05.parquet").rename(tmp_path / "05.parquet")
+    with pytest.raises(jaxdata.DataError, match="max_rejected"):
+        converters.convert(config | {"max_rejected": 0})
+    aside.rename(tmp_path / "in/05.parquet")
+    shared = converters.convert(config | {"workers": 2})
+    assert (shared.fingerprint, ledger(shared)) == (apart.fingerprint, ledger(apart))
+    assert 5 < len(Snapshot(shared.output).manifest.parts) == shared.resumed + 1 < 25
+    write(tmp_path / "in/77.parquet", clips(1, prefix="shard76"))
+    with pytest.raises(jaxdata.DataError, match=r"in \S+/76.parquet and again in \S+/77.parquet"):
+        converters.convert(config | {"id": "id", "output": tmp_path / "repeated"})
 
 
 def test_of_several_jobs_on_one_output_one_does_the_work(config):

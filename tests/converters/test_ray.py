@@ -16,6 +16,8 @@ from tests.converters.sources import convert
 folder = pathlib.Path(sys.argv[1])
 
 class Dying(Shards):
+    sized = False
+
     def read(self, unit, columns, sample=False):
         if unit.name == "3.parquet" and not (folder / "killed").exists():
             (folder / "killed").write_text(str(os.getpid()))

@@ -49,6 +49,7 @@ def test_sources_in_a_bucket_give_what_they_give_on_disk(bucket, tmp_path, suffi
 
 def test_an_output_in_a_bucket_is_written_once_appended_to_and_verified(bucket, tmp_path, monkeypatch):
     monkeypatch.setattr(lock, "LEASE_SECONDS", 6.0)
+    monkeypatch.setattr("converters.jobs.tasks.SHARED_BYTES", 1)
     write(tmp_path / "in/0.parquet", ROWS[:20])
     config = {"source": tmp_path / "in", "output": bucket / "out", "id": "id", "fields": SPEECH}
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
