@@ -47,7 +47,8 @@ def convert(
     reader = open_reader(loaded.source, source, loaded.format)
     planner = Planner(loaded, reader, location)
     with Processes() as processes:
-        if previous is None and loaded.executor == "local":
+        audio = any(spec and spec.get("codec") for spec in loaded.fields.values())
+        if previous is None and loaded.executor == "local" and not audio:
             processes.expect(planner.size, loaded.workers)
         executor = cluster.run if loaded.executor == "ray" else processes.run
         while True:

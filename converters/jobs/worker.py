@@ -42,7 +42,8 @@ def serve(descriptor: int) -> None:
     def saved(outcome: Future[Outcome]) -> None:
         send(outcome.exception() or outcome.result())
 
-    threading.Thread(target=listen, daemon=True).start()
+    listener = threading.Thread(target=listen, daemon=True)
+    listener.start()
     reuse_buffers()
     spare_pandas()
     try:
@@ -57,3 +58,4 @@ def serve(descriptor: int) -> None:
                 outcome.add_done_callback(saved)
     except Exception as error:
         send(error)
+        listener.join()  # were it to end now, the parent might fail to send a task before it read the cause
