@@ -156,8 +156,11 @@ def text_bytes(texts: pa.Array) -> Ragged:
 
 def _describe(name: str, field: Field, column: Any, count: int) -> tuple[dict[str, Any], Ragged | None]:
     """A field's index columns by aspect, and what goes into the records."""
+    if field.kind == "category":
+        return {"value": column.cast(pa.string())}, None
     if not field.in_record:
-        return {"value": column.cast(pa.string()) if field.kind == "category" else column}, None
+        # Nulls alone must not make floats of the integers that join them.
+        return {"value": column.cast(pa.int64()) if column.null_count == count else column}, None
     aspects: dict[str, Any] = {}
     if field.kind == "string":
         aspects["hash"], column = hash_texts(column), text_bytes(column)

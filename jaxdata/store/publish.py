@@ -152,8 +152,7 @@ class _Builder:
                 self._append(name, np.array([*numbers, -1], np.int32)[coded.indices.fill_null(-1).to_numpy()])
             elif name.endswith(".value"):
                 self._append(name.replace("value", "present"), column.is_valid().to_numpy(zero_copy_only=False))
-                known = column.cast(pa.int64()) if column.null_count == len(column) else column
-                self._append(name, pc.fill_null(known, 0).to_numpy())
+                self._append(name, pc.fill_null(column, 0).to_numpy())
             else:
                 self._append(name, column.to_numpy(zero_copy_only=False))
 

@@ -271,3 +271,13 @@ def test_moments_hold_where_the_mean_dwarfs_the_spread(dtype, mean, spread):
     exact = frames.astype(np.float64) - mean
     np.testing.assert_allclose(moments.mean, exact.mean(0) + mean, rtol=1e-14)
     np.testing.assert_allclose(moments.squares, exact.var(0) * len(frames), rtol=1e-8)
+
+
+@pytest.mark.parametrize("shared_bytes", [1, 1 << 20])
+def test_a_file_of_nulls_turns_no_integers_into_floats_wherever_parts_end(tmp_path, monkeypatch, shared_bytes):
+    monkeypatch.setattr("converters.jobs.tasks.SHARED_BYTES", shared_bytes)
+    write(tmp_path / "in/a.parquet", pa.table({"n": pa.array([None], pa.float64())}))
+    write(tmp_path / "in/b.parquet", pa.table({"n": [(1 << 53) + 1]}))
+    report = convert(tmp_path / "in", tmp_path / "out", {"n": {"kind": "number", "optional": True}})
+    assert len(Snapshot(report.output).manifest.parts) == 1 + (shared_bytes == 1)
+    assert column(report, "n") == [None, (1 << 53) + 1]
