@@ -27,7 +27,7 @@ def ours(config: dict[str, Any], source: Any, output: Path) -> Job:
 
 
 def _level_the_field() -> None:
-    pa.array([0])  # pyarrow imports pandas here, if it is installed, as it is for the peers
+    pa.array([0])  # keeps pyarrow's import of pandas, which jaxdata's side would otherwise pay, off the clock
     os.sync()
     # A virtual machine hands idle memory back to its host. Who comes first would pay for getting it again.
     np.ones(min(psutil.virtual_memory().available // 4, 3 << 30), np.uint8)

@@ -1,6 +1,5 @@
 """The cache of Higgs trainers: bare codes, an index of records, and the pairs that are its examples."""
 
-import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
@@ -77,18 +76,20 @@ class CodecCache(Reader):
             pairs += zip(lines, *some.values(), strict=True)
         splits = {target: split for _, target, _, _, split in reversed(pairs)}
         uses: dict[str, int] = {}
-        references: dict[str, None] = {}
+        references: dict[str, int] = {}
         for line, target, reference, speaker, split in pairs:
             if fault := _pair_fault(target, reference, split, records, splits):
                 yield None, target, line, None, None, split, fault
                 continue
             uses[target] = use = uses.get(target, 0) + 1
             if reference is not None:
-                splits[reference], references[reference] = split, None
+                splits[reference], references[reference] = split, records.numbers[reference]
             name = target if use == 1 else f"{target}#{use}"
             yield records.numbers[target], name, line, reference, speaker, split, None
-        for name in itertools.filterfalse(uses.__contains__, references):
-            yield (number := records.numbers[name]), name, records.table["line"][number].as_py(), None, None, None, None
+        record_lines = records.table["line"].to_numpy()
+        for name, number in references.items():
+            if name not in uses:
+                yield number, name, int(record_lines[number]), None, None, None, None
 
     def read(self, unit: Unit, columns: Collection[str] | None) -> Iterator[Rows]:
         records, paths, (ids, lines, references, speakers, splits, faults) = unit.detail

@@ -10,7 +10,7 @@ from jaxdata.store.manifest import digest
 
 SHARED_BYTES = UNIT_BYTES // 4
 _SHARED_UNITS = 64
-"""Small units share a task, and so a part, up to about this size or number. Tiny parts are slow to write and read."""
+"""Small units share a task, and so a part, of this size or number on average: tiny parts are slow."""
 
 
 @dataclasses.dataclass(frozen=True)

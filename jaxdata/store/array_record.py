@@ -9,7 +9,6 @@ import os
 import resource
 import threading
 import weakref
-from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -36,7 +35,7 @@ class Writer:
     def __init__(self, path: Path) -> None:
         self._writer = ArrayRecordWriter(str(path), "group_size:1,uncompressed")
 
-    def write(self, records: Iterable[bytes]) -> None:
+    def write(self, records: list[bytes]) -> None:
         write = self._writer.write
         for record in records:
             if len(record) <= WHOLE_BYTES:

@@ -93,18 +93,18 @@ class Location:
 
     def move_in(self, files: Mapping[str, Path]) -> None:
         """Makes finished local files the values of their keys. For a folder, they are on the same file system."""
-        for key, file in files.items():
-            if self.folder is None:
+        if self.folder is None:
+            for key, file in files.items():
                 self.write(key, file.read_bytes())
-                continue
+            return
+        for key, file in files.items():
             with self.naming(key, "write"):
                 (self.folder / key).parent.mkdir(parents=True, exist_ok=True)
                 _sync(file)
                 file.replace(self.folder / key)
-        if self.folder is not None:
-            for folder in {folder for key in files for folder in Path(key).parents}:
-                with self.naming(str(folder), "write"):
-                    _sync(self.folder / folder)
+        for folder in {folder for key in files for folder in Path(key).parents}:
+            with self.naming(str(folder), "write"):
+                _sync(self.folder / folder)
 
     @contextlib.contextmanager
     def naming(self, key: str, verb: str) -> Iterator[None]:

@@ -4,7 +4,6 @@ All rows wanted from a part go in one request to TensorStore, which coalesces ne
 """
 
 import functools
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +38,7 @@ class Writer:
         self._spool = path.with_suffix(".spool")
         self._spool.touch()
 
-    def write(self, records: Iterable[bytes]) -> None:
+    def write(self, records: list[bytes]) -> None:
         with self._spool.open("ab", 1 << 18) as file:
             file.writelines(records)
 
