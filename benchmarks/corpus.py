@@ -43,7 +43,7 @@ def built(name: str, build: Callable[[Path], object], again: bool = False) -> Pa
 def converted(name: str, config: Callable[[], dict[str, object]]) -> str:
     """The dataset that `convert` makes of a config, built once for each version of the format."""
     import converters
-    from jaxdata.store.manifest import FORMAT_VERSION
+    from jaxdata.store.format.manifest import FORMAT_VERSION
 
     def build(path: Path) -> None:
         converters.convert(config() | {"output": path}, progress=False)

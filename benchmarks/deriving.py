@@ -20,7 +20,7 @@ from benchmarks.conversion import CASES, shards
 from benchmarks.conversion.timing import Job, ours, timed
 from benchmarks.corpus import FOLDER, built, converted
 from benchmarks.timing import Benchmark, Row, figure, with_peers
-from jaxdata.store.snapshot import Snapshot
+from jaxdata.store.reading.snapshot import Snapshot
 
 _CASE = next(case for case in CASES if case.name == "parquet")
 _COPIES = 5

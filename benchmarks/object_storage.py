@@ -20,7 +20,7 @@ from botocore.config import Config
 import jaxdata
 from benchmarks.corpus import CLIPS_PER_SPEAKER, HEADLINE
 from benchmarks.timing import Benchmark, Measured, Row, figure, forked, measure, row, with_peers
-from jaxdata.store.location import Location
+from jaxdata.store.io.location import Location
 from tests import proxy
 
 _URL, _HOSTS, _STEPS = "s3://bucket/headline", 8, 100

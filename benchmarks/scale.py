@@ -13,13 +13,13 @@ import numpy as np
 import jaxdata
 from benchmarks.corpus import FOLDER, built
 from benchmarks.timing import Benchmark, Row, figure, isolated, private_mb
+from jaxdata.fields import Field
 from jaxdata.pipeline.hosts import Host
 from jaxdata.plan.window import gather
-from jaxdata.store.column_groups import default_groups
-from jaxdata.store.fields import Field
-from jaxdata.store.index import write_column
-from jaxdata.store.location import Location
-from jaxdata.store.manifest import FileInfo, Manifest, PartInfo, SplitInfo, digest, write_manifest
+from jaxdata.store.format.column_groups import default_groups
+from jaxdata.store.format.manifest import FileInfo, Manifest, PartInfo, SplitInfo, digest, write_manifest
+from jaxdata.store.index.columns import write_column
+from jaxdata.store.io.location import Location
 
 EXAMPLES, PARTS, SPEAKERS = 10**8, 10_000, 10**6
 HOST, ROWS = Host(17, 256), 2048

@@ -16,8 +16,8 @@ from converters.reading.reader import Source
 from jaxdata import configuration
 from jaxdata.configuration import ConfigLike, Strict, resolve, validate
 from jaxdata.errors import suggest
-from jaxdata.store.fields import Kind
-from jaxdata.store.manifest import StoreName
+from jaxdata.fields import Kind
+from jaxdata.store.format.manifest import StoreName
 
 Positive = Annotated[int, pydantic.Field(gt=0, le=1 << 31)]
 TokenId = Annotated[int, pydantic.Field(ge=0, lt=1 << 31)]

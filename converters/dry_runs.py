@@ -18,9 +18,9 @@ from converters.recipes.recipe import Recipe
 from converters.report import listed
 from jaxdata.configuration import ConfigLike
 from jaxdata.errors import Error
-from jaxdata.store.column_groups import padded
-from jaxdata.store.examples import Examples, Ragged
-from jaxdata.store.location import Location
+from jaxdata.store.format.column_groups import padded
+from jaxdata.store.format.examples import ExampleColumns, Ragged
+from jaxdata.store.io.location import Location
 
 SUSPECT_UNKNOWN_RATE = 0.05
 _UNITS = 16
@@ -127,7 +127,7 @@ def _sample(plan: JobPlan, result: DryRun) -> None:
         result.expected_bytes = round(size * scale) + sum(map(len, work.recipe.tokenizers.values()))
 
 
-def _count_text(recipe: Recipe, rows: Rows, examples: Examples, result: DryRun) -> None:
+def _count_text(recipe: Recipe, rows: Rows, examples: ExampleColumns, result: DryRun) -> None:
     for name, maker in recipe.texts.items():
         ids: Any = examples.columns[name]
         texts = [text for text, sound in zip(maker.render(rows), rows.kept, strict=True) if sound and text is not None]
@@ -140,7 +140,7 @@ def _count_text(recipe: Recipe, rows: Rows, examples: Examples, result: DryRun) 
         )
 
 
-def _size(recipe: Recipe, examples: Examples) -> int:
+def _size(recipe: Recipe, examples: ExampleColumns) -> int:
     size = 2 * examples.ids.nbytes
     for name, column in examples.columns.items():
         if isinstance(column, Ragged):

@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 import yaml
 
-from jaxdata.store.location import Location
-from jaxdata.store.manifest import LEDGER, Manifest
+from jaxdata.store.format.manifest import LEDGER, Manifest
+from jaxdata.store.io.location import Location
 
 Status = Literal["converted", "appended", "unchanged", "partial"]
 

@@ -10,12 +10,12 @@ import xxhash
 
 from converters.jobs import audio_files, sources
 from jaxdata.errors import DataError
-from jaxdata.store.commit import companion_key
-from jaxdata.store.index import check_column, column_folder
-from jaxdata.store.location import Location
-from jaxdata.store.manifest import LEDGER, FileInfo, Manifest, checksum, read_manifest
-from jaxdata.store.snapshot import Snapshot
-from jaxdata.store.tokenizer import load_tokenizer
+from jaxdata.store.format.manifest import LEDGER, FileInfo, Manifest, checksum, read_manifest
+from jaxdata.store.format.tokenizer import load_tokenizer
+from jaxdata.store.index.columns import check_column, column_folder
+from jaxdata.store.io.location import Location
+from jaxdata.store.reading.snapshot import Snapshot
+from jaxdata.store.writing.commit import companion_key
 
 _THREADS = 8
 

@@ -9,10 +9,10 @@ import numpy as np
 from numpy import frombuffer
 
 from jaxdata.errors import ConfigError
-from jaxdata.store.column_groups import ColumnGroup
-from jaxdata.store.fields import Field
-from jaxdata.store.manifest import REFERENCE_ONLY
-from jaxdata.store.snapshot import Snapshot
+from jaxdata.fields import Field
+from jaxdata.store.format.column_groups import ColumnGroup
+from jaxdata.store.format.manifest import REFERENCE_ONLY
+from jaxdata.store.reading.snapshot import Snapshot
 
 
 def open(path: str | os.PathLike[str], split: str | None = None) -> "Dataset":

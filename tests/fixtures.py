@@ -5,14 +5,14 @@ import dataclasses
 import numpy as np
 import pyarrow as pa
 
-from jaxdata.store.derive import PartEditor, read_examples, regroup
-from jaxdata.store.examples import Examples, Ragged
-from jaxdata.store.fields import Field
-from jaxdata.store.location import Location
-from jaxdata.store.manifest import read_manifest, write_manifest
-from jaxdata.store.part import PartWriter
-from jaxdata.store.publish import build_snapshot
-from jaxdata.store.snapshot import Snapshot
+from jaxdata.fields import Field
+from jaxdata.store.format.examples import ExampleColumns, Ragged
+from jaxdata.store.format.manifest import read_manifest, write_manifest
+from jaxdata.store.io.location import Location
+from jaxdata.store.reading.snapshot import Snapshot
+from jaxdata.store.writing.derive import PartEditor, read_examples, regroup
+from jaxdata.store.writing.publish import build_snapshot
+from jaxdata.store.writing.shard import PartWriter
 
 SPEECH = {"text": {"kind": "tokens"}, "codes": {"kind": "codes", "width": 8, "size": 1024}}
 
@@ -35,7 +35,7 @@ def fields_of(specs):
 
 
 def examples_of(rows, fields):
-    return Examples(
+    return ExampleColumns(
         ids=pa.array([row["id"] for row in rows]),
         splits=pa.array([row.get("split", "train") for row in rows], pa.string()),
         groups=pa.array([row.get("group") for row in rows], pa.string()),

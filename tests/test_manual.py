@@ -68,7 +68,10 @@ def test_the_code_of_a_page_runs(newcomer, monkeypatch, page):
 @pytest.mark.parametrize(
     ("page", "models"),
     [
-        ("config.md", [config.PipelineConfig, config.Source, config.Batch, config.Mix, Condition, config.Context]),
+        (
+            "config.md",
+            [config.PipelineConfig, config.SourceConfig, config.Batch, config.Mix, Condition, config.Context],
+        ),
         ("parts.md", [Layout, *(kind for kind in KINDS.values() if kind is not Audio)]),
     ],
 )

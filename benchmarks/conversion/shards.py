@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks.corpus import CLIPS_PER_SPEAKER, Corpus, built
-from jaxdata.store.tokenizer import load_tokenizer
+from jaxdata.store.format.tokenizer import load_tokenizer
 
 TOKENIZER = "openai-community/gpt2"
 CHAT_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"

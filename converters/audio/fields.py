@@ -19,8 +19,8 @@ from converters.config import FieldSpec
 from converters.reading.rows import BadRow, Rows
 from jaxdata.configuration import Strict, validate
 from jaxdata.errors import ConfigError
-from jaxdata.store.examples import Ragged
-from jaxdata.store.fields import Field
+from jaxdata.fields import Field
+from jaxdata.store.format.examples import Ragged
 
 if TYPE_CHECKING:
     from converters.audio.decoding import Decoder

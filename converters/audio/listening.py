@@ -20,9 +20,9 @@ from converters.recipes.resolve import resolve_schema
 from jaxdata.audio.wav import wav_bytes
 from jaxdata.dataset import Dataset
 from jaxdata.errors import DataError
-from jaxdata.store.index import hash_text
-from jaxdata.store.location import Location
-from jaxdata.store.snapshot import Snapshot
+from jaxdata.store.index.columns import hash_text
+from jaxdata.store.io.location import Location
+from jaxdata.store.reading.snapshot import Snapshot
 
 FOLDER, INDEX = "listening", "listening/index.json"
 SPLITS = ("val", "validation", "dev", "test")

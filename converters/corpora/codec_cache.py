@@ -13,7 +13,7 @@ from converters.corpora.folders import Span
 from converters.corpora.schemas import Name, Schema
 from converters.reading.reader import Reader, Source, Unit
 from converters.reading.rows import Rows
-from jaxdata.store.examples import Ragged
+from jaxdata.store.format.examples import Ragged
 
 PAIRS = "pairs.jsonl"
 MARKERS = STATS, RECORDS, PAIRS

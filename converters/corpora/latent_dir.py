@@ -14,7 +14,7 @@ from converters.reading import files
 from converters.reading.reader import ListOnceReader, Source, Unit
 from converters.reading.rows import Rows
 from jaxdata.errors import ConfigError, DataError
-from jaxdata.store.examples import Ragged
+from jaxdata.store.format.examples import Ragged
 
 _Table = dict[str, list[Any]]
 """Rows of an index as `latent_files.segments` gives them, with the line and span of each one's `timing`."""

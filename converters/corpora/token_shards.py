@@ -13,8 +13,8 @@ from converters.reading import files
 from converters.reading.reader import Reader, Source, Unit
 from converters.reading.rows import Rows
 from jaxdata.errors import ConfigError, DataError
-from jaxdata.store.examples import Ragged
-from jaxdata.store.tokenizer import load_tokenizer, vocabulary_size
+from jaxdata.store.format.examples import Ragged
+from jaxdata.store.format.tokenizer import load_tokenizer, vocabulary_size
 
 MANIFEST = "manifest.json"
 STRETCH = 1 << 22

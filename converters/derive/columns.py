@@ -19,9 +19,9 @@ from converters.recipes.recipe import Recipe
 from converters.recipes.resolve import resolve_schema
 from jaxdata.configuration import validate
 from jaxdata.errors import ConfigError, suggest
-from jaxdata.store.fields import TokenizerInfo
-from jaxdata.store.location import Location
-from jaxdata.store.snapshot import Snapshot
+from jaxdata.fields import TokenizerInfo
+from jaxdata.store.io.location import Location
+from jaxdata.store.reading.snapshot import Snapshot
 
 _FILLED_KINDS = (*TOKENISED_KINDS, "string", "number", "category")
 """Where a table has no value, these keep the stored one. Stored codes must not stand in for those of another codec."""

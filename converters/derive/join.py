@@ -18,8 +18,8 @@ from converters.reading.rows import KEY, Column, Rows, cells, take
 from converters.recipes.kinds import Keys, LeftOut, kind_of
 from converters.recipes.sample import Sample, batches_of, first_batches, require_readable_row
 from jaxdata.errors import ConfigError, DataError, suggest
-from jaxdata.store.part_table import hash_texts
-from jaxdata.store.snapshot import Snapshot
+from jaxdata.store.format.shard_table import hash_texts
+from jaxdata.store.reading.snapshot import Snapshot
 
 _SHOWN = 5
 

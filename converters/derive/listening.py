@@ -6,10 +6,10 @@ from typing import Any
 from converters.audio.listening import FOLDER, INDEX
 from converters.jobs import output
 from converters.jobs.lock import locked
-from jaxdata.store.location import Location
-from jaxdata.store.manifest import REFERENCE_ONLY
-from jaxdata.store.sharing import share_files
-from jaxdata.store.snapshot import Snapshot
+from jaxdata.store.format.manifest import REFERENCE_ONLY
+from jaxdata.store.io.location import Location
+from jaxdata.store.reading.snapshot import Snapshot
+from jaxdata.store.writing.sharing import share_files
 
 
 def carry_over(parent: Location, location: Location) -> None:

@@ -12,9 +12,9 @@ from converters.reading.reader import Source
 from converters.recipes.kinds import Keys
 from jaxdata.configuration import is_url
 from jaxdata.errors import ConfigError, DataError
-from jaxdata.store.fields import Field
-from jaxdata.store.manifest import MANIFEST, Manifest
-from jaxdata.store.snapshot import Snapshot
+from jaxdata.fields import Field
+from jaxdata.store.format.manifest import MANIFEST, Manifest
+from jaxdata.store.reading.snapshot import Snapshot
 
 FORMAT = "jaxdata"
 TOKENISED_KINDS = ("text", "chat", "words")

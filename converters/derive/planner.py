@@ -25,12 +25,12 @@ from converters.verification import check_files
 from jaxdata.configuration import Strict, differences, resolve, validate
 from jaxdata.errors import ConfigError, DataError
 from jaxdata.plan.conditions import Conditions, with_files
-from jaxdata.store.column_groups import default_groups
-from jaxdata.store.derive import regroup
-from jaxdata.store.location import Location
-from jaxdata.store.manifest import FORMAT_VERSION, Manifest, digest
-from jaxdata.store.snapshot import Snapshot
-from jaxdata.store.tokenizer import load_tokenizer
+from jaxdata.store.format.column_groups import default_groups
+from jaxdata.store.format.manifest import FORMAT_VERSION, Manifest, digest
+from jaxdata.store.format.tokenizer import load_tokenizer
+from jaxdata.store.io.location import Location
+from jaxdata.store.reading.snapshot import Snapshot
+from jaxdata.store.writing.derive import regroup
 from jaxdata.urls import without_secrets
 
 _DECIDING_KEYS = ("fields", "tokenizer", "codec", "infer", "group", "split", "groups_cross_splits", "store")

@@ -13,9 +13,9 @@ from converters.derive.parent import FORMAT
 from converters.derive.stored_columns import Origin, StoredColumns, StoredPart
 from converters.reading.reader import Reader, Source, Unit
 from converters.reading.rows import BATCH_BYTES, Column, Rows, cells, take
-from jaxdata.store.derive import read_examples
-from jaxdata.store.manifest import PartInfo
-from jaxdata.store.snapshot import Snapshot
+from jaxdata.store.format.manifest import PartInfo
+from jaxdata.store.reading.snapshot import Snapshot
+from jaxdata.store.writing.derive import read_examples
 
 _SAMPLED_ROWS = 1000
 

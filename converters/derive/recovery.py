@@ -15,8 +15,8 @@ from tokenizers.pre_tokenizers import ByteLevel
 from converters.config import FieldSpec
 from converters.fields.text import parse_template
 from converters.reading.rows import cells
-from jaxdata.store.snapshot import Snapshot
-from jaxdata.store.tokenizer import BYTES
+from jaxdata.store.format.tokenizer import BYTES
+from jaxdata.store.reading.snapshot import Snapshot
 
 
 class InexactError(Exception):

@@ -16,11 +16,11 @@ from jaxdata.errors import ConfigError
 from jaxdata.plan.conditions import Conditions
 from jaxdata.plan.filters import Filter
 from jaxdata.plan.spelling import check_values_exist
-from jaxdata.store.location import Location
-from jaxdata.store.manifest import REFERENCE_ONLY
-from jaxdata.store.part import PartWriter
-from jaxdata.store.publish import build_snapshot
-from jaxdata.store.snapshot import Snapshot
+from jaxdata.store.format.manifest import REFERENCE_ONLY
+from jaxdata.store.io.location import Location
+from jaxdata.store.reading.snapshot import Snapshot
+from jaxdata.store.writing.publish import build_snapshot
+from jaxdata.store.writing.shard import PartWriter
 
 
 def passing(snapshot: Snapshot, conditions: Conditions, is_reference: np.ndarray) -> np.ndarray:

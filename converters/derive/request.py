@@ -13,8 +13,8 @@ from converters.recipes.kinds import Keys, LeftOut
 from converters.recipes.request import is_from_audio, merged
 from jaxdata.configuration import validate
 from jaxdata.errors import ConfigError, suggest
-from jaxdata.store.snapshot import Snapshot
-from jaxdata.store.tokenizer import load_tokenizer
+from jaxdata.store.format.tokenizer import load_tokenizer
+from jaxdata.store.reading.snapshot import Snapshot
 
 
 @dataclasses.dataclass

@@ -13,10 +13,10 @@ from converters.derive.recovery import InexactError, TextRecovery
 from converters.fields import text
 from converters.reading.rows import SPLIT, Column, cells
 from jaxdata.errors import ConfigError
-from jaxdata.store.derive import read_columns
-from jaxdata.store.examples import Examples
-from jaxdata.store.raw_text import read_raw_text
-from jaxdata.store.snapshot import Snapshot
+from jaxdata.store.format.examples import ExampleColumns
+from jaxdata.store.format.raw_text import read_raw_text
+from jaxdata.store.reading.snapshot import Snapshot
+from jaxdata.store.writing.derive import read_columns
 
 ID, GROUP = "__id__", "__group__"
 """With `SPLIT`, the names under which the parent's ids, groups and splits are never hidden by a field."""
@@ -27,13 +27,13 @@ class Origin(NamedTuple):
 
     field: str | None
     column: str | None = None
-    """Of the raw text, or the attribute of `Examples` that holds the labels."""
+    """Of the raw text, or the attribute of `ExampleColumns` that holds the labels."""
 
 
 class StoredPart:
     """One part of the parent. Its raw text is read once, however many batches take from it."""
 
-    def __init__(self, parent: Snapshot, number: int, first_record: int, labels: Examples) -> None:
+    def __init__(self, parent: Snapshot, number: int, first_record: int, labels: ExampleColumns) -> None:
         self.first_record, self.labels = first_record, labels
         part = parent.manifest.parts[number]
         self.raw_text = functools.cache(lambda field: read_raw_text(parent.location, part, field))

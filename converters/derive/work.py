@@ -14,13 +14,13 @@ from converters.jobs import sources
 from converters.jobs.tasks import Task
 from converters.jobs.work import Tally, Work, write_parts
 from converters.reading.reader import Unit
-from jaxdata.store.derive import PartEditor, read_columns
-from jaxdata.store.examples import Examples, Ragged
-from jaxdata.store.fields import Field
-from jaxdata.store.manifest import REFERENCE_ONLY, Manifest, PartInfo, digest
-from jaxdata.store.part import PartWriter
-from jaxdata.store.publish import build_snapshot
-from jaxdata.store.sharing import share_files
+from jaxdata.fields import Field
+from jaxdata.store.format.examples import ExampleColumns, Ragged
+from jaxdata.store.format.manifest import REFERENCE_ONLY, Manifest, PartInfo, digest
+from jaxdata.store.writing.derive import PartEditor, read_columns
+from jaxdata.store.writing.publish import build_snapshot
+from jaxdata.store.writing.shard import PartWriter
+from jaxdata.store.writing.sharing import share_files
 
 _SHARED_AT_ONCE = 64
 
@@ -105,13 +105,13 @@ class Derivation(Work):
         tally.advance(0, count)
         return parts
 
-    def _apply(self, unit: Unit, rows: PartRows, tally: Tally) -> tuple[PartRows, Examples]:
+    def _apply(self, unit: Unit, rows: PartRows, tally: Tally) -> tuple[PartRows, ExampleColumns]:
         """The batch without its columns, and its examples that are not rejected, with only the fields that change."""
         made = tally.add(unit, rows, self.recipe.apply(self.reader, unit, rows)[0])
         rows.columns = {}
         return rows, made
 
-    def _edit(self, unit: Unit, batches: list[Examples]) -> PartInfo:
+    def _edit(self, unit: Unit, batches: list[ExampleColumns]) -> PartInfo:
         """Writes the files that change, and shares the others."""
         parent, changed = self.reader.parent, list(self.recipe.fields)
         with PartEditor(parent, unit.piece, self.location, self.fields, self.column_groups or (), changed) as editor:
@@ -119,7 +119,7 @@ class Derivation(Work):
                 editor.write(examples)
             return editor.finish(self._original(unit).source)
 
-    def _rewrite(self, unit: Unit, batches: list[tuple[PartRows, Examples]]) -> list[PartInfo]:
+    def _rewrite(self, unit: Unit, batches: list[tuple[PartRows, ExampleColumns]]) -> list[PartInfo]:
         original = self._original(unit)
         step = rows_per_batch(original)
         whole = (examples for rows, made in batches for examples in self._with_kept_fields(rows, made, step))
@@ -128,7 +128,7 @@ class Derivation(Work):
             lambda: PartWriter(self.location, self.store, self.fields, self.column_groups),
         )
 
-    def _with_kept_fields(self, rows: PartRows, made: Examples, step: int) -> Iterator[Examples]:
+    def _with_kept_fields(self, rows: PartRows, made: ExampleColumns, step: int) -> Iterator[ExampleColumns]:
         """The examples with all their fields, so many at a time."""
         part, part_rows = rows.part, rows.part_rows[rows.kept]
         kept = [name for name in self.fields if name not in made.columns]

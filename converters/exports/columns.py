@@ -8,12 +8,12 @@ import numpy as np
 import pyarrow as pa
 
 from converters.fields.text import parse_template
-from jaxdata.store.examples import Ragged
-from jaxdata.store.fields import Field
-from jaxdata.store.raw_text import read_raw_text
-from jaxdata.store.records import offsets
-from jaxdata.store.snapshot import Snapshot
-from jaxdata.store.tokenizer import BYTES
+from jaxdata.fields import Field
+from jaxdata.store.format.examples import Ragged
+from jaxdata.store.format.raw_text import read_raw_text
+from jaxdata.store.format.records import offsets
+from jaxdata.store.format.tokenizer import BYTES
+from jaxdata.store.reading.snapshot import Snapshot
 
 Columns = dict[str, pa.Array]
 Keys = dict[str, Any]

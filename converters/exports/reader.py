@@ -13,9 +13,9 @@ from converters.reading.reader import Reader, Source, Unit
 from converters.reading.rows import BATCH_BYTES, BATCH_ROWS, Rows
 from jaxdata.configuration import is_url
 from jaxdata.errors import DataError
-from jaxdata.store import cache
-from jaxdata.store.location import Location
-from jaxdata.store.tokenizer import BYTES
+from jaxdata.store.format.tokenizer import BYTES
+from jaxdata.store.index import cache
+from jaxdata.store.io.location import Location
 
 
 class Export(Reader):

@@ -18,12 +18,12 @@ from converters.exports.columns import Names, field_export
 from converters.exports.description import DESCRIPTION, FOLDER, Description
 from jaxdata.errors import ConfigError
 from jaxdata.machine import cores
-from jaxdata.store.derive import read_examples
-from jaxdata.store.examples import Examples
-from jaxdata.store.lineage import tokenizer_files
-from jaxdata.store.location import Location
-from jaxdata.store.records import offsets
-from jaxdata.store.snapshot import Snapshot
+from jaxdata.store.format.examples import ExampleColumns
+from jaxdata.store.format.records import offsets
+from jaxdata.store.io.location import Location
+from jaxdata.store.reading.snapshot import Snapshot
+from jaxdata.store.writing.derive import read_examples
+from jaxdata.store.writing.lineage import tokenizer_files
 
 _SHARD_BYTES = 128 << 20
 """Of records. Small parts share a file up to this size."""
@@ -131,7 +131,7 @@ class _Writer:
             self._location.move_in({name: Path(folder, name) for name in files})
         return list(files)
 
-    def _table(self, examples: Examples, first_record: int) -> pa.Table:
+    def _table(self, examples: ExampleColumns, first_record: int) -> pa.Table:
         columns = {"id": examples.ids, self._split: examples.splits, self._group: examples.groups}
         for field in self._fields:
             columns |= field.columns(examples.columns[field.name])

@@ -10,7 +10,7 @@ from converters.audio import is_audio
 from converters.fields.scalars import plain, shown
 from converters.formats.members import container_of, decode, load_json
 from converters.reading.rows import BadRow, Column, Rows
-from jaxdata.store.examples import Ragged
+from jaxdata.store.format.examples import Ragged
 
 FLAT, LEVELS = -1, -2
 """In place of a first axis: one dimension; three lists of T, 2T and 4T values."""

@@ -8,7 +8,7 @@ import pyarrow as pa
 from converters.config import FieldSpec
 from converters.fields.arrays import Arrays, gather
 from converters.reading.rows import Column, Rows
-from jaxdata.store.examples import Ragged
+from jaxdata.store.format.examples import Ragged
 
 _NO_LABEL = -100
 

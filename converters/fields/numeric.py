@@ -8,8 +8,8 @@ from converters.config import FieldSpec
 from converters.fields.arrays import FLAT, LEVELS, Arrays
 from converters.reading.rows import Rows
 from jaxdata.errors import DataError
-from jaxdata.store.examples import Ragged
-from jaxdata.store.fields import Field
+from jaxdata.fields import Field
+from jaxdata.store.format.examples import Ragged
 
 SNAC_WIDTH = 7
 

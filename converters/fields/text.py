@@ -14,10 +14,10 @@ from converters.fields.tokenizing import Encoder
 from converters.formats.members import load_text
 from converters.reading.rows import BadRow, Rows, cells
 from jaxdata.errors import ConfigError, suggest
-from jaxdata.store.examples import Ragged
-from jaxdata.store.fields import Field
-from jaxdata.store.part import text_bytes
-from jaxdata.store.tokenizer import BYTES
+from jaxdata.fields import Field
+from jaxdata.store.format.examples import Ragged
+from jaxdata.store.format.tokenizer import BYTES
+from jaxdata.store.writing.shard import text_bytes
 
 _MAX_DEPTH = 8
 _SURROGATE = re.compile("[\ud800-\udfff]")

@@ -11,7 +11,7 @@ from converters.config import FieldSpec
 from converters.fields.chat.messages import as_text, parsed
 from converters.fields.tokenizing import Encoder
 from converters.reading.rows import BadRow, Rows, cells
-from jaxdata.store.examples import Ragged
+from jaxdata.store.format.examples import Ragged
 
 MAIN_SPEAKERS = ("SPEAKER_MAIN", "0", "A", None)
 """The usual names of the speaker on the first channel. A word without a speaker is that one's too."""

@@ -11,8 +11,8 @@ from tokenizers import AddedToken, Tokenizer
 
 from converters.fields.words import Words, separators
 from converters.reading.rows import Rows
-from jaxdata.store.examples import Ragged
-from jaxdata.store.records import ranges
+from jaxdata.store.format.examples import Ragged
+from jaxdata.store.format.records import ranges
 
 _PIECE_CHARS = 1 << 15
 """A longer text is tokenised in pieces: `tokenizers` takes a hundred times a text's size, and one core."""

@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 from tokenizers import AddedToken, Tokenizer
 
-from jaxdata.store.part import as_binary, text_bytes
+from jaxdata.store.writing.shard import as_binary, text_bytes
 
 _MAX_BYTES = 64 << 20
 _BYTES_PER_WORD = 140

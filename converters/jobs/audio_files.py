@@ -17,8 +17,8 @@ from converters.jobs.sources import SourceFile
 from converters.reading import files
 from jaxdata.configuration import is_url
 from jaxdata.errors import DataError
-from jaxdata.store.location import Location
-from jaxdata.store.manifest import Manifest
+from jaxdata.store.format.manifest import Manifest
+from jaxdata.store.io.location import Location
 from jaxdata.urls import without_secrets
 
 _MISSING = -1

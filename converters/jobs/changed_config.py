@@ -7,7 +7,7 @@ from typing import Any
 from converters.jobs.reuse import unchanged_codes
 from converters.recipes.recipe import Recipe
 from jaxdata.configuration import differences
-from jaxdata.store.manifest import Manifest
+from jaxdata.store.format.manifest import Manifest
 
 _SHOWN = 5
 

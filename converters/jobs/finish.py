@@ -18,11 +18,11 @@ from converters.jobs.work import JOBS, Outcome, add_numbers
 from converters.recipes.recipe import printable
 from converters.report import listed
 from jaxdata.errors import DataError
-from jaxdata.store.commit import commit
-from jaxdata.store.location import Location
-from jaxdata.store.manifest import LEDGER, MANIFEST, Manifest, checksum, file_checksum
-from jaxdata.store.part import SCRATCH
-from jaxdata.store.remote import Version
+from jaxdata.store.format.manifest import LEDGER, MANIFEST, Manifest, checksum, file_checksum
+from jaxdata.store.io.location import Location
+from jaxdata.store.io.remote import Version
+from jaxdata.store.writing.commit import commit
+from jaxdata.store.writing.shard import SCRATCH
 
 CONFIG = "config.yaml"
 

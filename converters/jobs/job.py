@@ -21,12 +21,12 @@ from converters.reading.reader import Source
 from converters.report import Report
 from jaxdata.configuration import ConfigLike
 from jaxdata.errors import DataError, Error
-from jaxdata.store import commit
-from jaxdata.store.commit import Confirm
-from jaxdata.store.location import Location
-from jaxdata.store.manifest import Manifest
-from jaxdata.store.part import SCRATCH
-from jaxdata.store.remote import Version
+from jaxdata.store.format.manifest import Manifest
+from jaxdata.store.io.location import Location
+from jaxdata.store.io.remote import Version
+from jaxdata.store.writing import commit
+from jaxdata.store.writing.commit import Confirm
+from jaxdata.store.writing.shard import SCRATCH
 from jaxdata.urls import scrub
 
 

@@ -12,9 +12,9 @@ from typing import BinaryIO, Protocol
 
 from converters.reading.files import MARKER
 from jaxdata.errors import DataError
-from jaxdata.store.commit import fence
-from jaxdata.store.location import Location
-from jaxdata.store.remote import Version
+from jaxdata.store.io.location import Location
+from jaxdata.store.io.remote import Version
+from jaxdata.store.writing.commit import fence
 
 LEASE_SECONDS = 30.0
 """A lease that is not renewed for this long belongs to a dead job."""

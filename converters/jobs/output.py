@@ -9,11 +9,11 @@ from converters.jobs import sources
 from converters.jobs.work import JOBS
 from converters.reading.files import MARKER, is_leftover
 from jaxdata.errors import ConfigError, DataError
-from jaxdata.store.commit import PENDING, Confirm
-from jaxdata.store.location import DRAFT_SUFFIX, Location
-from jaxdata.store.manifest import MANIFEST, Manifest, read_manifest
-from jaxdata.store.part import SCRATCH
-from jaxdata.store.publish import files_in_use
+from jaxdata.store.format.manifest import MANIFEST, Manifest, read_manifest
+from jaxdata.store.io.location import DRAFT_SUFFIX, Location
+from jaxdata.store.writing.commit import PENDING, Confirm
+from jaxdata.store.writing.publish import files_in_use
+from jaxdata.store.writing.shard import SCRATCH
 from jaxdata.urls import is_http
 
 _OURS = re.compile(r"(\w+/|index/[\w.]+-\w+-)[0-9a-f]{16}|scratch/tmp|jobs/rejects\.jsonl$|listening/index\.json")

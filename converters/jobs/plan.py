@@ -14,7 +14,7 @@ from converters.jobs.tasks import Task
 from converters.jobs.work import Work
 from converters.reading.reader import Reader, Unit
 from jaxdata.configuration import is_url, resolve
-from jaxdata.store.manifest import Manifest
+from jaxdata.store.format.manifest import Manifest
 from jaxdata.urls import without_secrets
 
 ANEW = "To replace the dataset, set `overwrite: true` (--overwrite); to keep it, name another output."

@@ -23,9 +23,9 @@ from converters.recipes.recipe import Recipe
 from converters.recipes.resolve import requested_keys, resolve_schema
 from converters.verification import check_files
 from jaxdata.errors import ConfigError, DataError
-from jaxdata.store.location import Location
-from jaxdata.store.manifest import FORMAT_VERSION, Manifest, StoreName, digest
-from jaxdata.store.tokenizer import load_tokenizer
+from jaxdata.store.format.manifest import FORMAT_VERSION, Manifest, StoreName, digest
+from jaxdata.store.format.tokenizer import load_tokenizer
+from jaxdata.store.io.location import Location
 
 
 class _Conflict(Exception):

@@ -14,11 +14,11 @@ from converters.reading.reader import Unit
 from converters.reading.rows import Rows, cells
 from converters.recipes.recipe import Recipe, printable
 from converters.recipes.request import is_from_audio
-from jaxdata.store.commit import companion_key
-from jaxdata.store.location import Location
-from jaxdata.store.manifest import LEDGER, Manifest
-from jaxdata.store.part_table import hash_texts
-from jaxdata.store.snapshot import Snapshot
+from jaxdata.store.format.manifest import LEDGER, Manifest
+from jaxdata.store.format.shard_table import hash_texts
+from jaxdata.store.io.location import Location
+from jaxdata.store.reading.snapshot import Snapshot
+from jaxdata.store.writing.commit import companion_key
 
 _ROW_KEYS = ("format and options", "turns")
 """The keys of a conversion's identity that decide what a source row is."""

@@ -12,8 +12,8 @@ import xxhash
 from converters.reading import files
 from jaxdata.configuration import is_url
 from jaxdata.errors import DataError
-from jaxdata.store.location import Location
-from jaxdata.store.manifest import Manifest, checksum, digest
+from jaxdata.store.format.manifest import Manifest, checksum, digest
+from jaxdata.store.io.location import Location
 from jaxdata.urls import without_secrets
 
 BLOCK_BYTES = 16 << 20

@@ -17,12 +17,12 @@ from converters.reading.reader import Reader, Unit
 from converters.reading.rows import Rows
 from converters.recipes.recipe import Recipe, printable
 from jaxdata.configuration import Strict
-from jaxdata.store.column_groups import ColumnGroup
-from jaxdata.store.examples import Examples
-from jaxdata.store.location import Location
-from jaxdata.store.manifest import Manifest, PartInfo, StoreName, checksum
-from jaxdata.store.part import PartWriter
-from jaxdata.store.publish import build_snapshot
+from jaxdata.store.format.column_groups import ColumnGroup
+from jaxdata.store.format.examples import ExampleColumns
+from jaxdata.store.format.manifest import Manifest, PartInfo, StoreName, checksum
+from jaxdata.store.io.location import Location
+from jaxdata.store.writing.publish import build_snapshot
+from jaxdata.store.writing.shard import PartWriter
 from jaxdata.urls import scrub
 
 JOBS = "jobs"
@@ -60,7 +60,7 @@ class Tally:
         self.audio_files = audio_files.AudioFiles()
         self._progress, self._unreported = progress, task.size
 
-    def add(self, unit: Unit, rows: Rows, examples: Examples) -> Examples:
+    def add(self, unit: Unit, rows: Rows, examples: ExampleColumns) -> ExampleColumns:
         """Takes a batch with an example for each row, and returns the examples that are not rejected."""
         for rejection in rejections(unit, rows, examples.ids):
             self.reasons[rejection["reason"]] += 1
@@ -153,7 +153,7 @@ class Work:
                 yield from self._batches(task, tally)
                 yield None, Rows({}, ())  # the task ends
 
-        def converted(tally: Tally) -> Iterator[tuple[str, Examples]]:
+        def converted(tally: Tally) -> Iterator[tuple[str, ExampleColumns]]:
             for unit, rows in batches:
                 if unit is None:
                     return
@@ -186,7 +186,7 @@ class Work:
                 tally.audio_files.add(self.recipe.audio_files(rows), named_by=unit.files[0] if unit.files else "")
                 yield unit, rows
 
-    def _convert(self, unit: Unit, rows: Rows, tally: Tally) -> Examples:
+    def _convert(self, unit: Unit, rows: Rows, tally: Tally) -> ExampleColumns:
         known = None if self.stored_codes is None else self.stored_codes.look_up(self.recipe, unit, rows)
         examples, counted = self.recipe.apply(self.reader, unit, rows, known)
         add_numbers(tally.accounting, counted)
@@ -197,7 +197,7 @@ Executor = Callable[[Work, Sequence[Task], int | None, Progress], dict[str, Outc
 """Does tasks with at most so many workers, and returns their outcomes by key."""
 
 
-def write_parts(batches: Iterable[tuple[str, Examples]], open_writer: Callable[[], PartWriter]) -> list[PartInfo]:
+def write_parts(batches: Iterable[tuple[str, ExampleColumns]], open_writer: Callable[[], PartWriter]) -> list[PartInfo]:
     """Stores batches of examples, each with the name of its source, in as many parts as they need."""
     parts, origins = [], Counter[str]()
     writer: PartWriter | None = None

@@ -21,7 +21,7 @@ from converters.reading.patterns import braces
 from converters.reading.reader import Source
 from jaxdata.configuration import is_url
 from jaxdata.errors import ConfigError, DataError, suggest
-from jaxdata.store import remote
+from jaxdata.store.io import remote
 from jaxdata.urls import is_http, is_storage, without_secrets
 
 MARKER = "jaxdata.lock"

@@ -22,10 +22,10 @@ from converters.fields.tokenizing import Encoder
 from converters.reading.reader import Reader, Unit
 from converters.reading.rows import KEY, Column, Rows
 from jaxdata.errors import suggest
-from jaxdata.store.examples import Examples, Ragged
-from jaxdata.store.fields import Field
-from jaxdata.store.manifest import digest
-from jaxdata.store.part_table import hash_texts
+from jaxdata.fields import Field
+from jaxdata.store.format.examples import ExampleColumns, Ragged
+from jaxdata.store.format.manifest import digest
+from jaxdata.store.format.shard_table import hash_texts
 
 _SCALARS = {"string": scalars.labels, "category": scalars.names, "number": scalars.numbers}
 
@@ -134,7 +134,7 @@ class Recipe:
 
     def apply(
         self, reader: Reader, unit: Unit, rows: Rows, known: Mapping[str, Sequence[Any]] | None = None
-    ) -> tuple[Examples, dict[str, Any]]:
+    ) -> tuple[ExampleColumns, dict[str, Any]]:
         """The batch as examples, one for each row whether it is rejected or not, and the reader's accounting.
 
         `known` holds, for fields that are made from audio, an array or None for each row. Audio is encoded last,
@@ -148,7 +148,7 @@ class Recipe:
             made[name] = self._field(name, rows, column)
         columns = {name: made[name] for name in self.fields}
         reader.check(rows, columns)
-        return Examples(ids, splits, columns, groups), reader.account(rows, columns)
+        return ExampleColumns(ids, splits, columns, groups), reader.account(rows, columns)
 
     def ids(self, unit: Unit, rows: Rows) -> pa.Array:
         if self.id is None:

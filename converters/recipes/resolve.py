@@ -23,8 +23,8 @@ from converters.recipes.sample import Sample, batches_of, first_batches, first_f
 from converters.recipes.shapes import Shapes, is_open
 from jaxdata.configuration import validate
 from jaxdata.errors import ConfigError, suggest
-from jaxdata.store.fields import Field
-from jaxdata.store.tokenizer import load_tokenizer, vocabulary_size
+from jaxdata.fields import Field
+from jaxdata.store.format.tokenizer import load_tokenizer, vocabulary_size
 
 __all__ = ["requested_keys", "resolve_schema"]
 

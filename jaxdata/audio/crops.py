@@ -6,9 +6,9 @@ import numpy as np
 
 from jaxdata.audio import stored
 from jaxdata.errors import DataError
-from jaxdata.store.index import look_up
-from jaxdata.store.records import FieldRanges, Read
-from jaxdata.store.snapshot import Snapshot
+from jaxdata.store.format.records import FieldRanges, Read
+from jaxdata.store.index.columns import look_up
+from jaxdata.store.reading.snapshot import Snapshot
 
 _SAMPLE_BYTES = 4
 _READ_WHOLE_BYTES = 256 << 10

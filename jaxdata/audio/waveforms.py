@@ -9,7 +9,7 @@ import numpy as np
 from jaxdata.audio.codecs import is_factory, load_codec
 from jaxdata.audio.wav import wav_bytes
 from jaxdata.errors import ConfigError
-from jaxdata.store.snapshot import Snapshot
+from jaxdata.store.reading.snapshot import Snapshot
 
 
 class Waveform(NamedTuple):

@@ -1,6 +1,6 @@
 """Layouts: how an example becomes a model's arrays."""
 
-from jaxdata.layouts.kernels import IGNORED
+from jaxdata.layouts.engine.kernels import IGNORED
 from jaxdata.layouts.latents import LatentStats
 from jaxdata.layouts.layout import Layout
 from jaxdata.layouts.parts import Audio, Choice, Codes, Interleave, Latents, Repeat, Stack, String, Text, Tokens, Words

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxdata.errors import DataError
-from jaxdata.layouts.spans import Span
+from jaxdata.layouts.engine.spans import Span
 
 
 class TokenOutput(NamedTuple):

@@ -9,11 +9,11 @@ import numpy as np
 
 from jaxdata.dataset import Dataset
 from jaxdata.errors import ConfigError
-from jaxdata.layouts.bound import BoundLayout
-from jaxdata.layouts.floats import scale_values
-from jaxdata.store.manifest import checksum
-from jaxdata.store.moments import Moments
-from jaxdata.store.snapshot import Snapshot
+from jaxdata.layouts.engine.bound import BoundLayout
+from jaxdata.layouts.engine.floats import scale_values
+from jaxdata.store.format.manifest import checksum
+from jaxdata.store.format.moments import Moments
+from jaxdata.store.reading.snapshot import Snapshot
 
 MIN_STD = 0.001
 

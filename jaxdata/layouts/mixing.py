@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jaxdata.errors import ConfigError
-from jaxdata.layouts.bound import BoundLayout
+from jaxdata.layouts.engine.bound import BoundLayout
+from jaxdata.layouts.engine.schema import UnknownTokens
 from jaxdata.layouts.layout import Layout
 from jaxdata.layouts.presets import LayoutLike, normalized, resolve
-from jaxdata.layouts.schema import UnknownTokens
-from jaxdata.store.snapshot import Snapshot
+from jaxdata.store.reading.snapshot import Snapshot
 
 
 def completed(

@@ -9,17 +9,17 @@ import numpy as np
 
 from jaxdata.dataset import Dataset
 from jaxdata.errors import ConfigError
-from jaxdata.layouts import kernels
-from jaxdata.layouts.bound import BoundLayout, shared_vocab_size
-from jaxdata.layouts.dicts import Example, ExampleCodec, joined
-from jaxdata.layouts.examples import REFERENCE, REFERENCE_TEXT, Examples
+from jaxdata.layouts.engine import kernels
+from jaxdata.layouts.engine.bound import BoundLayout, shared_vocab_size
+from jaxdata.layouts.engine.dicts import Example, ExampleCodec, joined
+from jaxdata.layouts.engine.examples import REFERENCE, REFERENCE_TEXT, ExampleSizes
+from jaxdata.layouts.engine.renderer import TrackRenderer
+from jaxdata.layouts.engine.values import value_specs
 from jaxdata.layouts.generation import ChannelOutput, Output, TextOutput, TokenOutput
 from jaxdata.layouts.latents import LatentStats, statistics_of
 from jaxdata.layouts.presets import LayoutLike, resolve
-from jaxdata.layouts.renderer import TrackRenderer
-from jaxdata.layouts.values import value_specs
-from jaxdata.store.index import hash_text
-from jaxdata.store.snapshot import Snapshot
+from jaxdata.store.index.columns import hash_text
+from jaxdata.store.reading.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from jaxdata.audio.waveforms import Waveform
@@ -173,11 +173,11 @@ class _Writer:
         self.renderers = {side: TrackRenderer([bound, *mixture], side, None, statistics) for side in bound.tracks}
         self._values = value_specs([bound])
 
-    def pack(self, example: Example) -> Examples:
+    def pack(self, example: Example) -> ExampleSizes:
         examples, pieces = self.codec.pack([example])
         return examples.with_data(joined(pieces))
 
-    def render(self, example: Example, examples: Examples, length: int | None = None) -> dict[str, np.ndarray]:
+    def render(self, example: Example, examples: ExampleSizes, length: int | None = None) -> dict[str, np.ndarray]:
         """`length` cuts the main sequence."""
         arrays = {}
         for side, renderer in self.renderers.items():

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxdata.errors import ConfigError
-from jaxdata.layouts.arrays import RowForm
-from jaxdata.layouts.bound import shared_vocab_size
-from jaxdata.layouts.examples import NO_DATA, Allocate
+from jaxdata.layouts.engine.arrays import RowForm
+from jaxdata.layouts.engine.bound import shared_vocab_size
+from jaxdata.layouts.engine.examples import NO_DATA, Allocate
+from jaxdata.layouts.engine.renderer import Expanded, Group, ShownPart, TrackRenderer
 from jaxdata.layouts.latents import LatentStats
-from jaxdata.layouts.renderer import Expanded, Group, ShownPart, TrackRenderer
 from jaxdata.pipeline.description import ArrayDescription, BatchDescription
 from jaxdata.pipeline.fetch import Wanted, by_source, fetch, stand_in
 from jaxdata.pipeline.transform import Transform, Transformer

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxdata.audio.crops import locate_samples
-from jaxdata.layouts.binder import value_type
-from jaxdata.layouts.examples import Allocate, Examples, Turns
-from jaxdata.layouts.renderer import Group
+from jaxdata.layouts.engine.binder import value_type
+from jaxdata.layouts.engine.examples import Allocate, ExampleSizes, Turns
+from jaxdata.layouts.engine.renderer import Group
 from jaxdata.plan.examples import PlannedExamples
 from jaxdata.plan.source import BoundSource
-from jaxdata.store.records import FieldRanges, Read
-from jaxdata.store.snapshot import Snapshot
+from jaxdata.store.format.records import FieldRanges, Read
+from jaxdata.store.reading.snapshot import Snapshot
 
 _ALIGNMENT = 64
 
@@ -24,7 +24,7 @@ class Wanted(NamedTuple):
     which: np.ndarray | slice
     """Their places among those of all sources."""
     planned: PlannedExamples
-    examples: Examples
+    examples: ExampleSizes
     """Without their `data`, and with `starts` of 0."""
     turns: Turns | None
     firsts: list[dict[int, np.ndarray]]
@@ -59,7 +59,7 @@ def _wanted(
     pieces = (planned.piece, length) if source.splits else None
     firsts = [source.sizes.crop(sizes, planned.epoch, planned.record, planned.reference, pieces)]
     streams = source.layout.stream_slots
-    examples = Examples(
+    examples = ExampleSizes(
         sizes,
         np.zeros_like(sizes),
         noise=source.sizes.choices(planned.epoch, planned.record),
@@ -70,7 +70,7 @@ def _wanted(
         sizes, epochs = source.sizes.own(turns.records), np.repeat(planned.epoch, turns.counts)
         firsts.append(source.sizes.crop(sizes, epochs, turns.records))
         first_frames = firsts[1].get(streams[0]) if streams else None
-        earlier = Examples(sizes, np.zeros_like(sizes), loss=turns.loss, first_frames=first_frames)
+        earlier = ExampleSizes(sizes, np.zeros_like(sizes), loss=turns.loss, first_frames=first_frames)
         examples = examples._replace(loss=turns.own_loss, earlier=earlier, earlier_counts=turns.counts)
     return Wanted(number, which, planned, examples, turns, firsts)
 

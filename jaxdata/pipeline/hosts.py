@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata.errors import ConfigError
-from jaxdata.store.manifest import digest
+from jaxdata.store.format.manifest import digest
 
 State = dict[str, Any]
 Summary = Sequence[int]

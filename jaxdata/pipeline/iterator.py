@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata.errors import ConfigError, Error
+from jaxdata.history.run import Run
 from jaxdata.layouts import LatentStats
 from jaxdata.machine import cores
 from jaxdata.pipeline import reports, tasks
@@ -19,7 +20,6 @@ from jaxdata.pipeline.buffers import Buffers, aligned_bytes
 from jaxdata.pipeline.checkpointable import CheckpointableDataset, CheckpointableIterator
 from jaxdata.pipeline.hosts import Job
 from jaxdata.pipeline.prefetch import Prefetch
-from jaxdata.pipeline.run import Run
 from jaxdata.plan.cursor import Cursor
 
 

@@ -9,16 +9,16 @@ import numpy as np
 
 from jaxdata import configuration
 from jaxdata.errors import ConfigError
+from jaxdata.history.changes import changed
+from jaxdata.history.run import Run
+from jaxdata.history.sources import OpenSources, with_default_mode, with_paths
+from jaxdata.history.timeline import Timeline
 from jaxdata.layouts.latents import LatentStats
 from jaxdata.layouts.transforms import ApplyLayout
 from jaxdata.pipeline import reports
 from jaxdata.pipeline.batcher import Batch
-from jaxdata.pipeline.changes import changed
 from jaxdata.pipeline.description import BatchDescription
 from jaxdata.pipeline.iterator import Batches, Options
-from jaxdata.pipeline.run import Run
-from jaxdata.pipeline.sources import OpenSources, with_default_mode, with_paths
-from jaxdata.pipeline.timeline import Timeline
 from jaxdata.pipeline.transform import Transform
 from jaxdata.plan.config import PipelineConfig
 from jaxdata.plan.cursor import Cursor

@@ -8,13 +8,13 @@ import grain
 import numpy as np
 
 from jaxdata.errors import ConfigError, DataError
-from jaxdata.layouts.dicts import ExampleCodec, joined
-from jaxdata.layouts.examples import Examples
-from jaxdata.layouts.renderer import Group
+from jaxdata.layouts.engine.dicts import ExampleCodec, joined
+from jaxdata.layouts.engine.examples import ExampleSizes
+from jaxdata.layouts.engine.renderer import Group
 from jaxdata.pipeline.fetch import Wanted
 from jaxdata.plan import hashing
 from jaxdata.plan.source import BoundSource
-from jaxdata.store.index import look_up
+from jaxdata.store.index.columns import look_up
 
 Function = Callable[[dict[str, Any], np.random.Generator], Mapping[str, Any]]
 Transform: TypeAlias = Function | grain.transforms.Map | grain.transforms.RandomMap
@@ -44,8 +44,8 @@ class Transformer:
         return data, [group._replace(examples=group.examples.with_data(data)) for group in changed]
 
     def _apply(
-        self, wanted: Wanted, read: Examples, values: Mapping[str, np.ndarray], before: int
-    ) -> tuple[Examples, list[Any]]:
+        self, wanted: Wanted, read: ExampleSizes, values: Mapping[str, np.ndarray], before: int
+    ) -> tuple[ExampleSizes, list[Any]]:
         source, planned = self._sources[wanted.number], wanted.planned
         if not len(planned.record):
             return read, []
@@ -82,7 +82,7 @@ class Transformer:
             examples = examples._replace(earlier=read.earlier._replace(starts=packed.earlier.starts))
         return examples, pieces
 
-    def _unpack(self, wanted: Wanted, read: Examples) -> list[dict[str, Any]]:
+    def _unpack(self, wanted: Wanted, read: ExampleSizes) -> list[dict[str, Any]]:
         source, codec, planned = self._sources[wanted.number], self._codecs[wanted.number], wanted.planned
         counts = _stored_counts(source, read.sizes, planned.record, planned.reference)
         examples = codec.unpack(read, counts, range(len(source.layout.slots)))

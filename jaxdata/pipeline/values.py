@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.layouts.renderer import Group
-from jaxdata.layouts.values import ValueSpec, value_specs
+from jaxdata.layouts.engine.renderer import Group
+from jaxdata.layouts.engine.values import ValueSpec, value_specs
 from jaxdata.pipeline.description import ArrayDescription
 from jaxdata.pipeline.fetch import Wanted
 from jaxdata.plan import hashing

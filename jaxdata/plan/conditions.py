@@ -10,7 +10,7 @@ import xxhash
 
 from jaxdata.configuration import Strict, as_tuple, resolve
 from jaxdata.errors import ConfigError
-from jaxdata.store.location import Location
+from jaxdata.store.io.location import Location
 
 MAX_LIST_BYTES = 1 << 30
 SHORT_LIST = 1000

@@ -152,7 +152,7 @@ class Choice(Strict):
     """By `reference`, `text`, a value's name, or `all` for all of these at once."""
 
 
-class Source(Choice):
+class SourceConfig(Choice):
     path: Path | None = None
     convert: Path | dict[str, Any] | None = None
     """A conversion config, which runs on first use."""
@@ -161,7 +161,7 @@ class Source(Choice):
     epochs: PositiveInt | None = None
 
     @pydantic.model_validator(mode="after")
-    def _names_one_dataset(self) -> "Source":
+    def _names_one_dataset(self) -> "SourceConfig":
         if (self.path is None) == (self.convert is None):
             raise ValueError("expected either `path` or `convert`")
         if isinstance(self.weight, dict) and 0 not in self.weight:
@@ -180,7 +180,7 @@ class Source(Choice):
 
 
 class PipelineConfig(Choice):
-    sources: Annotated[tuple[Annotated[Source, _shorthand(lambda path: {"path": path})], ...], as_tuple]
+    sources: Annotated[tuple[Annotated[SourceConfig, _shorthand(lambda path: {"path": path})], ...], as_tuple]
     batch: Batch
     shuffle: Annotated[
         Shuffle, _shorthand(lambda on: {"order": {"True": "random", "False": "stored"}.get(str(on), on)})
@@ -202,7 +202,7 @@ class PipelineConfig(Choice):
     def mixed(self) -> bool:
         return self.mix.temperature is not None or any(source.weight is not None for source in self.sources)
 
-    def source(self, number: int) -> Source:
+    def source(self, number: int) -> SourceConfig:
         """A source with the keys that it leaves to the top of the config. Filters add up."""
         source = self.sources[number]
         keys = {*Choice.model_fields, "epochs"} - source.model_fields_set

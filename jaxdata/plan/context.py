@@ -11,9 +11,9 @@ from jaxdata.plan.examples import EarlierTurns, Picks
 from jaxdata.plan.filters import column_kind, name_keys, present
 from jaxdata.plan.members import Members
 from jaxdata.plan.sizes import Sizes
-from jaxdata.store import cache
-from jaxdata.store.manifest import digest
-from jaxdata.store.records import ranges
+from jaxdata.store.format.manifest import digest
+from jaxdata.store.format.records import ranges
+from jaxdata.store.index import cache
 
 
 class Conversations:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdata.store.records import ranges
+from jaxdata.store.format.records import ranges
 
 
 class EarlierTurns(NamedTuple):

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from jaxdata.errors import ConfigError, suggest
+from jaxdata.fields import FRAME_KINDS, audio_field
 from jaxdata.plan import PLAN_VERSION
 from jaxdata.plan.conditions import Condition, Conditions, Value, hash_values, values_of
-from jaxdata.store.fields import FRAME_KINDS, audio_field
-from jaxdata.store.snapshot import Snapshot
+from jaxdata.store.reading.snapshot import Snapshot
 
 Test = Callable[[np.ndarray], np.ndarray]
 """From records to whether each passes."""

@@ -1,6 +1,6 @@
 """Which datasets a snapshot came from: by appends, which keep every record, or by deriving, which may not."""
 
-from jaxdata.store.snapshot import Snapshot
+from jaxdata.store.reading.snapshot import Snapshot
 
 
 def lineage(snapshot: Snapshot) -> tuple[str, ...]:

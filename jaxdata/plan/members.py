@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxdata.store import cache
-from jaxdata.store.index import look_up
-from jaxdata.store.manifest import digest
+from jaxdata.store.format.manifest import digest
+from jaxdata.store.index import cache
+from jaxdata.store.index.columns import look_up
 
 _AT_ONCE = 1 << 18
 

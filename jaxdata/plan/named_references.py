@@ -8,8 +8,8 @@ from jaxdata.errors import DataError
 from jaxdata.plan.config import Reference
 from jaxdata.plan.filters import Filter
 from jaxdata.plan.lineage import ancestors
-from jaxdata.store.manifest import REFERENCE_ONLY
-from jaxdata.store.snapshot import Snapshot
+from jaxdata.store.format.manifest import REFERENCE_ONLY
+from jaxdata.store.reading.snapshot import Snapshot
 
 
 class NamedReferences:

@@ -7,7 +7,7 @@ import numpy as np
 from jaxdata.plan.examples import Picks
 from jaxdata.plan.members import Members
 from jaxdata.plan.sizes import Sizes
-from jaxdata.store import cache
+from jaxdata.store.index import cache
 
 
 class Pieces:

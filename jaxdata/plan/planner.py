@@ -15,7 +15,7 @@ from jaxdata.plan.mixture import Mixture
 from jaxdata.plan.modes import MODES, RowLimits
 from jaxdata.plan.order import EpochStream, SourceVersion
 from jaxdata.plan.row_order import Grid, RowOrder
-from jaxdata.plan.rows import Rows
+from jaxdata.plan.rows import PackedRows
 from jaxdata.plan.window import Step, Window
 
 DEFAULT_MAX_SEGMENTS = 64
@@ -163,7 +163,7 @@ class Planner:
 
     def _take_rows(
         self, start: WindowStart, shapes: Shapes, key: np.uint64
-    ) -> tuple[tuple[Take, ...], tuple[Place, ...], Rows | None]:
+    ) -> tuple[tuple[Take, ...], tuple[Place, ...], PackedRows | None]:
         """What each stream gives to a window, where each stands after it, and the rows. No take: the run is over."""
         if start.interruptions:
             taken = self._mixture.refill(start.takes, start.places, shapes)
@@ -173,7 +173,7 @@ class Planner:
         rows = self.mode.form_rows(portions, shapes[-1][0], key) if portions else None
         return tuple(each.take for each in taken), tuple(each.after for each in taken), rows
 
-    def _order_rows(self, rows: Rows | None, start: WindowStart, column: int) -> RowOrder:
+    def _order_rows(self, rows: PackedRows | None, start: WindowStart, column: int) -> RowOrder:
         """Of the rows that were not delivered before the window's interruptions."""
         nothing = RowOrder(np.empty(0, np.int64))
         if rows is None:
@@ -187,7 +187,7 @@ class Planner:
             left = order.between(ticks, order.ticks)
         return order
 
-    def _carry_over(self, phase: int, shapes: Shapes, key: np.uint64) -> Rows | None:
+    def _carry_over(self, phase: int, shapes: Shapes, key: np.uint64) -> PackedRows | None:
         """The rows for what the plan before this phase had drawn and not delivered, less what has been removed."""
         assert self._past.before_phase is not None
         earlier, cursor = self._past.before_phase(phase)

@@ -12,9 +12,9 @@ from jaxdata.plan import hashing
 from jaxdata.plan.cursor import Shapes
 from jaxdata.plan.members import Members
 from jaxdata.plan.sizes import Sizes
-from jaxdata.store import cache
-from jaxdata.store.index import look_up
-from jaxdata.store.records import ranges
+from jaxdata.store.format.records import ranges
+from jaxdata.store.index import cache
+from jaxdata.store.index.columns import look_up
 
 Blocks = tuple[np.ndarray, np.ndarray]
 """Under block shuffle: where each example's block begins and ends among the source's members."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxdata.plan import hashing
-from jaxdata.plan.rows import Rows
+from jaxdata.plan.rows import PackedRows
 
 # The golden ratio and the root of two, in 64-bit fractions: their multiples spread as evenly as any can.
 _ALONG_STEP, _ALONG_COLUMN = np.uint64(0x9E3779B97F4A7C15), np.uint64(0x6A09E667F3BCC908)
@@ -38,7 +38,7 @@ class Grid:
     Under block shuffle, it also keeps the rows of a pool in one column, so that a host reads few blocks.
     """
 
-    def __init__(self, rows: Rows, shuffled: bool, key: np.uint64) -> None:
+    def __init__(self, rows: PackedRows, shuffled: bool, key: np.uint64) -> None:
         self.rows, self.shuffled, self.key = rows, shuffled, key
         self._likeness: list[np.ndarray] = []
         """Per row, keys that sort rows together which are alike in their size and their sources."""

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxdata.plan.examples import PlannedExamples
-from jaxdata.store.records import ranges
+from jaxdata.store.format.records import ranges
 
 
-class Rows(NamedTuple):
+class PackedRows(NamedTuple):
     """A row is a list of segments. A segment is an example, or in stream mode a cut from one."""
 
     examples: PlannedExamples

@@ -11,8 +11,8 @@ from jaxdata.plan.filters import Filter
 from jaxdata.plan.members import Members
 from jaxdata.plan.named_references import NamedReferences
 from jaxdata.plan.sizes import Sizes
-from jaxdata.store import cache
-from jaxdata.store.manifest import digest
+from jaxdata.store.format.manifest import digest
+from jaxdata.store.index import cache
 
 REASONS = ("filtered", "too_long", "text_longer_than_frames", "empty")
 

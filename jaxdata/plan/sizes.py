@@ -6,13 +6,13 @@ import functools
 import numpy as np
 
 from jaxdata.errors import ConfigError, suggest
-from jaxdata.layouts.bound import BoundLayout
+from jaxdata.fields import TOKEN_KINDS
+from jaxdata.layouts.engine.bound import BoundLayout
+from jaxdata.layouts.engine.schema import need
 from jaxdata.layouts.parts import REFERENCE, REFERENCE_TEXT
-from jaxdata.layouts.schema import need
 from jaxdata.plan import hashing
-from jaxdata.plan.config import Source
-from jaxdata.store.fields import TOKEN_KINDS
-from jaxdata.store.index import look_up
+from jaxdata.plan.config import SourceConfig
+from jaxdata.store.index.columns import look_up
 
 _WHOLE = ("length", "samples")
 """The index columns that count every frame of a field."""
@@ -21,7 +21,7 @@ _WHOLE = ("length", "samples")
 class Sizes:
     """Tables of `[examples, slots]` for one source. A random choice hashes (seed, purpose, source, epoch, record)."""
 
-    def __init__(self, layout: BoundLayout, config: Source, seed: int, number: int) -> None:
+    def __init__(self, layout: BoundLayout, config: SourceConfig, seed: int, number: int) -> None:
         self.layout, self.config, self._seed, self.number = layout, config, seed, number
         self._snapshot = layout.snapshot
         self.reference_slots = layout.with_role(REFERENCE, REFERENCE_TEXT)

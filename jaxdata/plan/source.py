@@ -5,8 +5,8 @@ from typing import Protocol
 import numpy as np
 
 from jaxdata.errors import ConfigError, suggest
-from jaxdata.layouts.bound import BoundLayout
-from jaxdata.layouts.examples import Turns
+from jaxdata.layouts.engine.bound import BoundLayout
+from jaxdata.layouts.engine.examples import Turns
 from jaxdata.layouts.presets import resolve
 from jaxdata.plan import PLAN_VERSION
 from jaxdata.plan.config import PipelineConfig
@@ -20,8 +20,8 @@ from jaxdata.plan.pieces import Pieces
 from jaxdata.plan.references import Blocks, GroupReferences
 from jaxdata.plan.selection import Selection
 from jaxdata.plan.sizes import Sizes
-from jaxdata.store.index import look_up
-from jaxdata.store.snapshot import Snapshot
+from jaxdata.store.index.columns import look_up
+from jaxdata.store.reading.snapshot import Snapshot
 
 
 class _Numbering(Protocol):

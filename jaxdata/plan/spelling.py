@@ -9,7 +9,7 @@ from jaxdata.errors import ConfigError
 from jaxdata.plan.conditions import Condition, hash_values, values_of
 from jaxdata.plan.filters import column_kind, is_among, name_keys
 from jaxdata.plan.lineage import ancestors
-from jaxdata.store.snapshot import Snapshot
+from jaxdata.store.reading.snapshot import Snapshot
 
 _log = logging.getLogger("jaxdata")
 _AT_ONCE = 1 << 20

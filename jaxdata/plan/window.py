@@ -8,8 +8,8 @@ import numpy as np
 from jaxdata.plan.cursor import Cursor, Place, Take, Tally, WindowStart
 from jaxdata.plan.examples import PlannedExamples, concatenate
 from jaxdata.plan.row_order import RowOrder
-from jaxdata.plan.rows import Rows
-from jaxdata.store.records import ranges
+from jaxdata.plan.rows import PackedRows
+from jaxdata.store.format.records import ranges
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -17,7 +17,7 @@ class Window:
     start: WindowStart
     takes: tuple[Take, ...]
     after: tuple[Place, ...]
-    rows: Rows | None
+    rows: PackedRows | None
     """None where the streams gave too little for a row."""
     order: RowOrder
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.store.snapshot import Snapshot
+from jaxdata.store.reading.snapshot import Snapshot
 from jaxdata.views.columns import Columns
 
 SAMPLE_BYTES = 64 << 20

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.store.moments import Moments
-from jaxdata.store.snapshot import Snapshot
+from jaxdata.store.format.moments import Moments
+from jaxdata.store.reading.snapshot import Snapshot
 
 _AT_ONCE = 1 << 20
 _MAX_DISTINCT = 1 << 21

@@ -9,9 +9,9 @@ import numpy as np
 import orjson
 
 from jaxdata.dataset import Dataset
-from jaxdata.store.fields import Field, audio_field
-from jaxdata.store.manifest import LEDGER
-from jaxdata.store.snapshot import Snapshot
+from jaxdata.fields import Field, audio_field
+from jaxdata.store.format.manifest import LEDGER
+from jaxdata.store.reading.snapshot import Snapshot
 from jaxdata.views import codebooks
 from jaxdata.views.columns import Columns, scaled
 
@@ -69,8 +69,8 @@ def inspect(path: str | os.PathLike[str], split: str | None = None) -> dict[str,
 
 def example(path: str | os.PathLike[str], id: str, split: str | None = None) -> dict[str, Any]:
     """One example with its split and group. Arrays are lists, a category is its class, and text is also decoded."""
-    from jaxdata.store.part_table import part_of, read_row
-    from jaxdata.store.raw_text import read_raw_text
+    from jaxdata.store.format.raw_text import read_raw_text
+    from jaxdata.store.format.shard_table import part_of, read_row
 
     snapshot = Snapshot(path)
     values = Dataset(snapshot, split).by_id(id)

@@ -11,12 +11,12 @@ from jaxdata.audio.waveforms import Waveform, decode_codes
 from jaxdata.configuration import ConfigLike
 from jaxdata.dataset import Dataset
 from jaxdata.errors import ConfigError, suggest
-from jaxdata.store.examples import repeats
-from jaxdata.store.fields import TOKEN_KINDS, audio_field
-from jaxdata.store.snapshot import Snapshot
+from jaxdata.fields import TOKEN_KINDS, audio_field
+from jaxdata.store.format.examples import repeats
+from jaxdata.store.reading.snapshot import Snapshot
 
 if TYPE_CHECKING:
-    from jaxdata.layouts.bound import BoundLayout
+    from jaxdata.layouts.engine.bound import BoundLayout
     from jaxdata.pipeline.pipeline import Pipeline
 
 _AUDIBLE = ("codes", "audio")

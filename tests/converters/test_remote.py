@@ -10,7 +10,7 @@ import jaxdata
 from converters.jobs import lock
 from converters.reading import files
 from converters.reading.files import MARKER
-from jaxdata.store.location import Location
+from jaxdata.store.io.location import Location
 from tests import s3
 from tests.converters.sources import SPEECH, TAR_SPEECH, as_stored, clips, convert, examples, write
 from tests.servers import Gcs, file_answer, folder_answer, serving

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 import jaxdata
 from converters.fields import words
 from converters.fields.tokenizing import Encoder
-from jaxdata.store.snapshot import Snapshot
-from jaxdata.store.tokenizer import load_tokenizer
+from jaxdata.store.format.tokenizer import load_tokenizer
+from jaxdata.store.reading.snapshot import Snapshot
 from tests.converters.sources import column, convert, ledger, train_tokenizer, write
 
 STYLES = pytest.mark.parametrize("style", ["bytes", "metaspace"])

@@ -10,7 +10,7 @@ import yaml
 import converters
 import jaxdata
 from jaxdata.layouts import PRESETS
-from jaxdata.store.tokenizer import load_tokenizer
+from jaxdata.store.format.tokenizer import load_tokenizer
 from tests import oracle
 from tests.fixtures import clips
 

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from jaxdata.layouts import floats, instructions, kernels
-from jaxdata.layouts.instructions import Stored, Table
-from jaxdata.layouts.runs import new_runs
+from jaxdata.layouts.engine import floats, instructions, kernels
+from jaxdata.layouts.engine.instructions import Stored, Table
+from jaxdata.layouts.engine.runs import new_runs
 
 DATA = np.frombuffer(np.arange(1, 25, dtype=np.uint16).tobytes(), np.uint8)
 COPIES = [

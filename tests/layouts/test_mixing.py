@@ -5,7 +5,7 @@ import pytest
 import tokenizers
 
 import jaxdata
-from jaxdata.store.tokenizer import load_tokenizer
+from jaxdata.store.format.tokenizer import load_tokenizer
 from tests.fixtures import clips
 from tests.layouts.test_golden import codes, convert
 from tests.runs import pipeline, unpack

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 import jaxdata
-from jaxdata.store import clients, location
+from jaxdata.store.io import clients, location
 from tests import proxy, s3, servers
 from tests.fixtures import clips, write
 from tests.runs import all_segments, assert_same, pipeline, state_at

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxdata
-from jaxdata.store import cache
+from jaxdata.store.index import cache
 from tests import oracle
 from tests.fixtures import SPEECH, clips, write
 from tests.runs import all_segments, assert_same, pipeline, unpack

@@ -5,7 +5,7 @@ import pytest
 
 import jaxdata
 from jaxdata.plan import conditions
-from jaxdata.store import cache
+from jaxdata.store.index import cache
 from tests.fixtures import SPEECH, clips, derive, write
 from tests.runs import all_segments, assert_same, pipeline, state_at, unpack
 

@@ -5,7 +5,7 @@ import pytest
 
 import converters
 import jaxdata
-from jaxdata.store.tokenizer import load_tokenizer
+from jaxdata.store.format.tokenizer import load_tokenizer
 from tests.fixtures import SPEECH, clips, write
 from tests.runs import all_segments, pipeline, unpack
 

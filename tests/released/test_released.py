@@ -18,7 +18,7 @@ import pytest
 import converters
 import jaxdata
 from jaxdata.audio.wav import wav_bytes
-from jaxdata.store.snapshot import Snapshot
+from jaxdata.store.reading.snapshot import Snapshot
 from tests.fixtures import clips
 from tests.runs import state_at
 

@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from jaxdata import DataError
-from jaxdata.store import clients
-from jaxdata.store.location import Location
+from jaxdata.store.io import clients
+from jaxdata.store.io.location import Location
 from tests.servers import file_answer, serving
 
 

@@ -7,11 +7,11 @@ import pytest
 
 import converters
 import jaxdata
-from jaxdata.store.index import hash_text
-from jaxdata.store.location import Location
-from jaxdata.store.publish import build_snapshot, files_in_use
-from jaxdata.store.records import FieldRanges
-from jaxdata.store.snapshot import Snapshot
+from jaxdata.store.format.records import FieldRanges
+from jaxdata.store.index.columns import hash_text
+from jaxdata.store.io.location import Location
+from jaxdata.store.reading.snapshot import Snapshot
+from jaxdata.store.writing.publish import build_snapshot, files_in_use
 from tests.fixtures import SPEECH, clips, derive, fields_of, write
 
 KINDS = {

@@ -13,9 +13,9 @@ import uuid
 import pytest
 
 from jaxdata import DataError, Error
-from jaxdata.store import clients
-from jaxdata.store.location import Location
-from jaxdata.store.remote import RemoteFile
+from jaxdata.store.io import clients
+from jaxdata.store.io.location import Location
+from jaxdata.store.io.remote import RemoteFile
 from jaxdata.urls import scrub, without_secrets
 from tests import s3
 from tests.servers import Gcs, file_answer, serving

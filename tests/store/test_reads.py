@@ -13,9 +13,10 @@ import tensorstore as ts
 from array_record.python.array_record_module import ArrayRecordReader
 
 import jaxdata
-from jaxdata.store import local_files, mapped_files, tensorstore
-from jaxdata.store.records import FieldRanges
-from jaxdata.store.snapshot import Snapshot
+from jaxdata.store.format import tensorstore
+from jaxdata.store.format.records import FieldRanges
+from jaxdata.store.reading import local_files, mapped_files
+from jaxdata.store.reading.snapshot import Snapshot
 from tests import servers
 from tests.fixtures import SPEECH, clips, write
 
@@ -82,8 +83,8 @@ def test_a_file_that_is_cut_while_it_is_read_is_named_and_can_be_restored(tmp_pa
 
 CUT_WHILE_THREADS_COPY = """
 import faulthandler, mmap, os, sys, threading, numpy as np, jaxdata
-from jaxdata.store.mapped_files import guard
-from jaxdata.store.records import FieldRanges
+from jaxdata.store.reading.mapped_files import guard
+from jaxdata.store.format.records import FieldRanges
 
 read = jaxdata.open(sys.argv[1]).snapshot.locate([FieldRanges("text", np.arange(300))])
 read.read(), read.read()

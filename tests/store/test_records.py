@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import jaxdata
-from jaxdata.store import cache
-from jaxdata.store.records import FieldRanges
-from jaxdata.store.snapshot import Snapshot
+from jaxdata.store.format.records import FieldRanges
+from jaxdata.store.index import cache
+from jaxdata.store.reading.snapshot import Snapshot
 from tests.fixtures import clips, write
 
 both_stores = pytest.mark.parametrize("store", ["array_record", "tensorstore"])

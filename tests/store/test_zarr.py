@@ -3,8 +3,8 @@ import pytest
 import tensorstore as ts
 
 from jaxdata import DataError
-from jaxdata.store import zarr
-from jaxdata.store.location import Location
+from jaxdata.store.format import zarr
+from jaxdata.store.io.location import Location
 from tests.servers import folder_answer, serving
 
 VALUES = np.random.default_rng(0).integers(0, 1 << 40, 10_050)

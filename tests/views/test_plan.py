@@ -11,8 +11,8 @@ import yaml
 
 import jaxdata
 from jaxdata import views
+from jaxdata.history.state import sealed
 from jaxdata.pipeline.preview import replay
-from jaxdata.pipeline.state import sealed
 from tests import fixtures
 from tests.runs import state_at
 

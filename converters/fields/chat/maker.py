@@ -16,7 +16,7 @@ from converters.fields.chat.settings import ChatSettings
 from converters.fields.tokenizing import Encoder
 from converters.reading.rows import BadRow, Rows, cells
 from jaxdata.errors import ConfigError, suggest
-from jaxdata.store.examples import Ragged
+from jaxdata.store.format.examples import Ragged
 
 if TYPE_CHECKING:
     from converters.fields.chat.template import ChatTemplate

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxdata.errors import ConfigError
-from jaxdata.store.fields import TokenizerInfo
-from jaxdata.store.tokenizer import BYTES
+from jaxdata.fields import TokenizerInfo
+from jaxdata.store.format.tokenizer import BYTES
 
 
 class ChatSettings(NamedTuple):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxdata.errors import ConfigError
-from jaxdata.store.manifest import file_checksum
+from jaxdata.store.format.manifest import file_checksum
 
 _SNAC_WEIGHTS = "pytorch_model.bin"
 

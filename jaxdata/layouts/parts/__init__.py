@@ -1,6 +1,6 @@
 """The parts of which every layout is made, one kind to a file."""
 
-from jaxdata.layouts.examples import REFERENCE, REFERENCE_TEXT
+from jaxdata.layouts.engine.examples import REFERENCE, REFERENCE_TEXT
 from jaxdata.layouts.parts.audio import Audio
 from jaxdata.layouts.parts.base import Id, Part, Parts, Token
 from jaxdata.layouts.parts.choice import Choice

@@ -3,12 +3,12 @@
 import numpy as np
 
 from jaxdata.errors import ConfigError
-from jaxdata.layouts import instructions
-from jaxdata.layouts.binder import Binder
-from jaxdata.layouts.examples import REFERENCE, Slot
+from jaxdata.layouts.engine import instructions
+from jaxdata.layouts.engine.binder import Binder
+from jaxdata.layouts.engine.examples import REFERENCE, Slot
+from jaxdata.layouts.engine.runs import BoundPart
+from jaxdata.layouts.engine.spans import Size, Spans
 from jaxdata.layouts.parts.base import Part, Token
-from jaxdata.layouts.runs import BoundPart
-from jaxdata.layouts.spans import Size, Spans
 
 
 class Audio(Part):

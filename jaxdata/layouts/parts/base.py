@@ -7,11 +7,11 @@ import pydantic
 
 from jaxdata.configuration import Strict, as_tuple
 from jaxdata.errors import suggest
-from jaxdata.layouts.examples import Slot
-from jaxdata.layouts.runs import BoundPart
+from jaxdata.layouts.engine.examples import Slot
+from jaxdata.layouts.engine.runs import BoundPart
 
 if TYPE_CHECKING:
-    from jaxdata.layouts.binder import Binder
+    from jaxdata.layouts.engine.binder import Binder
 
 Id = Annotated[int, pydantic.Field(ge=-(2**31), lt=2**31)]
 Token = Id | str

@@ -5,11 +5,11 @@ from typing import Annotated
 import numpy as np
 import pydantic
 
-from jaxdata.layouts.binder import Binder
-from jaxdata.layouts.examples import Examples
+from jaxdata.layouts.engine.binder import Binder
+from jaxdata.layouts.engine.examples import ExampleSizes
+from jaxdata.layouts.engine.runs import BoundPart, Expansion, merged
 from jaxdata.layouts.parts.base import Part, Parts
 from jaxdata.layouts.parts.repeat import refuse_repeats
-from jaxdata.layouts.runs import BoundPart, Expansion, merged
 
 
 class Choice(Part):
@@ -52,13 +52,13 @@ class _Chosen:
         self._options, self._salt = options, salt
         self._thresholds = np.cumsum(weights)[:-1] / weights.sum()
 
-    def lengths(self, examples: Examples) -> np.ndarray:
+    def lengths(self, examples: ExampleSizes) -> np.ndarray:
         lengths = np.array([option.lengths(examples) for option in self._options])
         if examples.noise is None:
             return lengths.max(axis=0)
         return lengths[self._drawn(examples), np.arange(lengths.shape[1])]
 
-    def expand(self, examples: Examples) -> Expansion:
+    def expand(self, examples: ExampleSizes) -> Expansion:
         drawn, lists = self._drawn(examples), []
         lengths = np.empty(len(drawn), np.int64)
         for number, option in enumerate(self._options):
@@ -68,7 +68,7 @@ class _Chosen:
             lists.append(runs)
         return Expansion(merged(lists), lengths)
 
-    def _drawn(self, examples: Examples) -> np.ndarray:
+    def _drawn(self, examples: ExampleSizes) -> np.ndarray:
         """The number of each example's option. Without noise, as for a prompt, it is the first."""
         if examples.noise is None:
             return np.zeros(len(examples.sizes), np.int64)

@@ -5,15 +5,15 @@ from typing import Annotated, Literal
 import pydantic
 
 from jaxdata.errors import ConfigError
-from jaxdata.layouts import instructions
-from jaxdata.layouts.binder import Binder
-from jaxdata.layouts.examples import REFERENCE, Slot
+from jaxdata.layouts.engine import instructions
+from jaxdata.layouts.engine.binder import Binder
+from jaxdata.layouts.engine.examples import REFERENCE, Slot
+from jaxdata.layouts.engine.instructions import Stored
+from jaxdata.layouts.engine.kernels import IGNORED
+from jaxdata.layouts.engine.runs import BoundPart
+from jaxdata.layouts.engine.spans import Ids, Size, Spans
 from jaxdata.layouts.generation import ChannelOutput, TokenOutput
-from jaxdata.layouts.instructions import Stored
-from jaxdata.layouts.kernels import IGNORED
 from jaxdata.layouts.parts.base import Id, Part, Token
-from jaxdata.layouts.runs import BoundPart
-from jaxdata.layouts.spans import Ids, Size, Spans
 
 _INDEX_COLUMNS = {None: "length", "frame": "changes", "first_code": "coarse_changes"}
 _CHANNEL_OPTIONS = {"before", "after", "end", "token", "tail_token"}

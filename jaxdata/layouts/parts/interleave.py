@@ -3,15 +3,15 @@
 import numpy as np
 import pydantic
 
-from jaxdata.layouts import instructions
-from jaxdata.layouts.binder import Binder
-from jaxdata.layouts.examples import Examples
+from jaxdata.layouts.engine import instructions
+from jaxdata.layouts.engine.binder import Binder
+from jaxdata.layouts.engine.examples import ExampleSizes
+from jaxdata.layouts.engine.runs import BoundPart, Expansion, merged, moved, new_runs
+from jaxdata.layouts.engine.spans import Span
 from jaxdata.layouts.generation import TokenOutput
 from jaxdata.layouts.parts.base import AnyPart, Part, Token
 from jaxdata.layouts.parts.repeat import refuse_repeats
-from jaxdata.layouts.runs import BoundPart, Expansion, merged, moved, new_runs
-from jaxdata.layouts.spans import Span
-from jaxdata.store.records import ranges
+from jaxdata.store.format.records import ranges
 
 
 class Interleave(Part):
@@ -67,10 +67,10 @@ class _Interleaved:
         self._ratio, self._strict = part.ratio, part.strict
         self._parts, self._label = (first, between, second), label
 
-    def lengths(self, examples: Examples) -> np.ndarray:
+    def lengths(self, examples: ExampleSizes) -> np.ndarray:
         return np.sum([part.lengths(examples) for part in self._parts], axis=0)
 
-    def expand(self, examples: Examples) -> Expansion:
+    def expand(self, examples: ExampleSizes) -> Expansion:
         first, between, second = (part.expand(examples) for part in self._parts)
         first_block, second_block = self._ratio
         rounds = np.minimum(first.lengths // first_block, -(-second.lengths // second_block))

@@ -3,14 +3,14 @@
 import numpy as np
 import pydantic
 
-from jaxdata.layouts import instructions
-from jaxdata.layouts.binder import Binder
-from jaxdata.layouts.examples import REFERENCE, Examples, Slot
+from jaxdata.layouts.engine import instructions
+from jaxdata.layouts.engine.binder import Binder
+from jaxdata.layouts.engine.examples import REFERENCE, ExampleSizes, Slot
+from jaxdata.layouts.engine.runs import BoundPart, Expansion, Overlaid, merged, new_runs
+from jaxdata.layouts.engine.spans import Size, Span, Spans
 from jaxdata.layouts.parts.base import Part, Token
 from jaxdata.layouts.parts.text import Text
-from jaxdata.layouts.runs import BoundPart, Expansion, Overlaid, merged, new_runs
-from jaxdata.layouts.spans import Size, Span, Spans
-from jaxdata.store.records import ranges
+from jaxdata.store.format.records import ranges
 
 _TIMING_VALUES, _FIRST_FRAME = 3, 2
 """A unit's timing is its first token, its end token and its first frame."""
@@ -87,10 +87,10 @@ class _WithStop:
     def __init__(self, frames: BoundPart, mark: Span) -> None:
         self._frames, self._mark = frames, mark
 
-    def lengths(self, examples: Examples) -> np.ndarray:
+    def lengths(self, examples: ExampleSizes) -> np.ndarray:
         return self._frames.lengths(examples)
 
-    def expand(self, examples: Examples) -> Expansion:
+    def expand(self, examples: ExampleSizes) -> Expansion:
         runs, lengths = self._frames.expand(examples)
         marks = new_runs(runs["example"], span=self._mark.number, position=runs["count"] - 1, count=1)
         return Expansion(merged([runs, marks]), lengths)
@@ -102,10 +102,10 @@ class _Units:
     def __init__(self, span: Span, timings: int, frames: int) -> None:
         self._span, self._timings, self._frames = span, timings, frames
 
-    def lengths(self, examples: Examples) -> np.ndarray:
+    def lengths(self, examples: ExampleSizes) -> np.ndarray:
         return examples.sizes[:, self._frames]
 
-    def expand(self, examples: Examples) -> Expansion:
+    def expand(self, examples: ExampleSizes) -> Expansion:
         counts, lengths = examples.sizes[:, self._timings], self.lengths(examples)
         example = np.repeat(np.arange(len(counts)), counts)
         unit = ranges(np.zeros_like(counts), counts)

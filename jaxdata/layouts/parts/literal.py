@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Annotated
 
 from jaxdata.configuration import as_tuple
-from jaxdata.layouts import instructions
-from jaxdata.layouts.binder import Binder
+from jaxdata.layouts.engine import instructions
+from jaxdata.layouts.engine.binder import Binder
+from jaxdata.layouts.engine.runs import BoundPart
+from jaxdata.layouts.engine.spans import Ids, Size, Span, Spans
 from jaxdata.layouts.parts.base import Part, Token
-from jaxdata.layouts.runs import BoundPart
-from jaxdata.layouts.spans import Ids, Size, Span, Spans
 
 
 class Tokens(Part):

@@ -5,11 +5,11 @@ from typing import Literal
 import numpy as np
 import pydantic
 
-from jaxdata.layouts.binder import Binder
-from jaxdata.layouts.examples import Examples
-from jaxdata.layouts.kernels import RUN
+from jaxdata.layouts.engine.binder import Binder
+from jaxdata.layouts.engine.examples import ExampleSizes
+from jaxdata.layouts.engine.kernels import RUN
+from jaxdata.layouts.engine.runs import BoundPart, Expansion, merged, moved
 from jaxdata.layouts.parts.base import Part, Parts
-from jaxdata.layouts.runs import BoundPart, Expansion, merged, moved
 
 
 class Repeat(Part):
@@ -53,11 +53,11 @@ class _Repeated:
     def __init__(self, turn: BoundPart, with_own: bool) -> None:
         self._turn, self._with_own = turn, with_own
 
-    def lengths(self, examples: Examples) -> np.ndarray:
+    def lengths(self, examples: ExampleSizes) -> np.ndarray:
         """Of the own turn. `BoundLayout.turn_lengths` gives what each earlier turn adds."""
         return self._turn.lengths(examples) if self._with_own else np.zeros(len(examples.sizes), np.int64)
 
-    def expand(self, examples: Examples) -> Expansion:
+    def expand(self, examples: ExampleSizes) -> Expansion:
         own = self._turn.expand(examples) if self._with_own else Expansion(np.empty(0, RUN), self.lengths(examples))
         if examples.earlier is None or examples.earlier_counts is None:
             return own

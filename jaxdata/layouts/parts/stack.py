@@ -4,12 +4,12 @@ import numpy as np
 import pydantic
 
 from jaxdata.errors import ConfigError
-from jaxdata.layouts.binder import Binder
-from jaxdata.layouts.examples import Examples
+from jaxdata.layouts.engine.binder import Binder
+from jaxdata.layouts.engine.examples import ExampleSizes
+from jaxdata.layouts.engine.runs import BoundPart, Expansion, merged, new_runs
+from jaxdata.layouts.engine.spans import Span
 from jaxdata.layouts.parts.base import Part, Parts
 from jaxdata.layouts.parts.repeat import refuse_repeats
-from jaxdata.layouts.runs import BoundPart, Expansion, merged, new_runs
-from jaxdata.layouts.spans import Span
 
 
 class Stack(Part):
@@ -59,10 +59,10 @@ class _Stacked:
     def __init__(self, blank: Span, streams: list[BoundPart]) -> None:
         self._blank, self._streams = blank, streams
 
-    def lengths(self, examples: Examples) -> np.ndarray:
+    def lengths(self, examples: ExampleSizes) -> np.ndarray:
         return np.max([stream.lengths(examples) for stream in self._streams], axis=0)
 
-    def expand(self, examples: Examples) -> Expansion:
+    def expand(self, examples: ExampleSizes) -> Expansion:
         streams = [stream.expand(examples) for stream in self._streams]
         lengths = np.max([stream.lengths for stream in streams], axis=0)
         blank = new_runs(np.arange(len(lengths)), span=self._blank.number, count=lengths)

@@ -1,14 +1,14 @@
 """The part for a field of tokens."""
 
-from jaxdata.layouts import instructions
-from jaxdata.layouts.binder import Binder
-from jaxdata.layouts.examples import REFERENCE_TEXT, Slot
+from jaxdata.fields import TOKEN_KINDS
+from jaxdata.layouts.engine import instructions
+from jaxdata.layouts.engine.binder import Binder
+from jaxdata.layouts.engine.examples import REFERENCE_TEXT, Slot
+from jaxdata.layouts.engine.runs import BoundPart
+from jaxdata.layouts.engine.spans import Ids, Size, Spans
 from jaxdata.layouts.generation import TextOutput
 from jaxdata.layouts.parts.base import Part
 from jaxdata.layouts.parts.literal import ordinary_span
-from jaxdata.layouts.runs import BoundPart
-from jaxdata.layouts.spans import Ids, Size, Spans
-from jaxdata.store.fields import TOKEN_KINDS
 
 
 class Text(Part):

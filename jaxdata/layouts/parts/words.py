@@ -7,13 +7,13 @@ import pydantic
 
 from jaxdata.errors import ConfigError
 from jaxdata.jit import bare_kernel, inner_kernel
-from jaxdata.layouts import instructions
-from jaxdata.layouts.binder import Binder
-from jaxdata.layouts.examples import NO_DATA, Examples, Slot
-from jaxdata.layouts.instructions import Stored
+from jaxdata.layouts.engine import instructions
+from jaxdata.layouts.engine.binder import Binder
+from jaxdata.layouts.engine.examples import NO_DATA, ExampleSizes, Slot
+from jaxdata.layouts.engine.instructions import Stored
+from jaxdata.layouts.engine.runs import BoundPart, Expansion, new_runs
+from jaxdata.layouts.engine.spans import Ids, Size, Span, Spans
 from jaxdata.layouts.parts.base import Part, Token
-from jaxdata.layouts.runs import BoundPart, Expansion, new_runs
-from jaxdata.layouts.spans import Ids, Size, Span, Spans
 
 _ID, _START, _END, _SPEAKER, _BEGINS_WORD, _COLUMNS = range(6)
 """The columns of a `words` field, which has a row for each token, and their number."""
@@ -98,10 +98,10 @@ class _Aligned:
         self._there = Spans([span])
         """Its length is 1 where the part's conditions hold, and otherwise 0."""
 
-    def lengths(self, examples: Examples) -> np.ndarray:
+    def lengths(self, examples: ExampleSizes) -> np.ndarray:
         return examples.sizes[:, self._audio].max(axis=1) * self._there.lengths(examples)
 
-    def expand(self, examples: Examples) -> Expansion:
+    def expand(self, examples: ExampleSizes) -> Expansion:
         lengths, counts = self.lengths(examples), examples.sizes[:, self._slot]
         first_frames = np.zeros_like(lengths) if examples.first_frames is None else examples.first_frames
         firsts = np.cumsum(lengths) - lengths

@@ -8,6 +8,7 @@ import pydantic
 
 from jaxdata.configuration import describe, validate
 from jaxdata.errors import ConfigError, suggest
+from jaxdata.layouts.engine.schema import plain_name
 from jaxdata.layouts.layout import Layout
 from jaxdata.layouts.presets.channels import csm, dia, higgs_v3, musicgen, parler
 from jaxdata.layouts.presets.moss import moss_delay, moss_local
@@ -15,8 +16,7 @@ from jaxdata.layouts.presets.plain import latent, text, voxcpm
 from jaxdata.layouts.presets.streaming import cosyvoice, moshi
 from jaxdata.layouts.presets.vocabulary import kani, llasa, neutts, orpheus
 from jaxdata.layouts.presets.waveform import waveform, whisper
-from jaxdata.layouts.schema import plain_name
-from jaxdata.store.snapshot import Snapshot
+from jaxdata.store.reading.snapshot import Snapshot
 
 _ALL = (
     higgs_v3,

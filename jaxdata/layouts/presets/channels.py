@@ -2,10 +2,10 @@
 
 import itertools
 
+from jaxdata.layouts.engine.schema import need
 from jaxdata.layouts.layout import Layout
 from jaxdata.layouts.parts import REFERENCE, REFERENCE_TEXT, Codes, Part, Repeat, Text, Tokens
-from jaxdata.layouts.schema import need
-from jaxdata.store.snapshot import Snapshot
+from jaxdata.store.reading.snapshot import Snapshot
 
 
 def shape_of(data: Snapshot, codes: str) -> tuple[int, int]:

@@ -6,13 +6,13 @@ whole of it without a reference, and `text_after_reference` is what follows a re
 
 import json
 
+from jaxdata.fields import TOKEN_KINDS
+from jaxdata.layouts.engine.schema import need
 from jaxdata.layouts.layout import Layout
 from jaxdata.layouts.parts import REFERENCE, Codes, Part, String, Text, Tokens
 from jaxdata.layouts.presets.channels import shape_of
-from jaxdata.layouts.schema import need
 from jaxdata.moss_prompt import OPENING, request, without_reference
-from jaxdata.store.fields import TOKEN_KINDS
-from jaxdata.store.snapshot import Snapshot
+from jaxdata.store.reading.snapshot import Snapshot
 
 _IDS = {"endoftext": 151643, "im_start": 151644, "im_end": 151645, "user_slot": 151654, "gen_slot": 151656}
 

@@ -3,11 +3,11 @@
 import functools
 
 from jaxdata.errors import ConfigError
+from jaxdata.fields import TOKEN_KINDS
+from jaxdata.layouts.engine.schema import need
 from jaxdata.layouts.layout import Channel, Layout
 from jaxdata.layouts.parts import REFERENCE, Latents, Text, Token, Tokens
-from jaxdata.layouts.schema import need
-from jaxdata.store.fields import TOKEN_KINDS
-from jaxdata.store.snapshot import Snapshot
+from jaxdata.store.reading.snapshot import Snapshot
 
 
 def text(data: Snapshot, text: str = "text", eos: Token | None = None, special_tokens: bool = False) -> Layout:

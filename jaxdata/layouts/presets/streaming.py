@@ -2,11 +2,11 @@
 
 from typing import Literal
 
+from jaxdata.layouts.engine.schema import need
 from jaxdata.layouts.layout import Layout
 from jaxdata.layouts.parts import Choice, Codes, Interleave, Part, Stack, Text, Tokens, Words
 from jaxdata.layouts.presets.channels import shape_of
-from jaxdata.layouts.schema import need
-from jaxdata.store.snapshot import Snapshot
+from jaxdata.store.reading.snapshot import Snapshot
 
 _TEXT_TABLE, _SPEECH_TABLE, _MARKER_TABLE = range(3)
 

@@ -2,7 +2,7 @@
 
 from jaxdata.layouts.layout import Layout
 from jaxdata.layouts.parts import Codes, String, Text, Token, Tokens
-from jaxdata.store.snapshot import Snapshot
+from jaxdata.store.reading.snapshot import Snapshot
 
 _SPEECH_START, _SPEECH_END = "<|SPEECH_GENERATION_START|>", "<|SPEECH_GENERATION_END|>"
 _LLASA_MARKERS = [

@@ -3,10 +3,10 @@
 from typing import Literal
 
 from jaxdata.errors import ConfigError
+from jaxdata.layouts.engine.schema import need
 from jaxdata.layouts.layout import Layout
 from jaxdata.layouts.parts import Audio, Part, Text, Tokens
-from jaxdata.layouts.schema import need
-from jaxdata.store.snapshot import Snapshot
+from jaxdata.store.reading.snapshot import Snapshot
 
 _WHISPER_RATE, _WHISPER_SECONDS = 16_000, 30
 _END = "<|endoftext|>"

@@ -3,9 +3,9 @@
 import dataclasses
 from typing import Any
 
+from jaxdata.history.settings import changed_keys
+from jaxdata.history.state import Header
 from jaxdata.pipeline.pipeline import Pipeline
-from jaxdata.pipeline.settings import changed_keys
-from jaxdata.pipeline.state import Header
 
 
 def history(pipeline: Pipeline) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata.errors import ConfigError
-from jaxdata.layouts.bound import BoundLayout
+from jaxdata.layouts.engine.bound import BoundLayout
 from jaxdata.pipeline.batcher import Batcher
 from jaxdata.pipeline.pipeline import Pipeline
 from jaxdata.plan.window import gather

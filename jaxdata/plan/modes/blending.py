@@ -8,7 +8,7 @@ import numpy as np
 from jaxdata.plan import hashing
 from jaxdata.plan.config import Shuffle
 from jaxdata.plan.examples import PlannedExamples, concatenate
-from jaxdata.plan.rows import Rows, interleaved
+from jaxdata.plan.rows import PackedRows, interleaved
 
 _MIN_POOL_ROWS = 32
 
@@ -22,11 +22,11 @@ class Blend(NamedTuple):
     pool_starts: np.ndarray
     """Where in `order` each pool begins, and the last ends. Pools share no row."""
 
-    def rows(self, segments: np.ndarray, starts: np.ndarray) -> Rows:
+    def rows(self, segments: np.ndarray, starts: np.ndarray) -> PackedRows:
         """From the numbers in `order` of the examples, row by row."""
         segments = segments if self.order is None else self.order[segments]
         pools = None if self.pools is None else self.pools[segments[starts[:-1]]]
-        return Rows(self.examples, segments, starts, pools=pools)
+        return PackedRows(self.examples, segments, starts, pools=pools)
 
 
 def blend(

@@ -11,7 +11,7 @@ from jaxdata.plan.cursor import Shapes
 from jaxdata.plan.draw import Draw, Portion
 from jaxdata.plan.examples import PlannedExamples
 from jaxdata.plan.row_order import Grid, RowOrder
-from jaxdata.plan.rows import Rows
+from jaxdata.plan.rows import PackedRows
 
 WINDOW_STEPS = 32
 _BLOCKS_PER_COLUMN = 4
@@ -72,7 +72,7 @@ class Mode(abc.ABC):
         return draw, int(draw.lengths.sum())
 
     @abc.abstractmethod
-    def form_rows(self, portions: Sequence[Portion], columns: int, key: np.uint64) -> Rows:
+    def form_rows(self, portions: Sequence[Portion], columns: int, key: np.uint64) -> PackedRows:
         """`columns` is the number of rows in a batch, and `key` seeds any random choice."""
 
     def order_rows(self, grid: Grid, which: np.ndarray, shapes: Shapes, first_column: int) -> RowOrder:
@@ -80,8 +80,8 @@ class Mode(abc.ABC):
         return RowOrder(grid.fill(which, shapes[0][0], first_column))
 
     def carry_over(
-        self, rows: Rows, which: np.ndarray, take_over: TakeOver, columns: int, key: np.uint64
-    ) -> Rows | None:
+        self, rows: PackedRows, which: np.ndarray, take_over: TakeOver, columns: int, key: np.uint64
+    ) -> PackedRows | None:
         """New rows for what these rows still hold after examples were removed. None: nothing."""
         segments, _ = rows.segments_of(which)
         examples, _ = take_over(rows.examples.take(np.sort(rows.segments[segments])))

@@ -9,7 +9,7 @@ from jaxdata.plan.draw import Portion
 from jaxdata.plan.modes.blending import blend
 from jaxdata.plan.modes.mode import Mode
 from jaxdata.plan.modes.packing import pack
-from jaxdata.plan.rows import Rows
+from jaxdata.plan.rows import PackedRows
 
 
 class Pack(Mode):
@@ -19,7 +19,7 @@ class Pack(Mode):
         batch = self.config.batch
         return batch.rows * min(batch.length / mean_length, self.limits.max_segments or math.inf)
 
-    def form_rows(self, portions: Sequence[Portion], columns: int, key: np.uint64) -> Rows:
+    def form_rows(self, portions: Sequence[Portion], columns: int, key: np.uint64) -> PackedRows:
         shuffle, capacity = self.config.shuffle, self.limits.capacity
         blended = blend([each.examples for each in portions], shuffle, int(capacity[0]), columns, key)
         lengths = blended.examples.lengths

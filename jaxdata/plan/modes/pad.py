@@ -7,14 +7,14 @@ import numpy as np
 from jaxdata.plan.draw import Portion
 from jaxdata.plan.modes.blending import blend
 from jaxdata.plan.modes.mode import Mode
-from jaxdata.plan.rows import Rows
+from jaxdata.plan.rows import PackedRows
 
 
 class Pad(Mode):
     def examples_per_step(self, mean_length: float) -> float:
         return self.config.batch.rows
 
-    def form_rows(self, portions: Sequence[Portion], columns: int, key: np.uint64) -> Rows:
+    def form_rows(self, portions: Sequence[Portion], columns: int, key: np.uint64) -> PackedRows:
         blended = blend([each.examples for each in portions], self.config.shuffle, None, columns, key)
         count = blended.examples.size
         return blended.rows(np.arange(count), np.arange(count + 1))

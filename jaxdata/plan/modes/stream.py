@@ -8,8 +8,8 @@ import numpy as np
 from jaxdata.plan.draw import Draw, Portion
 from jaxdata.plan.examples import concatenate
 from jaxdata.plan.modes.mode import Mode, TakeOver
-from jaxdata.plan.rows import Rows, interleaved
-from jaxdata.store.records import ranges
+from jaxdata.plan.rows import PackedRows, interleaved
+from jaxdata.store.format.records import ranges
 
 
 class _Segments(NamedTuple):
@@ -50,7 +50,7 @@ class Stream(Mode):
             tokens -= tokens % self._row_tokens
         return draw.first(int(np.searchsorted(ends, tokens)) + 1 if tokens else 0), tokens
 
-    def form_rows(self, portions: Sequence[Portion], columns: int, key: np.uint64) -> Rows:
+    def form_rows(self, portions: Sequence[Portion], columns: int, key: np.uint64) -> PackedRows:
         streams = [self._cut(portion) for portion in portions]
         firsts = np.cumsum([0, *(portion.examples.size for portion in portions)])
         documents = np.concatenate([each.documents + first for each, first in zip(streams, firsts, strict=False)])
@@ -61,7 +61,7 @@ class Stream(Mode):
         pools = None
         if self.config.shuffle.block:
             pools = np.concatenate([np.arange(count) * columns // count for count in row_counts])[order]
-        return Rows(
+        return PackedRows(
             examples=concatenate([portion.examples for portion in portions]),
             segments=documents[segments],
             starts=np.append(0, np.cumsum(per_row[order])),
@@ -70,8 +70,8 @@ class Stream(Mode):
         )
 
     def carry_over(
-        self, rows: Rows, which: np.ndarray, take_over: TakeOver, columns: int, key: np.uint64
-    ) -> Rows | None:
+        self, rows: PackedRows, which: np.ndarray, take_over: TakeOver, columns: int, key: np.uint64
+    ) -> PackedRows | None:
         """Rows only lose segments. Cutting them anew would join the middles of unrelated documents."""
         assert rows.cuts is not None
         examples, survivors = take_over(rows.examples)
@@ -83,7 +83,7 @@ class Stream(Mode):
         if not kept.any():
             return None
         filled, per_row = np.unique(np.repeat(which, counts)[kept], return_counts=True)
-        return Rows(
+        return PackedRows(
             examples=examples,
             segments=new_numbers[rows.segments[segments[kept]]],
             starts=np.append(0, np.cumsum(per_row)),

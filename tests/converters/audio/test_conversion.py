@@ -15,7 +15,7 @@ import xxhash
 import jaxdata
 from jaxdata.audio import stored
 from jaxdata.audio.crops import locate_samples
-from jaxdata.store.records import FieldRanges
+from jaxdata.store.format.records import FieldRanges
 from tests.converters.audio.sounds import LOUDNESS, Loudness, audio_file, sound
 from tests.converters.corpora.producers import convert, write_tar
 

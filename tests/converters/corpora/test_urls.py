@@ -46,6 +46,6 @@ def test_a_corpus_at_a_url_cannot_name_a_local_file(tmp_path, url):
 
 @pytest.mark.parametrize("source", ["az://bucket/corpus", "ftp://127.0.0.1/a.jsonl"])
 def test_an_unknown_kind_of_url_is_refused_before_any_request(tmp_path, monkeypatch, source):
-    monkeypatch.setattr("jaxdata.store.clients._gcs_client", lambda *_: pytest.fail("it was taken for GCS"))
+    monkeypatch.setattr("jaxdata.store.io.clients._gcs_client", lambda *_: pytest.fail("it was taken for GCS"))
     with pytest.raises(Error, match="expected a path, or an s3://"):
         convert(source, tmp_path / "out")

@@ -16,9 +16,9 @@ import converters
 import jaxdata
 from converters.formats.shards import Shards
 from jaxdata.cli import main
-from jaxdata.store.location import Location
-from jaxdata.store.manifest import read_manifest
-from jaxdata.store.snapshot import Snapshot
+from jaxdata.store.format.manifest import read_manifest
+from jaxdata.store.io.location import Location
+from jaxdata.store.reading.snapshot import Snapshot
 from tests.converters.jobs.support import CODEC, OTHER_CODEC, contents, recording, stops_of
 from tests.converters.sources import column, examples, file_states, ledger, train_tokenizer, write
 

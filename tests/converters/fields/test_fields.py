@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 import jaxdata
 from converters.fields.arrays import gather
 from converters.reading.rows import Rows
-from jaxdata.store.moments import Moments
-from jaxdata.store.snapshot import Snapshot
+from jaxdata.store.format.moments import Moments
+from jaxdata.store.reading.snapshot import Snapshot
 from tests.converters.sources import CODES, as_stored, clips, column, convert, examples, ledger, npy, write
 
 ROWS = clips(20)

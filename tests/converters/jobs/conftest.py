@@ -1,7 +1,7 @@
 import pytest
 
 from converters.formats.shards import Shards
-from jaxdata.store.location import Location
+from jaxdata.store.io.location import Location
 from tests import s3
 from tests.converters.jobs.support import shard
 from tests.converters.sources import SPEECH

@@ -15,7 +15,7 @@ import jaxdata
 from converters.audio.segments import Segment
 from converters.formats.shards import Shards
 from converters.jobs import processes, tasks
-from jaxdata.store.snapshot import Snapshot
+from jaxdata.store.reading.snapshot import Snapshot
 from tests.converters.jobs.support import CODEC, HOP, OTHER_CODEC, recording
 from tests.converters.sources import column, examples, tar_bytes, train_tokenizer, write
 

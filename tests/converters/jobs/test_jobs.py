@@ -20,8 +20,8 @@ import pytest
 import converters
 import jaxdata
 from converters.formats.shards import Shards
-from jaxdata.store.location import Location
-from jaxdata.store.snapshot import Snapshot
+from jaxdata.store.io.location import Location
+from jaxdata.store.reading.snapshot import Snapshot
 from tests.converters.jobs.support import contents, shard
 from tests.converters.sources import (
     CODES,

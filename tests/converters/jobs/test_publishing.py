@@ -13,9 +13,9 @@ import jaxdata
 from converters.jobs import finish, lock, output
 from converters.reading.files import MARKER
 from jaxdata.errors import DataError
-from jaxdata.store.location import Location
-from jaxdata.store.manifest import read_manifest
-from jaxdata.store.snapshot import Snapshot
+from jaxdata.store.format.manifest import read_manifest
+from jaxdata.store.io.location import Location
+from jaxdata.store.reading.snapshot import Snapshot
 from tests import servers
 from tests.converters.jobs.support import contents, shard, stops_of
 from tests.converters.sources import SPEECH, clips, convert, ledger, write

@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import converters
-from jaxdata.store.index import hash_text
-from jaxdata.store.snapshot import Snapshot
+from jaxdata.store.index.columns import hash_text
+from jaxdata.store.reading.snapshot import Snapshot
 from tests.converters.corpora.speech.published import (
     CLIPS,
     EXPECTED,

@@ -1,0 +1,1 @@
+"""Binds a layout to a dataset, and writes its examples into the arrays of a batch."""

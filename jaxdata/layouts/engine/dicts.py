@@ -1,0 +1,148 @@
+"""Between examples as `dataset[i]` gives them and the tables that parts expand."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxdata.errors import DataError
+from jaxdata.layouts.engine.binder import value_type
+from jaxdata.layouts.engine.bound import BoundLayout
+from jaxdata.layouts.engine.examples import REFERENCE, REFERENCE_TEXT, ExampleSizes, Slot
+from jaxdata.store.format.examples import repeats
+
+Example = Mapping[str, Any]
+"""Fields by name. `reference` may hold another example, and `context` a list of earlier turns."""
+
+_ALIGNMENT = 4
+_REFERENCE_ROLES = (REFERENCE, REFERENCE_TEXT)
+
+
+class _Column(NamedTuple):
+    slot: Slot
+    dtype: np.dtype
+    tail: tuple[int, ...]
+    may_lack: bool
+    required: bool
+    has_loss: bool
+
+
+class ExampleCodec:
+    """For a layout that is bound for int32 ids. In `planned` examples, dropout may have emptied a required field."""
+
+    def __init__(self, layout: BoundLayout, planned: bool = False) -> None:
+        self._layout, self._columns = layout, []
+        for number, slot in enumerate(layout.slots):
+            field = layout.field(number)
+            may_lack = field.optional or slot.role in (*_REFERENCE_ROLES, "value")
+            tail = (field.width,) if field.width else ()
+            required = number in layout.required and not planned
+            self._columns.append(_Column(slot, value_type(field, True), tail, may_lack, required, field.has_loss))
+        self._turn_slots = [slot for slot in layout.turn_slots if layout.slots[slot].role not in _REFERENCE_ROLES]
+        self.tokenizer: Callable[[str], Any] = functools.cache(self._tokenizer)
+
+    def pack(self, examples: Sequence[Example], before: int = 0) -> tuple[ExampleSizes, list[Any]]:
+        """The examples without their `data`, and the pieces of it, which will follow so many bytes `before` them."""
+        pieces: list[Any] = []
+        sizes, starts, end = self._pack(examples, range(len(self._columns)), pieces, before)
+        packed = ExampleSizes(sizes, starts)
+        if self._turn_slots and any(example.get("context") for example in examples):
+            contexts = [example.get("context") or () for example in examples]
+            sizes, starts, _ = self._pack([turn for each in contexts for turn in each], self._turn_slots, pieces, end)
+            earlier = ExampleSizes(sizes, starts, loss=np.zeros(len(sizes), bool))
+            packed = packed._replace(earlier=earlier, earlier_counts=np.array([len(each) for each in contexts]))
+        return packed, pieces
+
+    def unpack(self, examples: ExampleSizes, counts: np.ndarray, slots: Sequence[int]) -> list[dict[str, Any]]:
+        """Copies of examples whose fields were read as they are stored, with `counts[example, slot]` units each."""
+        unpacked: list[dict[str, Any]] = [{} for _ in counts]
+        for number in slots:
+            slot, dtype, tail, _, _, has_loss = self._columns[number]
+            if slot.role == "value" or slot.aspect == "present":
+                continue
+            stored, width = value_type(self._layout.field(number), wide=False), math.prod(tail)
+            places = zip(unpacked, counts[:, number].tolist(), examples.starts[:, number].tolist(), strict=True)
+            for example, count, start in places:
+                if not count and (slot.foreign or slot.field in example):
+                    continue
+                owner = example.setdefault("reference", {}) if slot.foreign else example
+                values = np.frombuffer(examples.data, stored, count * width, start if count else 0).astype(dtype)
+                if has_loss:
+                    owner[f"{slot.field}_loss"], values = values >= 0, np.where(values >= 0, values, ~values)
+                owner[slot.field] = values.reshape(-1, *tail)
+        for number in slots:
+            if self._columns[number].slot.aspect == "present":
+                for example in itertools.compress(unpacked, counts[:, number] == 0):
+                    example[self._columns[number].slot.field] = None
+        return unpacked
+
+    def _pack(
+        self, examples: Sequence[Example], slots: Sequence[int], pieces: list[Any], end: int
+    ) -> tuple[np.ndarray, np.ndarray, int]:
+        all_sizes, all_starts = [], []
+        for example in examples:
+            sizes, starts = [0] * len(self._columns), [0] * len(self._columns)
+            for number in slots:
+                column = self._columns[number]
+                array = self._array(example, column)
+                if array is not None:
+                    sizes[number], starts[number] = _size(array, column.slot), end
+                    pieces += [array, bytes(-array.nbytes % _ALIGNMENT)]
+                    end += array.nbytes + -array.nbytes % _ALIGNMENT
+                if not sizes[number] and (column.required or (array is None and not column.may_lack)):
+                    raise _wrong(example, column.slot.field, "a value", "none")
+            for text, frames in self._layout.overlays:
+                if sizes[text] > sizes[frames]:
+                    field = self._layout.slots[text].field
+                    raise _wrong(example, field, f"{sizes[frames]} ids at most", str(sizes[text]))
+            all_sizes.append(sizes)
+            all_starts.append(starts)
+        return np.array(all_sizes), np.array(all_starts), end
+
+    def _array(self, example: Example, column: _Column) -> np.ndarray | None:
+        slot, dtype, tail, _, _, has_loss = column
+        owner = (example.get("reference") or {}) if slot.foreign else example
+        value = None if slot.role == "value" else owner.get(slot.field)
+        if value is None:
+            return None
+        if isinstance(value, str):
+            if not (tokenizer := self.tokenizer(slot.field)):
+                raise _wrong(example, slot.field, "ids, since the field has no tokenizer", "a string")
+            value = tokenizer.encode(value, add_special_tokens=False).ids
+        array = np.asarray(value)
+        if not array.ndim or array.shape[1:] != tail or (array.size and array.dtype.kind not in dtype.kind + "u"):
+            raise _wrong(example, slot.field, f"{dtype}{['length', *tail]}", f"{array.dtype}{list(array.shape)}")
+        array = np.ascontiguousarray(array, dtype)
+        if has_loss and (loss := owner.get(f"{slot.field}_loss")) is not None:
+            if np.shape(loss) != array.shape:
+                raise _wrong(example, f"{slot.field}_loss", f"{len(array)} flags", str(list(np.shape(loss))))
+            return np.where(loss, array, ~array)
+        return array
+
+    def _tokenizer(self, field: str) -> Any:
+        """As a conversion does by default, it leaves text that spells a special token as text."""
+        tokenizer = self._layout.snapshot.tokenizer(field)
+        if tokenizer:
+            tokenizer.encode_special_tokens = not self._layout.snapshot.fields[field].has_loss
+        return tokenizer
+
+
+def joined(pieces: Sequence[Any]) -> np.ndarray:
+    return np.frombuffer(b"".join(pieces), np.uint8)
+
+
+def _size(array: np.ndarray, slot: Slot) -> int:
+    """What the index would hold for this array in the slot's column."""
+    if slot.aspect == "present":
+        return 1
+    if slot.aspect in ("changes", "coarse_changes"):
+        return len(array) - len(repeats(array, array.shape[1] if slot.aspect == "changes" else 1))
+    return len(array)
+
+
+def _wrong(example: Example, field: str, expected: str, found: str) -> DataError:
+    name = f"Example {example['id']!r}, field" if "id" in example else "The example's field"
+    return DataError(f"{name} {field!r}: the layout expected {expected}, found {found}.")

@@ -1,0 +1,77 @@
+"""Where the bytes of a record lie in a back end's files, so that they can be read by position.
+
+An *entry* is what is read and checked as one: a record, or a 16 KiB piece of a record above 64 KiB. The pieces let a
+crop or a stream row read a little of a long record. A part's entries lie end to end, each behind its header, and a
+*place* counts bytes in that sequence. The files then interrupt the sequence at regular intervals.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxdata.store.format.records import ranges
+
+WHOLE_BYTES = 64 << 10
+PIECE_BYTES = 16 << 10
+
+
+def extra_pieces(sizes: np.ndarray) -> np.ndarray:
+    """How many entries each record takes beyond its first."""
+    return np.where(sizes > WHOLE_BYTES, (sizes - 1) // PIECE_BYTES, 0)
+
+
+def entry_sizes(record_sizes: np.ndarray) -> np.ndarray:
+    """The sizes of these records' entries, in order."""
+    extra = extra_pieces(record_sizes)
+    sizes = np.full(len(extra) + extra.sum(), PIECE_BYTES)
+    sizes[np.cumsum(extra + 1) - 1] = record_sizes - extra * PIECE_BYTES
+    return sizes
+
+
+def split_into_entries(record: bytes) -> list[bytes]:
+    if len(record) <= WHOLE_BYTES:
+        return [record]
+    return [record[first : first + PIECE_BYTES] for first in range(0, len(record), PIECE_BYTES)]
+
+
+class Extents(NamedTuple):
+    """The uninterrupted stretches of files that some entries consist of, in order."""
+
+    per_entry: np.ndarray
+    files: np.ndarray
+    positions: np.ndarray
+    sizes: np.ndarray
+
+
+class Framing(NamedTuple):
+    """The byte layout of one back end."""
+
+    first_place: int
+    """Of the first entry's header."""
+    header_bytes: Callable[[np.ndarray], np.ndarray]
+    """For entries of these sizes."""
+    lead: int
+    """The bytes of a file before its first run."""
+    run: int
+    """The bytes between two interruptions."""
+    gap: int
+    """The bytes of an interruption."""
+    file_bytes: int
+    """The places in one file, a multiple of `run`."""
+    keys: Callable[[str, int], list[str]]
+    """The files of the records with this name and size."""
+
+    def extents(self, first_files: np.ndarray, places: np.ndarray, sizes: np.ndarray) -> Extents:
+        """Of entries at these places, in the parts whose files are numbered from `first_files`."""
+        ends = places + sizes
+        first_runs = places // self.run
+        per_entry = (ends - 1) // self.run + 1 - first_runs
+        per_entry[sizes == 0] = 0
+        entries = np.repeat(np.arange(len(places)), per_entry)
+        run_places = ranges(first_runs, per_entry) * self.run
+        begins = np.maximum(places[entries], run_places)
+        sizes = np.minimum(ends[entries], run_places + self.run) - begins
+        files, begins = np.divmod(begins, self.file_bytes)
+        positions = self.lead + begins + begins // self.run * self.gap
+        return Extents(per_entry, first_files[entries] + files, positions, sizes)

@@ -1,0 +1,63 @@
+"""A part's table: the ids, splits and groups of its records as text, which the index has only as numbers."""
+
+import bisect
+import itertools
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from jaxdata.store.format.manifest import PartInfo
+from jaxdata.store.format.moments import Moments
+from jaxdata.store.format.raw_text import read_arrow
+from jaxdata.store.io.location import Location
+
+LABELS = ("id", "split", "group")
+
+
+def read_table(location: Location, part: PartInfo) -> pa.Table:
+    return read_arrow(location, part, part.table)
+
+
+def with_notes(table: pa.Table, moments: Mapping[str, Moments], sources: Mapping[str, int]) -> pa.Table:
+    """The table with the moments of its latents, and the number of its rows from each source."""
+    notes = {"moments": json.dumps({name: each.model_dump() for name, each in moments.items()})}
+    if len(sources) > 1:
+        notes["sources"] = json.dumps(sources)
+    return table.replace_schema_metadata(notes)
+
+
+def moments_of(table: pa.Table) -> dict[str, Moments]:
+    return {name: Moments(**each) for name, each in json.loads(table.schema.metadata[b"moments"]).items()}
+
+
+def sources_of(table: pa.Table, part: PartInfo) -> dict[str, int]:
+    return json.loads(table.schema.metadata.get(b"sources", "{}")) or {part.source: part.count}
+
+
+def read_row(location: Location, parts: Sequence[PartInfo], record: int) -> tuple[dict[str, Any], str]:
+    """A record's id, split and group, and its source."""
+    part, row = part_of(parts, record)
+    table = read_table(location, part)
+    sources = sources_of(table, part)
+    ends = list(itertools.accumulate(sources.values()))
+    return table.select(LABELS).slice(row, 1).to_pylist()[0], list(sources)[bisect.bisect_right(ends, row)]
+
+
+def part_of(parts: Sequence[PartInfo], record: int) -> tuple[PartInfo, int]:
+    """The part that holds a record, and the record's row in it."""
+    for part in parts:
+        if record < part.count:
+            return part, record
+        record -= part.count
+    raise IndexError(record)
+
+
+def hash_texts(texts: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    """`hash_text` of each string, and 0 for a null."""
+    cells = texts.cast(pa.large_binary()).fill_null(b"").to_numpy(zero_copy_only=False)
+    hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, cells.tolist()), np.uint64, len(cells))
+    return hashes * texts.is_valid().to_numpy(zero_copy_only=False)

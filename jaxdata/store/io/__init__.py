@@ -1,0 +1,1 @@
+"""Reads and writes files, in a local folder or at a URL."""

@@ -1,0 +1,1 @@
+"""Reads a snapshot's records by position, and checks each against its digest."""

@@ -1,0 +1,1 @@
+"""Writes shards, builds their index, and publishes them as a snapshot."""
