@@ -15,6 +15,7 @@ from jaxdata.urls import is_storage, without_secrets
 MAX_CONFIG_BYTES = 16 << 20
 MAX_CONFIG_DEPTH = 32
 MAX_CONFIG_VALUES = 1_000_000
+_RESPELT_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("int", "float", "bool", "timestamp")}
 
 ConfigLike = str | os.PathLike[str] | Mapping[str, Any]
 Difference = tuple[str, Any, Any]
@@ -127,14 +128,35 @@ def _read(path: Path) -> dict[str, Any]:
     return data
 
 
-def _parse(text: str | bytes, where: str) -> Any:
+def _parse(text: str | bytes, where: str, keys: tuple[str, ...] = ()) -> Any:
+    """The value of some YAML. `keys` lead to its place in the config, if it is only a piece of one."""
     try:
         _check_size(yaml.parse(text, _Loader), where)
-        return yaml.load(text, _Loader)
+        loader = _Loader(text)
+        node = loader.get_single_node()
+        return node and loader.construct_document(_with_names_as_typed(node, keys))
     except (yaml.YAMLError, ValueError) as error:
         has_odd_space = "\xa0" in (text if isinstance(text, str) else text.decode(errors="replace"))
         hint = "\nIt holds a no-break space (U+00A0), as text copied from a page may." if has_odd_space else ""
         raise ConfigError(f"{where}: not valid YAML: {error}{hint}") from None
+
+
+def _with_names_as_typed(node: yaml.Node, keys: tuple[str, ...]) -> yaml.Node:
+    """Keeps the values in a `filter` as text wherever YAML would change their spelling.
+
+    YAML reads the speaker `010` as 8, the language `no` as false, and the id `1_2` as 12. A filter on a number field
+    reads its numbers from such text.
+    """
+    if isinstance(node, yaml.MappingNode):
+        node.value = [(key, _with_names_as_typed(value, (*keys, str(key.value)))) for key, value in node.value]
+    elif isinstance(node, yaml.SequenceNode):
+        node.value = [_with_names_as_typed(each, keys) for each in node.value]
+    elif "filter" in keys[:-1] and keys[-1] not in ("min", "max") and node.tag in _RESPELT_TAGS:
+        value = _Loader("").construct_object(node)
+        is_flag = node.value.lower() in ("true", "false")
+        if not is_flag and (not isinstance(value, int | float) or str(value) != node.value):
+            return yaml.ScalarNode("tag:yaml.org,2002:str", node.value, node.start_mark, node.end_mark)
+    return node
 
 
 def _check_size(events: Iterable[yaml.Event], where: str) -> None:
@@ -166,6 +188,6 @@ def _override(data: dict[str, Any], override: str) -> None:
     try:
         for key in parents:
             node = node[int(key)] if isinstance(node, list) else node.setdefault(key, {})
-        node[int(last) if isinstance(node, list) else last] = _parse(text, override)
+        node[int(last) if isinstance(node, list) else last] = _parse(text, override, (*parents, last))
     except (AttributeError, IndexError, TypeError, ValueError):
         raise ConfigError(f"{override}: the config has no mapping or list item at {path!r}.") from None

@@ -39,6 +39,29 @@ def test_an_ambiguous_or_oversized_config_is_refused(tmp_path, text, message):
         configuration.load(tmp_path / "run.yaml")
 
 
+@pytest.mark.parametrize(
+    ("typed", "respelt"),
+    [("010", "8"), ("no", "False"), ("1_2", "12"), ("1.10", "1.1"), ("1:30", "90"), ("0x1F", "31")],
+)
+def test_a_name_in_a_filter_is_compared_as_it_was_typed(tmp_path, typed, respelt):
+    rows = [row | {"group": (typed, respelt)[i % 2]} for i, row in enumerate(clips(8))]
+    write(tmp_path / "data", rows)
+    (tmp_path / "plain.yaml").write_text(CONFIG)
+    (tmp_path / "filtered.yaml").write_text(CONFIG + f"filter:\n  group:\n    not:\n      - {typed}\n")
+    for file, overrides in (("plain.yaml", [f"filter.group.not=[{typed}]"]), ("filtered.yaml", [])):
+        loaded = jaxdata.Pipeline.from_config(tmp_path / file, overrides)
+        seen = {name for step in range(loaded.num_steps) for row in loaded.explain(step) for name in row}
+        assert seen == {row["id"] for row in rows[1::2]}
+
+
+def test_numbers_flags_and_dates_in_a_filter():
+    overrides = ["filter={a: {min: 1.50}, b: [7, 0.5, true, 2027-01-02], c: null}", "seed=0x10"]
+    assert configuration.load({}, overrides)[0] == {
+        "filter": {"a": {"min": 1.5}, "b": [7, 0.5, True, "2027-01-02"], "c": None},
+        "seed": 16,
+    }
+
+
 def test_a_source_may_name_a_conversion_and_a_tokenizer_is_checked(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"text": "one"}\n{"text": "two"}\n')
     (tmp_path / "convert.yaml").write_text(
