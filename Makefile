@@ -16,7 +16,7 @@ CORE_TESTS ?= tests/plan tests/layouts tests/store tests/pipeline tests/jax \
 # The installs below leave Python's bytecode to the first import. Without it, each process of a test starts seconds later.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench test-trainers test-tunix test-maxtext test-lowest test-newest
+.PHONY: demo test lint docs bench test-trainers test-tunix test-maxtext test-lowest test-newest
 
 demo: .venv/.installed
 	$(BIN)/jaxdata demo
@@ -29,6 +29,10 @@ lint: .venv/.installed-test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+# Builds the manual and its reference into build/site, and fails on a broken link.
+docs: .venv/.installed-test
+	$(BIN)/mkdocs build
 
 bench: .venv/.installed-peers
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -12,11 +12,6 @@ import numpy as np
 import pytest
 
 import jaxdata
-from jaxdata.layouts import Layout
-from jaxdata.layouts.parts import Audio
-from jaxdata.layouts.parts.base import KINDS
-from jaxdata.plan import config
-from jaxdata.plan.conditions import Condition
 from tests.fixtures import clips
 
 ROOT = Path(__file__).parents[1]
@@ -63,34 +58,3 @@ def test_the_code_of_a_page_runs(newcomer, monkeypatch, page):
             assert jaxdata.Pipeline.from_config("run.yaml").batch_at(0)["segment_ids"].any()
         elif language == "python":
             exec(text, names)
-
-
-@pytest.mark.parametrize(
-    ("page", "models"),
-    [
-        (
-            "config.md",
-            [config.PipelineConfig, config.SourceConfig, config.Batch, config.Mix, Condition, config.Context],
-        ),
-        ("parts.md", [Layout, *(kind for kind in KINDS.values() if kind is not Audio)]),
-    ],
-)
-def test_the_reference_lists_every_key(page, models):
-    text = (ROOT / "docs" / page).read_text()
-    keys = [field.alias or name for model in models for name, field in model.model_fields.items()]
-    assert [key for key in keys if not re.search(f"`{key}[`:]", text)] == []
-
-
-def test_every_link_leads_to_a_file_and_a_heading():
-    broken = []
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
-        for file, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
-            target = page.parent / file if file else page
-            if not target.exists() or (anchor and anchor not in anchors(target)):
-                broken.append((page.name, file, anchor))
-    assert broken == []
-
-
-def anchors(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
-    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
