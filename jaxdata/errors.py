@@ -2,6 +2,7 @@
 
 import difflib
 import importlib.util
+import logging
 from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
@@ -9,11 +10,27 @@ from types import ModuleType
 from jaxdata.urls import scrub
 
 
+def printable(text: str, keep: str = "\n\t") -> str:
+    """The text with its control characters spelt out, so that a name in it cannot move a cursor or reorder a line."""
+    return "".join(char if char.isprintable() or char in keep else repr(char)[1:-1] for char in text)
+
+
+def _make_printable(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable(record.getMessage()), None
+    return True
+
+
+logging.getLogger("jaxdata").addFilter(_make_printable)
+
+
 class Error(Exception):
-    """Base of every error that the user can mend. No password or token of a URL gets into its message."""
+    """The base of every error that the user can mend.
+
+    Its message is safe to print: it holds no password or token of a URL, and no control characters.
+    """
 
     def __init__(self, *args: object) -> None:
-        super().__init__(*(scrub(each) if isinstance(each, str) else each for each in args))
+        super().__init__(*(printable(scrub(each)) if isinstance(each, str) else each for each in args))
 
 
 class ConfigError(Error):
