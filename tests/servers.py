@@ -110,7 +110,7 @@ class Gcs:
         key = request.path[1:].partition("/")[2]
         with self._lock:
             if not key:
-                return self._list(request.query.get("prefix", ""))
+                return self._list(request.query.get("prefix", ""), request.query.get("continuation-token", ""))
             if request.method == "PUT":
                 expected = request.headers["x-goog-if-generation-match"]
                 if expected is not None and int(expected) != self.objects.get(key, (b"", 0))[1]:
@@ -125,11 +125,13 @@ class Gcs:
                 return 204, {}, b""
             return file_answer(request, self.objects[key][0], **self._describe(key))
 
-    def _list(self, prefix):
+    def _list(self, prefix, after):
+        keys = sorted(key for key in self.objects if key.startswith(prefix) and key > after)
         entries = "".join(
-            f"<Contents><Key>{escape(key)}</Key><Size>{len(data)}</Size>"
+            f"<Contents><Key>{escape(key)}</Key><Size>{len(self.objects[key][0])}</Size>"
             "<LastModified>2027-01-01T00:00:00.000Z</LastModified></Contents>"
-            for key, (data, _) in sorted(self.objects.items())
-            if key.startswith(prefix)
+            for key in keys[:1000]
         )
+        if len(keys) > 1000:
+            entries += f"<NextContinuationToken>{escape(keys[999])}</NextContinuationToken>"
         return 200, {}, f"<ListBucketResult>{entries}</ListBucketResult>".encode()

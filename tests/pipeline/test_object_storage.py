@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 import jaxdata
-from jaxdata.store.io import clients, location
+from jaxdata.store.io import location
 from tests import proxy, s3, servers
 from tests.fixtures import clips, write
 from tests.runs import all_segments, assert_same, pipeline, state_at
@@ -49,7 +49,7 @@ def test_a_slow_and_failing_bucket_gives_the_disks_batches_in_few_requests(data,
 
 
 def test_a_bucket_that_keeps_failing_is_an_error_and_not_the_end(data, monkeypatch):
-    monkeypatch.setitem(clients.RETRIES, "max_retries", 1)
+    monkeypatch.setenv("JAXDATA_RETRY_SECONDS", "0.1")
     server = os.environ["AWS_ENDPOINT_URL"]
     with proxy.distant(server, delay=0, failures=0) as url:
         monkeypatch.setenv("AWS_ENDPOINT_URL", url)

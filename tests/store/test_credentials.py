@@ -73,6 +73,8 @@ def test_google_credentials_are_exchanged_for_a_token(tmp_path, monkeypatch):
     def answer(request):
         if request.path == "/token":
             return 200, {}, json.dumps({"access_token": "granted", "expires_in": 3600}).encode()
+        if "list-type" in request.query:
+            return 200, {}, b"<ListBucketResult/>"
         return file_answer(request, b"data", **{"Last-Modified": "Fri, 01 Jan 2027 00:00:00 GMT"})
 
     with serving(answer) as server:
@@ -90,4 +92,5 @@ def test_google_credentials_are_exchanged_for_a_token(tmp_path, monkeypatch):
         monkeypatch.setenv("GOOGLE_BASE_URL", server.url)
         assert clients.locate("gs://bucket")[0].config["base_url"] == server.url
         assert Location("gs://bucket").read("a") == b"data"
-    assert server.requests[-1].headers["Authorization"] == "Bearer granted"
+        assert Location("gs://bucket").sizes_below() == {}
+    assert [request.headers["Authorization"] for request in server.requests[-2:]] == ["Bearer granted"] * 2

@@ -2,7 +2,7 @@
 
 import concurrent.futures
 import contextlib
-import datetime
+import gzip
 import os
 import pickle
 import random
@@ -13,7 +13,6 @@ import uuid
 import pytest
 
 from jaxdata import DataError, Error
-from jaxdata.store.io import clients
 from jaxdata.store.io.location import Location
 from jaxdata.store.io.remote import RemoteFile
 from jaxdata.urls import scrub, without_secrets
@@ -29,8 +28,6 @@ def gcs():
     with s3.server() as environment, serving(bucket) as server, pytest.MonkeyPatch.context() as patch:
         for name, value in (environment | {"STORAGE_EMULATOR_HOST": server.url}).items():
             patch.setenv(name, value)
-        pause = datetime.timedelta(milliseconds=1)
-        patch.setitem(clients.RETRIES, "backoff", {"init_backoff": pause, "max_backoff": pause, "base": 2})
         yield bucket
 
 
@@ -104,15 +101,42 @@ def test_a_folders_placeholder_is_no_file(gcs):
     assert Location("gs://bucket/made").sizes_below() == {"empty": 0}
 
 
+def test_a_listing_has_all_its_pages_and_keys_that_are_no_paths(gcs):
+    keys = ["logs//run.txt", "./a", "up/../b", *map(str, range(1500))]
+    for key in keys:
+        gcs.put(f"odd/{key}", b"x")
+    assert Location("gs://bucket/odd").sizes_below() == dict.fromkeys(keys, 1)
+    with pytest.raises(DataError, match=r"odd/logs//run\.txt"):
+        Location("gs://bucket/odd").read("logs//run.txt")
+
+
+def test_what_gcs_stores_compressed_is_read_as_stored_and_refused_in_a_dataset(monkeypatch):
+    packed = gzip.compress(DATA)
+
+    def answer(request):
+        if "gzip" not in (request.headers["Accept-Encoding"] or ""):
+            return 200, {"Content-Length": None}, DATA
+        headers = {"Content-Encoding": "gzip", "Last-Modified": "Fri, 01 Jan 2027 00:00:00 GMT"}
+        return file_answer(request, packed, **headers)
+
+    with serving(answer) as server:
+        monkeypatch.setenv("STORAGE_EMULATOR_HOST", server.url)
+        with RemoteFile("gs://bucket/a.jsonl") as file:
+            assert file.read() == packed
+        with pytest.raises(DataError, match="Upload it again without compression"):
+            Location("gs://bucket").read("manifest.json")
+
+
 @pytest.mark.parametrize(("status", "words"), [(403, "403.*denied"), (401, "401.*denied"), (503, "503")])
-def test_a_refusal_is_named_without_the_secrets(status, words):
+def test_a_refusal_is_named_without_the_secrets(status, words, monkeypatch):
+    monkeypatch.setenv("JAXDATA_RETRY_SECONDS", "0" if status == 503 else "")
     password = "hunter" + "2"
     with serving(lambda request: (status, {}, request.target.encode())) as server:
         location = Location(server.url.replace("://", f"://ann:{password}@") + f"/data?token={password}")
         with pytest.raises(DataError, match=f"{server.url}/data/a: .*{words}") as caught:
             pickle.loads(pickle.dumps(location)).read_ranges([("a", 0, 1)])
     assert password not in "".join(traceback.format_exception(caught.value)) + str(location)
-    assert len(server.requests) == (11 if status == 503 else 1)
+    assert len(server.requests) == 1
     assert server.requests[0].target == f"/data/a?token={password}"
     assert server.requests[0].headers["Authorization"] == "Basic YW5uOmh1bnRlcjI="
 

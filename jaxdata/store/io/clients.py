@@ -15,24 +15,20 @@ from urllib.parse import unquote, unquote_to_bytes, urlsplit
 from obstore.store import GCSStore, HTTPStore, S3Store
 
 from jaxdata.configuration import require_storage
-from jaxdata.urls import Secrets, is_http, split_secrets
+from jaxdata.urls import Secrets, is_http, split_secrets, without_secrets
 
 if TYPE_CHECKING:
     import botocore.session
 
 Client = S3Store | GCSStore | HTTPStore
 
-RETRIES: Any = {
-    "max_retries": 10,
-    "retry_timeout": datetime.timedelta(minutes=2),
-    "backoff": {
-        "init_backoff": datetime.timedelta(seconds=0.1),
-        "max_backoff": datetime.timedelta(seconds=4),
-        "base": 3,
-    },
-}
+_NO_RETRIES: Any = {"max_retries": 0}
+"""obstore's own retries are silent, and do not renew credentials. See `retries`."""
 _OPTIONS: Any = {"allow_http": True, "connect_timeout": "10s", "read_timeout": "60s", "timeout": "1day"}
 """A transfer may take as long as it needs, but not fall silent."""
+_AS_STORED = {"Accept-Encoding": "gzip"}
+"""Without this header, GCS unpacks what was uploaded with `-Z`, and then gives neither its size nor ranges of it."""
+_GCS_URL = "https://storage.googleapis.com"
 _SETTINGS = ("AWS_", "GOOGLE_", "STORAGE_EMULATOR_", "TENSORSTORE_GCS_", "HF_", "JAXDATA_HTTP_")
 _ESCAPED_PATH = re.compile(r".*(%[0-9a-fA-F]{2}|//|/\.\.?(?=/))[^/]*")
 
@@ -46,8 +42,7 @@ def locate(url: str) -> tuple[Client, str]:
     require_storage(public)
     scheme, _, rest = public.partition("://")
     host, _, key = rest.partition("/")
-    # A client reads these variables once, so there is another for other values.
-    settings = tuple((name, os.environ[name]) for name in os.environ if name.startswith(_SETTINGS))
+    settings = _current_settings()
     if not is_http(public):
         if scheme == "s3":
             return _s3_client(host, _bucket_regions.get(host), settings), key
@@ -58,16 +53,21 @@ def locate(url: str) -> tuple[Client, str]:
     return _http_client(base, secrets, settings), key[len(escaped) :]
 
 
+def _current_settings() -> object:
+    """A client reads these variables once, so they are part of the key under which it is cached."""
+    return tuple((name, os.environ[name]) for name in os.environ if name.startswith(_SETTINGS))
+
+
 @functools.lru_cache(64)
 def _http_client(base: str, secrets: Secrets, _settings: object) -> HTTPStore:
-    headers = {}
+    headers = dict(_AS_STORED) if f"{base}/".startswith(f"{_GCS_URL}/") else {}
     if secrets.login:
         login = secrets.login if ":" in secrets.login else f"{secrets.login}:"
         headers["Authorization"] = f"Basic {base64.b64encode(unquote_to_bytes(login)).decode()}"
     elif token := _token_for(base):
         headers["Authorization"] = f"Bearer {token}"
     url = f"{base}?{secrets.query}" if secrets.query else base
-    return HTTPStore(url, client_options=_OPTIONS | {"default_headers": headers}, retry_config=RETRIES)
+    return HTTPStore(url, client_options=_OPTIONS | {"default_headers": headers}, retry_config=_NO_RETRIES)
 
 
 def _token_for(url: str) -> str | None:
@@ -111,7 +111,9 @@ def _s3_client(bucket: str, region: str | None, _settings: object) -> S3Store:
         with open(bundle, "rb") as file:
             options = options | {"root_certificate": file.read()}
     provider = current_credentials if credentials else None
-    return S3Store(bucket, config=config, client_options=options, retry_config=RETRIES, credential_provider=provider)
+    return S3Store(
+        bucket, config=config, client_options=options, retry_config=_NO_RETRIES, credential_provider=provider
+    )
 
 
 def _aws_session() -> "botocore.session.Session":
@@ -139,7 +141,7 @@ def follow_bucket(client: S3Store) -> bool:
 
 @functools.lru_cache(64)
 def _gcs_client(bucket: str, _settings: object) -> GCSStore:
-    arguments: Any = {"client_options": _OPTIONS, "retry_config": RETRIES}
+    arguments: Any = {"client_options": _OPTIONS | {"default_headers": _AS_STORED}, "retry_config": _NO_RETRIES}
     if emulator := os.environ.get("STORAGE_EMULATOR_HOST") or os.environ.get("TENSORSTORE_GCS_HTTP_URL"):
         base_url = emulator.rstrip("/") if "://" in emulator else f"http://{emulator}"
         return GCSStore(bucket, base_url=base_url, bearer_token="emulator", **arguments)
@@ -156,3 +158,39 @@ def _gcs_client(bucket: str, _settings: object) -> GCSStore:
             raise
         return GCSStore(bucket, skip_signature=True, bearer_token="anonymous", **arguments)
     return GCSStore(bucket, credential_provider=GoogleCredentialProvider(credentials), **arguments)
+
+
+def list_page(folder: str, token: str | None) -> tuple[dict[str, int], str | None]:
+    """One page of the objects below a bucket's folder, as sizes by key below it, and the next page's token. It blocks.
+
+    botocore lists both kinds of bucket, since obstore refuses a whole page over one key such as `a//b`.
+    """
+    scheme, _, bucket, *path = without_secrets(folder).rstrip("/").split("/")
+    prefix = "".join(f"{name}/" for name in path)
+    later = {"ContinuationToken": token} if token else {}
+    page = _lister(f"{scheme}//{bucket}", _current_settings()).list_objects_v2(Bucket=bucket, Prefix=prefix, **later)
+    sizes = {each["Key"].removeprefix(prefix): each["Size"] for each in page.get("Contents", ())}
+    return sizes, page.get("NextContinuationToken")
+
+
+@functools.lru_cache(64)
+def _lister(bucket_url: str, _settings: object) -> Any:
+    from botocore import UNSIGNED, config
+
+    client: Any = locate(bucket_url)[0]
+    session = _aws_session()
+    session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=str)  # dates parse slowly
+    limits = config.Config(connect_timeout=10, read_timeout=60, retries={"total_max_attempts": 1})
+    unsigned = limits.merge(config.Config(signature_version=UNSIGNED))
+    if isinstance(client, S3Store):
+        is_anonymous = client.credential_provider is None
+        return session.create_client("s3", client.config["region"], config=unsigned if is_anonymous else limits)
+
+    def authorize(request: Any, **_: Any) -> None:
+        if provider := client.credential_provider:
+            provider.credentials.before_request(provider.request, request.method, request.url, request.headers)
+
+    by_path = unsigned.merge(config.Config(s3={"addressing_style": "path"}))
+    lister = session.create_client("s3", "auto", endpoint_url=client.config.get("base_url", _GCS_URL), config=by_path)
+    lister.meta.events.register("before-send", authorize)
+    return lister

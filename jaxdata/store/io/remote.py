@@ -3,6 +3,8 @@
 Most callers want `Location`, which does the same for local folders too.
 """
 
+import asyncio
+import functools
 import io
 import shutil
 import tempfile
@@ -16,8 +18,10 @@ import obstore
 import xxhash
 
 from jaxdata.errors import DataError
+from jaxdata.store.io import clients
 from jaxdata.store.io.clients import Client
-from jaxdata.store.io.transfers import RangesIgnoredError, RequestError, Target, begin, for_each, wait
+from jaxdata.store.io.retries import RequestError
+from jaxdata.store.io.transfers import RangesIgnoredError, Target, begin, for_each, wait
 from jaxdata.urls import is_http, without_secrets
 
 T = TypeVar("T")
@@ -57,6 +61,11 @@ def read(url: str) -> Versioned | None:
 
     async def get(client: Client, key: str) -> Versioned:
         answer = await obstore.get_async(client, key)
+        if answer.attributes.get("Content-Encoding") == "gzip":
+            raise DataError(
+                f"{without_secrets(url)} is stored with `Content-Encoding: gzip`, and a dataset's files must be stored "
+                "as they are. Upload it again without compression (without `-Z` or `-z`, for gcloud)."
+            )
         version = _version(answer.meta)
         return Versioned(bytes(await answer.bytes_async()), version)
 
@@ -112,6 +121,8 @@ def write_if(url: str, value: bytes, version: Version | None) -> Version | None:
     try:
         return _version(_ask(url, lambda client, key: obstore.put_async(client, key, value, mode=mode), "write"))
     except RequestError as error:
+        if error.transient:
+            raise
         # The write may have been made and only its answer lost. A retry is then refused because of that very write.
         found = read(url)
         if found is not None and found.value == value:
@@ -154,22 +165,21 @@ def list_below(folder: str) -> dict[str, int]:
             f"{without_secrets(folder)}: HTTP cannot list files. "
             "Name each one, or a brace range such as shard-{000..127}.tar."
         )
-    folder = folder.rstrip("/")
-    prefix = "".join(f"{name}/" for name in folder.split("/")[3:])
-    listed = _ask(folder, lambda client, key: obstore.list(client, key or None).collect_async(), "list")
-    sizes = {each["path"].removeprefix(prefix): each["size"] for each in listed if each["path"].startswith(prefix)}
+    target = Target(folder.rstrip("/"), "list")
 
-    # A console marks a folder with an empty object `name/`. obstore lists it as `name`, which does not exist.
-    async def drop_if_placeholder(key: str) -> None:
-        try:
-            await Target(f"{folder}/{key}").request(obstore.head_async)
-        except RequestError as error:
-            if error.status != 404:
-                raise
-            del sizes[key]
+    def list_page(token: str | None, *_: object) -> Awaitable[tuple[dict[str, int], str | None]]:
+        return asyncio.to_thread(clients.list_page, folder, token)
 
-    wait(lambda: for_each([key for key, size in sizes.items() if size == 0], drop_if_placeholder))
-    return dict(sorted(sizes.items()))
+    async def list_all() -> dict[str, int]:
+        sizes, token = {}, None
+        while True:
+            page, token = await target.request(functools.partial(list_page, token))
+            sizes.update(page)
+            if not token:
+                return sizes
+
+    # A console marks a folder with an empty object whose key ends in a slash.
+    return {key: size for key, size in sorted(wait(list_all).items()) if key and not key.endswith("/")}
 
 
 class _Start(NamedTuple):
@@ -330,7 +340,7 @@ class RemoteFile(io.RawIOBase):
         if self._copy is None:
             self._copy = tempfile.TemporaryFile()  # noqa: SIM115
         while self._copy.seek(0, io.SEEK_END) < end:
-            piece = _ask(self._url, lambda *_: anext(self._start.rest, b""))
+            piece = wait(lambda: self._target.request_once(lambda *_: anext(self._start.rest, b"")))
             if not piece:
                 raise self._changed()
             self._copy.write(piece)

@@ -6,6 +6,8 @@ obstore's blocking calls ignore Ctrl-C. A thread that waits for the loop does no
 import asyncio
 import atexit
 import concurrent.futures
+import contextvars
+import functools
 import os
 import re
 import threading
@@ -15,22 +17,22 @@ from typing import Any, TypeVar
 from obstore import exceptions
 from obstore.store import S3Store
 
-from jaxdata.errors import DataError, Error
+from jaxdata.errors import Error
 from jaxdata.store.io import clients
 from jaxdata.store.io.clients import Client
+from jaxdata.store.io.retries import IN_FLIGHT, RequestError, Server
 from jaxdata.urls import is_http, scrub, without_secrets
 
 T = TypeVar("T")
 Item = TypeVar("Item")
 
-IN_FLIGHT = 96
-"""Requests of one process at a time. Each holds a socket, and a process may be limited to 256 open files."""
+stop_reading: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar("stop_reading", default=None)
+"""A thread may put an event here. Setting the event ends the thread's waits for a server."""
 
-
-class RequestError(DataError):
-    """A request failed for good. `status` is the HTTP status, if the server gave one."""
-
-    status: int | None = None
+_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504, *range(520, 530))
+_TRANSIENT_CODES = ("RequestTimeout", "ConditionalRequestConflict", "InternalError", "SlowDown")
+"""S3 sends these with other statuses too."""
+_BROKEN_CONNECTION = re.compile(r"HTTP error|TransportError|Connection\w*Error|TimeoutError|IncompleteRead")
 
 
 class RangesIgnoredError(RequestError):
@@ -41,6 +43,7 @@ class _Loop:
     def __init__(self) -> None:
         self.process = os.getpid()
         self.slots = asyncio.Semaphore(IN_FLIGHT)
+        self.server = functools.cache(Server)
         self.events = asyncio.new_event_loop()
         threading.Thread(target=self.events.run_forever, name="jaxdata-remote", daemon=True).start()
         atexit.register(self._cancel_all)
@@ -82,7 +85,11 @@ def begin(start: Callable[[], Coroutine[Any, Any, T]]) -> concurrent.futures.Fut
 
 
 def wait(start: Callable[[], Coroutine[Any, Any, T]], stop: threading.Event | None = None) -> T:
-    """The result of the coroutine that `start` makes. Once `stop` is set, raises `CancelledError` instead."""
+    """The result of the coroutine that `start` makes. Once `stop` is set, raises `CancelledError` instead.
+
+    The default `stop` is the event in `stop_reading`.
+    """
+    stop = stop or stop_reading.get()
     future = begin(start)
     try:
         while stop is not None and not concurrent.futures.wait([future], timeout=0.1).done:
@@ -116,6 +123,7 @@ class Target:
 
     def __init__(self, url: str, verb: str = "read") -> None:
         self._url, self._verb = url, verb
+        self._server_name = "/".join(without_secrets(url).split("/")[:3])
         _shared_loop()
         try:
             self.client, self.key = clients.locate(url)
@@ -123,7 +131,12 @@ class Target:
             raise self._explain(error) from None
 
     async def request(self, call: Callable[[Client, str], Awaitable[T]]) -> T:
-        """Awaits `call(client, key)`, in which obstore retries what may pass. Any failure is a `RequestError`."""
+        """Awaits `call(client, key)`, and calls it again after a transient failure. Raises a `RequestError`."""
+        server = _shared_loop().server(self._server_name)
+        return await server.retrying(lambda: self.request_once(call))
+
+    async def request_once(self, call: Callable[[Client, str], Awaitable[T]]) -> T:
+        """As `request`, for a call that cannot be repeated."""
         client = self.client
         try:
             async with _shared_loop().slots:
@@ -133,7 +146,7 @@ class Target:
         except Exception as error:
             failure = self._explain(error)  # raised outside this block, since the cause holds the URL's secrets
         if isinstance(client, S3Store) and failure.status in (301, 400) and await self._follow_bucket(client):
-            return await self.request(call)
+            return await self.request_once(call)
         raise failure
 
     async def _follow_bucket(self, client: S3Store) -> bool:
@@ -147,20 +160,22 @@ class Target:
     def _explain(self, error: Exception) -> RequestError:
         text = scrub(str(error).partition("\n\nDebug source")[0])
         status = _status_of(error, text)
+        # Only the code of the answer's body is shown, since the rest may repeat a signature.
+        code = "".join(re.findall(r"(?:<Code>|An error occurred \()([A-Za-z]+)", text)[:1])
         if status is None:
             cause = " ".join(text.split())[:400].rstrip(".")
             if deepest := re.findall(r'(?:message|msg): "([^"]*)"|\b(TimedOut|IncompleteBody)\b', str(error)):
                 cause += f" ({scrub(''.join(deepest[-1]))})"
         else:
-            # Only the code of the answer's body is shown, since the rest may repeat a signature.
-            code = re.search(r"<Code>(\w+)</Code>", text)
-            cause = f"the server answered {status}" + (f" ({code[1]})" if code else "")
+            cause = f"the server answered {status}" + (f" ({code})" if code else "")
         kind = RangesIgnoredError if "Range request not supported" in text else RequestError
         remedy = self._remedy(status)
         if "Content-Length Header missing" in text:
             cause, remedy = "the server does not state its size, so a cut could go unnoticed", "Download it first."
         failure = kind(f"Cannot {self._verb} {without_secrets(self._url)}: {cause}. {remedy}")
-        failure.status = status
+        failure.status, failure.cause = status, cause
+        is_broken = status is None and _BROKEN_CONNECTION.search(f"{type(error).__name__} {error}") is not None
+        failure.transient = is_broken or status in _TRANSIENT_STATUSES or code in _TRANSIENT_CODES
         return failure
 
     def _remedy(self, status: int | None) -> str:
@@ -177,6 +192,8 @@ class Target:
 
 def _status_of(error: Exception, text: str) -> int | None:
     """obstore gives the status only as a type or in its message. A test pins the wording."""
+    if isinstance(answer := getattr(error, "response", None), dict):  # from botocore, which lists buckets
+        return int(answer["ResponseMetadata"]["HTTPStatusCode"])
     if stated := re.search(r"status code: (\d{3})", text):
         return int(stated[1])
     if "redirect without LOCATION" in text:
