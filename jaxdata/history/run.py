@@ -2,9 +2,9 @@
 
 import functools
 import logging
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import pydantic
 
 from jaxdata.errors import DataError, StateError
@@ -24,6 +24,7 @@ from jaxdata.plan.lineage import derives_from
 from jaxdata.plan.order import SourceVersion
 from jaxdata.plan.planner import History, Past, Planner
 from jaxdata.plan.source import BoundSource
+from jaxdata.plan.window import Step
 from jaxdata.urls import without_secrets
 
 _log = logging.getLogger("jaxdata")
@@ -69,9 +70,7 @@ class Run:
             phases=(phase_of(config, 0, 0),),
             list_files=list_paths(sources),
         )
-        run = cls(sources, config, header, statistics)
-        run.batcher(np.int32)  # refuses layouts whose arrays do not agree
-        return run
+        return cls(sources, config, header, statistics)
 
     @classmethod
     def from_state(
@@ -96,6 +95,14 @@ class Run:
             return Run.from_state(self.sources, state, self.statistics)
         self._check_cursor(cursor)
         return self, cursor
+
+    def steps(self, cursor: Cursor) -> Iterator[Step]:
+        """The steps from the cursor on, up to the next stage."""
+        return self.planner.steps(cursor)
+
+    def following(self, cursor: Cursor) -> "tuple[Run, Cursor] | None":
+        """The next stage and its first cursor, or None if the run ends with this one."""
+        return None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Run, (self.sources, self.config, self.header, self.statistics)

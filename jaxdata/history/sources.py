@@ -11,7 +11,6 @@ from jaxdata import configuration
 from jaxdata.errors import DataError, StateError, check_converters
 from jaxdata.layouts.mixing import completed
 from jaxdata.layouts.presets import packs_by_default
-from jaxdata.pipeline.transform import Transform
 from jaxdata.plan import PLAN_VERSION
 from jaxdata.plan.conditions import Conditions, ListFile, with_files
 from jaxdata.plan.config import Choice, PipelineConfig, SourceConfig
@@ -83,7 +82,7 @@ class OpenSources:
     All runs that come from the pipeline, by a resume or a change, share this.
     """
 
-    def __init__(self, config: PipelineConfig, transform: Transform | None = None) -> None:
+    def __init__(self, config: PipelineConfig, transform: Any = None) -> None:
         self.transform = transform
         self.newest: dict[int, Snapshot] = {}
         self.deleted: dict[int, DataError] = {}

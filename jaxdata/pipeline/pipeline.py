@@ -17,6 +17,7 @@ from jaxdata.layouts.latents import LatentStats
 from jaxdata.layouts.transforms import ApplyLayout
 from jaxdata.pipeline import reports
 from jaxdata.pipeline.batcher import Batch
+from jaxdata.pipeline.batchers import batcher_of
 from jaxdata.pipeline.description import BatchDescription
 from jaxdata.pipeline.iterator import Batches, Options
 from jaxdata.pipeline.transform import Transform
@@ -59,6 +60,7 @@ class Pipeline:
         if state is not None:
             return cls(*Run.from_state(sources, state, statistics))
         run = Run.begin(sources, statistics)
+        batcher_of(run)  # refuses layouts whose arrays do not agree
         return cls(run, run.planner.first)
 
     @classmethod
@@ -121,7 +123,7 @@ class Pipeline:
     def batch_at(self, step: int) -> Batch:
         """The global batch."""
         run, planned = self.planned_in_phase(step)
-        batcher = run.batcher(np.int32)
+        batcher = batcher_of(run)
         return batcher.render(batcher.load([planned], [np.arange(planned.rows)]), 0, planned.rows, planned.length)
 
     def explain(self, step: int) -> list[list[str]]:
@@ -159,7 +161,7 @@ class Pipeline:
     @property
     def description(self) -> BatchDescription:
         """The arrays that every batch has, with their shapes, types and vocabulary."""
-        return self.run.batcher(np.int32).description
+        return batcher_of(self.run).description
 
     @property
     def endless(self) -> bool:
@@ -178,7 +180,7 @@ class Pipeline:
 
     def blank_batches(self) -> list[Batch]:
         """A global batch of padding in each shape, to compile with."""
-        batcher = self.run.batcher(np.int32)
+        batcher = batcher_of(self.run)
         return [batcher.render(batcher.blank(rows), 0, rows, length) for rows, length in self.shapes]
 
     @property

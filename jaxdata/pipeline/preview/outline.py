@@ -9,6 +9,7 @@ from jaxdata.configuration import ConfigLike
 from jaxdata.errors import ConfigError
 from jaxdata.layouts import IGNORED
 from jaxdata.pipeline.batcher import Batcher, Loaded
+from jaxdata.pipeline.batchers import batcher_of
 from jaxdata.pipeline.pipeline import Pipeline
 from jaxdata.pipeline.reports import segments
 from jaxdata.plan.window import Segments, gather
@@ -33,7 +34,7 @@ def step(config: Pipeline | ConfigLike, number: int, overrides: Iterable[str] = 
     run, planned = pipeline.planned_in_phase(number)
     planner = run.planner
     placed = gather([planned], [np.arange(planned.rows)])
-    batcher = run.batcher(np.int32, transform=None)
+    batcher = batcher_of(run, transformed=False)
     sketch, sides = batcher.sketch(*placed), list(batcher.description.side_lengths)
     side_lengths = placed.examples.lengths[:, 1:]
     rows, first = [], 0
@@ -62,7 +63,7 @@ def step(config: Pipeline | ConfigLike, number: int, overrides: Iterable[str] = 
 
 def label_counts(pipeline: Pipeline, placed: Segments, length: int) -> Iterator[np.ndarray]:
     """`[rows, length]`, some rows at a time: the labels at each position. A latent frame counts as one."""
-    batcher = pipeline.run.batcher(np.int32, transform=None)
+    batcher = batcher_of(pipeline.run, transformed=False)
     return _label_counts(batcher, batcher.sketch(*placed), length)
 
 
