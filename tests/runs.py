@@ -30,7 +30,7 @@ def unpack(run, sides=()):
                 for name, array in batch.items():
                     if name in dict(sides):
                         arrays[name] = array[row][batch[f"{dict(sides)[name]}_segment_ids"][row] == number]
-                    elif name in run.run.batcher(np.int32).sequences:
+                    elif name in run.description.sequences:
                         arrays[name] = array[row][batch["segment_ids"][row] == number]
                     else:
                         arrays[name] = array[row, number - 1] if per_example else array[row]

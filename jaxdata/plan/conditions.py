@@ -55,12 +55,24 @@ Values = Annotated[
 
 
 class Condition(Strict):
-    """A test of one column. Bounds are inclusive, and a null passes none."""
+    """A test of one field: `{min: 0.3, max: 30}`, or `{not: [george]}`. A bare list stands for `{in: LIST}`.
+
+    A number is tested by its value, where a float32 0.7 in the corpus counts as 0.7. Text, tokens, codes and latents
+    are tested by their length, and `duration` by the seconds of the layout's own audio. Strings, categories, `id` and
+    `group` are tested by name, whichever way Unicode spells an accent. A field of that name comes before `id`, `group`
+    and `duration`. A null passes `not`, and no other condition.
+    """
 
     min: float | None = None
+    """The least value that passes."""
     max: float | None = None
+    """The greatest value that passes."""
     among: Values | None = pydantic.Field(None, alias="in")
+    """The values that pass: a list, or `{file: PATH}` for a UTF-8 file of up to 1 GiB with one value to a line. A
+    listed name that no example has is an error, because it is probably misspelt. In a file, which several datasets may
+    share, it is logged instead."""
     excluded: Values | None = pydantic.Field(None, alias="not")
+    """The values that do not pass, written like `in`."""
     _is_from_file: bool = False
 
     @property
@@ -85,6 +97,37 @@ def _bare_values_are_wanted(data: Any) -> Any:
 
 Conditions = dict[str, Annotated[Condition, pydantic.BeforeValidator(_bare_values_are_wanted)]]
 """By the name of a field, or `id`, `group` or `duration`. An example must pass all of them."""
+
+
+def both(top: Conditions, own: Conditions) -> Conditions:
+    """The filter that holds where the config has `top` for all sources, and one source has `own`."""
+    return top | {name: _joined(name, top[name], each) if name in top else each for name, each in own.items()}
+
+
+def _joined(name: str, top: Condition, own: Condition) -> Condition:
+    """Both conditions as one. It refuses what one of them would undo, so that neither is ignored."""
+    looser_min = top.min is not None and own.min is not None and own.min < top.min
+    looser_max = top.max is not None and own.max is not None and own.max > top.max
+    if looser_min or looser_max:
+        raise ValueError(
+            f"filter: a source's bound on {name!r} is looser than the one at the top, which holds for all sources. "
+            "Move that one into the sources that it is meant for"
+        )
+    keys = {key: value for each in (top, own) for key, value in each if value is not None}
+    for key in top.lists.keys() & own.lists.keys():
+        ours, theirs = top.lists[key], own.lists[key]
+        if isinstance(ours, ListFile) or isinstance(theirs, ListFile):
+            raise ValueError(
+                f"filter: {name!r} has a list both at the top and in a source, and one is a file. Give it in one place"
+            )
+        in_top = set(map(str, ours))
+        if key == "excluded":
+            keys[key] = (*ours, *(value for value in theirs if str(value) not in in_top))
+        else:
+            keys[key] = tuple(value for value in theirs if str(value) in in_top)
+    joined = own.model_copy(update=keys)
+    joined._is_from_file = top.is_from_file or own.is_from_file
+    return joined
 
 
 def with_files(conditions: Conditions, folder: Path) -> Conditions:
