@@ -9,7 +9,7 @@ import numpy as np
 from numpy import frombuffer
 
 from jaxdata.errors import ConfigError
-from jaxdata.fields import Field
+from jaxdata.fields import Field, split_loss
 from jaxdata.store.format.column_groups import ColumnGroup
 from jaxdata.store.format.manifest import REFERENCE_ONLY
 from jaxdata.store.reading.snapshot import Snapshot
@@ -83,19 +83,17 @@ class Dataset:
         example["id"] = self._id_bytes[id_offsets[record] : id_offsets[record + 1]].tobytes().decode()
         for read_record, stored_fields in self._groups:
             data, place = read_record(record), 0
-            for name, lengths, present, unit, unit_bytes, dtype, finish in stored_fields:
+            for name, lengths, present, unit, unit_bytes, decode in stored_fields:
                 length = lengths[record]
                 if name is not None and (present is None or present[record]):
-                    values = frombuffer(data, unit, length, place)
-                    example[name] = values.astype(dtype) if finish is None else finish(values)
+                    example[name] = decode(frombuffer(data, unit, length, place))
                 place += (length * unit_bytes + 3) & ~3
         for name, values, present in self._scalars:
             if present is None or present[record]:
                 example[name] = values[record]
         for name in self._with_loss:
             tokens = example[name]
-            example[f"{name}_loss"] = None if tokens is None else tokens >= 0
-            example[name] = None if tokens is None else np.maximum(tokens, ~tokens)
+            example[name], example[f"{name}_loss"] = (None, None) if tokens is None else split_loss(tokens)
         return example
 
 
@@ -107,10 +105,7 @@ class _StoredField(NamedTuple):
     unit: np.dtype
     """Of a token, a frame or a byte."""
     unit_bytes: int
-    dtype: np.dtype
-    """Of the array that the user gets."""
-    finish: Callable[[np.ndarray], Any] | None
-    """For a value that is more than the stored array in that type."""
+    decode: Callable[[np.ndarray], Any]
 
 
 def _stored_fields(snapshot: Snapshot, group: ColumnGroup) -> list[tuple[Any, ...]]:
@@ -125,8 +120,7 @@ def _stored_fields(snapshot: Snapshot, group: ColumnGroup) -> list[tuple[Any, ..
             present=None if name is None else _presence(snapshot, name),
             unit=np.dtype((stored, (field.width,))) if field.width else stored,
             unit_bytes=field.unit_bytes,
-            dtype=np.dtype(np.int32) if stored.kind in "iu" else stored,
-            finish=_finisher(field),
+            decode=field.decode,
         )
         stored_fields.append(tuple(stored_field))
     return stored_fields
@@ -135,21 +129,9 @@ def _stored_fields(snapshot: Snapshot, group: ColumnGroup) -> list[tuple[Any, ..
 def _presence(snapshot: Snapshot, name: str) -> Any:
     """Whether each record has the field. None if all have, or if a null is a value of its own, as for a category."""
     field = snapshot.fields[name]
-    return _items(snapshot.column(name, "present")) if field.optional and field.kind != "category" else None
+    return _items(snapshot.column(name, "present")) if field.has_presence else None
 
 
 def _items(column: np.ndarray) -> Any:
     """A memoryview gives Python numbers several times faster than an array does."""
     return column.data
-
-
-def _finisher(field: Field) -> Callable[[np.ndarray], Any] | None:
-    if field.kind == "string":
-        return lambda utf8: utf8.tobytes().decode()
-    if field.kind == "vector":
-        return lambda vectors: vectors[0].copy()
-    if field.kind == "audio":
-        from jaxdata.audio.stored import decode  # it loads numba
-
-        return lambda record: decode(record, field.sample_rate)
-    return None

@@ -10,11 +10,9 @@ from typing import TypeVar
 import numpy as np
 
 from jaxdata.configuration import Strict
-from jaxdata.fields import FRAME_KINDS, TOKEN_KINDS, Field, audio_field
+from jaxdata.fields import Field, audio_field
 
 Size = TypeVar("Size", int, np.ndarray)
-
-_READ_WITH_THE_AUDIO = (*TOKEN_KINDS, "timings", "words")
 
 
 def padded(size: Size) -> Size:
@@ -42,12 +40,12 @@ def default_groups(fields: Mapping[str, Field], first_number: int = 0) -> tuple[
     Each group that a layout uses costs a read per example. Nearly every layout uses both the tokens and the frames, and
     the tokens are too few to burden one that does not.
     """
-    own_audio = audio_field(dict(fields))
+    own_audio = audio_field(fields)
     main, strings, alone = [], [], []
     for name, field in fields.items():
-        if field.kind in _READ_WITH_THE_AUDIO or (name == own_audio and field.kind in FRAME_KINDS):
+        if field.stored_with == "tokens" or (name == own_audio and field.holds_frames):
             main.append(name)
-        elif field.kind == "string":
+        elif field.stored_with == "strings":
             strings.append(name)
         elif field.in_record:
             alone.append([name])

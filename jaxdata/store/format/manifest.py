@@ -11,7 +11,7 @@ import xxhash
 
 from jaxdata.configuration import Strict
 from jaxdata.errors import DataError
-from jaxdata.fields import SCALAR_KINDS, Field
+from jaxdata.fields import Field
 from jaxdata.store.format.column_groups import ColumnGroup
 from jaxdata.store.format.moments import Moments
 from jaxdata.store.io.location import Location
@@ -164,7 +164,7 @@ def read_manifest(location: Location, fingerprint: str | None = None) -> Manifes
 
 def _describe_as_one_group(body: dict[str, Any]) -> None:
     """Spells out what format 1 implies: all fields share a record, and a part's files have the part's name."""
-    names = [name for name, field in body["fields"].items() if field["kind"] not in SCALAR_KINDS]
+    names = [name for name, field in body["fields"].items() if Field(**field).in_record]
     body["column_groups"] = [{"number": 0, "fields": names}]
     for part in body["parts"]:
         part |= {"table": f"parts/{part['name']}.arrow", "records": {0: (part["name"], part.pop("size"))}}

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxdata.fields.ragged import offsets as offsets
+
 
 class FieldRanges(NamedTuple):
     """A stretch of one field in each of some records. The arrays are int64 and of one length.
@@ -34,13 +36,6 @@ class Read(NamedTuple):
         data = np.empty(self.size, np.uint8)
         self.read_into(data)
         return data
-
-
-def offsets(sizes: np.ndarray) -> np.ndarray:
-    """Where things of these sizes begin when they lie end to end, and where the last one ends."""
-    edges = np.zeros(len(sizes) + 1, np.int64)
-    np.cumsum(sizes, dtype=np.int64, out=edges[1:])
-    return edges
 
 
 def ranges(first: np.ndarray, counts: np.ndarray) -> np.ndarray:

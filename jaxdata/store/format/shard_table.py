@@ -6,10 +6,9 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
-import xxhash
 
+from jaxdata.fields.ragged import hash_texts as hash_texts
 from jaxdata.store.format.manifest import PartInfo
 from jaxdata.store.format.moments import Moments
 from jaxdata.store.format.raw_text import read_arrow
@@ -54,10 +53,3 @@ def part_of(parts: Sequence[PartInfo], record: int) -> tuple[PartInfo, int]:
             return part, record
         record -= part.count
     raise IndexError(record)
-
-
-def hash_texts(texts: pa.Array | pa.ChunkedArray) -> np.ndarray:
-    """`hash_text` of each string, and 0 for a null."""
-    cells = texts.cast(pa.large_binary()).fill_null(b"").to_numpy(zero_copy_only=False)
-    hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, cells.tolist()), np.uint64, len(cells))
-    return hashes * texts.is_valid().to_numpy(zero_copy_only=False)

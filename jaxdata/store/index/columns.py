@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from jaxdata.fields.ragged import hash_text as hash_text
 from jaxdata.store.format import zarr
 from jaxdata.store.format.manifest import ColumnInfo, checksum
 from jaxdata.store.index import cache
@@ -15,11 +16,6 @@ from jaxdata.store.io.location import Location
 _CHUNK = 1 << 16
 _CHUNKS_PER_SHARD = 64
 _SHARD = _CHUNK * _CHUNKS_PER_SHARD
-
-
-def hash_text(text: str) -> int:
-    """The 64 bits that stand for an id, a group or a string in the index."""
-    return xxhash.xxh3_64_intdigest(text.encode())
 
 
 def look_up(column: np.ndarray, rows: np.ndarray) -> np.ndarray:

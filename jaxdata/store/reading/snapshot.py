@@ -94,7 +94,7 @@ class Snapshot:
             joined = b"".join([data[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)])
             values = np.frombuffer(joined, field.dtype).reshape((-1, field.width) if field.width else -1)
             present = self.column(name, "present")[records] != 0 if field.optional else np.ones(len(records), bool)
-            samples = look_up(self.column(name, "samples"), records) if field.kind == "audio" else None
+            samples = look_up(self.column(name, "samples"), records) if field.is_waveform else None
             columns[name] = Ragged(values, lengths, present, samples)
         return columns
 

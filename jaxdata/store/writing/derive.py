@@ -26,7 +26,7 @@ from jaxdata.store.format.shard_table import LABELS, read_table, sources_of, wit
 from jaxdata.store.index.columns import look_up
 from jaxdata.store.io.location import Location
 from jaxdata.store.reading.snapshot import Snapshot
-from jaxdata.store.writing.shard import PartWriter, as_binary, labels_of
+from jaxdata.store.writing.shard import PartWriter, labels_of
 from jaxdata.store.writing.sharing import share_files
 
 _BATCH_BYTES = 16 << 20
@@ -72,21 +72,14 @@ def read_examples(snapshot: Snapshot, part_number: int, fields: Sequence[str]) -
 def read_columns(snapshot: Snapshot, fields: Sequence[str], records: np.ndarray) -> dict[str, Ragged | pa.Array]:
     """Fields of any kind, in the form that `ExampleColumns.columns` has, without raw text."""
     stored = snapshot.read([name for name in fields if snapshot.fields[name].in_record], records)
-    columns: dict[str, Ragged | pa.Array] = {}
-    for name in fields:
+
+    def column(name: str) -> Ragged | pa.Array:
         field = snapshot.fields[name]
-        if field.kind == "category":
-            classes = pa.array([*(field.classes or ()), None], pa.string())
-            columns[name] = classes.take(snapshot.column(name, "value")[records])
-        elif field.kind == "number":
-            values = snapshot.column(name, "value")[records].astype(field.dtype)
-            columns[name] = pa.array(values, mask=snapshot.column(name, "present")[records] == 0)
-        elif field.kind == "string":
-            strings = as_binary(stored[name].values, stored[name].lengths).cast(pa.large_string())
-            columns[name] = strings.take(pa.array(np.arange(len(records)), mask=~np.asarray(stored[name].present)))
-        else:
-            columns[name] = stored[name]
-    return columns
+        if field.in_record:
+            return field.from_units(stored[name])
+        return field.from_index(lambda each: snapshot.column(name, each)[records])
+
+    return {name: column(name) for name in fields}
 
 
 class PartEditor(PartWriter):

@@ -162,7 +162,7 @@ class IndexBuilder:
     def field(self, fields: dict[str, Field], name: str, split: np.ndarray, splits: int) -> tuple[Field, list[int]]:
         """Returns the field with its classes or its number's type, and its total length in each split if it has one."""
         field, totals, one_split = fields[name], [], not split.any()
-        for aspect in field.aspects:
+        for aspect in field.index_columns:
             column = column_name(fields, name, aspect)
             if aspect not in ("length", "value") and self._rows.unchanged(column):
                 self._writer.take_over(column, self._rows.name_in_parent(column))

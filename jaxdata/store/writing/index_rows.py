@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jaxdata.fields import Field, column_name
+from jaxdata.fields.ragged import text_bytes
 from jaxdata.store.format.column_groups import ColumnGroup
 from jaxdata.store.format.manifest import REFERENCE_ONLY, PartInfo
 from jaxdata.store.format.raw_text import read_arrow
@@ -20,7 +21,6 @@ from jaxdata.store.format.shard_table import hash_texts
 from jaxdata.store.index.entries import entry_digests
 from jaxdata.store.io.location import Location
 from jaxdata.store.reading.snapshot import Snapshot
-from jaxdata.store.writing.shard import text_bytes
 
 _HELD_BYTES = 4 << 20
 """Of small tables that wait to be joined."""
@@ -59,7 +59,9 @@ class IndexRows:
     ) -> None:
         self._parent, self._spool = parent, spool
         self._of_field = {
-            column_name(fields, name, aspect): (name, aspect) for name in fields for aspect in fields[name].aspects
+            column_name(fields, name, aspect): (name, aspect)
+            for name in fields
+            for aspect in fields[name].index_columns
         }
         self._of_group = {group.column(name): (group, name) for group in groups for name in ("size", "entry_digest")}
         self._unused = {

@@ -29,7 +29,6 @@ from jaxdata.store.reading.snapshot import Snapshot
 from jaxdata.store.writing.index_builder import ColumnWriter, IndexBuilder
 from jaxdata.store.writing.index_rows import IndexRows
 from jaxdata.store.writing.lineage import keep_ancestors, tokenizer_files
-from jaxdata.store.writing.shard import scalars_as_stored
 
 _FOLLOW_FROM_RECORDS = ("changes", "coarse_changes", "hash")
 """Aspects that the fingerprint covers already, through the records' digests."""
@@ -121,7 +120,7 @@ def files_in_use(location: Location, manifest: Manifest) -> set[str]:
 def _as_columns(fields: dict[str, Field], values: Mapping[str, pa.Array], count: int) -> dict[str, pa.Array]:
     if any(len(each) != count for each in values.values()):
         raise ValueError(f"Expected a value for each of {count} records.")
-    return {column_name(fields, name, "value"): scalars_as_stored(fields[name], values[name]) for name in values}
+    return {column_name(fields, name, "value"): fields[name].to_index(values[name])["value"] for name in values}
 
 
 def _fingerprint(
@@ -147,7 +146,7 @@ def _as_published(part: PartInfo) -> PartInfo:
 
 
 def _moments(location: Location, fields: dict[str, Field], parts: Sequence[PartInfo]) -> dict[str, Moments]:
-    moments = {name: Moments() for name, field in fields.items() if field.kind == "latents"}
+    moments = {name: Moments() for name, field in fields.items() if field.has_moments}
     for part in parts if moments else ():
         own = moments_of(read_table(location, part))
         moments = {name: each.merge(own[name]) for name, each in moments.items()}

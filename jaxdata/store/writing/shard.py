@@ -13,16 +13,18 @@ import pyarrow.compute as pc
 import xxhash
 
 from jaxdata.errors import DataError
-from jaxdata.fields import Field, column_name
+from jaxdata.fields import Field, Ragged, column_name
+from jaxdata.fields.ragged import as_binary as as_binary
+from jaxdata.fields.ragged import text_bytes as text_bytes
 from jaxdata.store.format import raw_text
 from jaxdata.store.format.back_ends import BACK_ENDS
 from jaxdata.store.format.column_groups import ColumnGroup, default_groups, padded
-from jaxdata.store.format.examples import ExampleColumns, Ragged, count_changes
+from jaxdata.store.format.examples import ExampleColumns
 from jaxdata.store.format.framing import WHOLE_BYTES, extra_pieces, split_into_entries
 from jaxdata.store.format.manifest import FileInfo, PartInfo, RecordFiles, StoreName, checksum, file_checksum
 from jaxdata.store.format.moments import Moments
 from jaxdata.store.format.records import offsets
-from jaxdata.store.format.shard_table import hash_texts, with_notes
+from jaxdata.store.format.shard_table import with_notes
 from jaxdata.store.io.location import Location
 
 SCRATCH = "scratch"
@@ -72,7 +74,7 @@ class PartWriter:
             }
         self._text_writers: dict[str, raw_text.Writer] = {}
         self._tables: list[pa.Table] = []
-        self._moments = {name: Moments() for name, field in fields.items() if field.kind == "latents"}
+        self._moments = {name: Moments() for name, field in fields.items() if field.has_moments}
         self._sizes = dict.fromkeys(self._record_writers, 0)
         self._sealed: dict[str, Path] = {}
         self.count = 0
@@ -206,51 +208,22 @@ def labels_of(examples: ExampleColumns) -> dict[str, Any]:
     return {name: values.cast(pa.string()) for name, values in labels.items()}
 
 
-def text_bytes(texts: pa.Array) -> Ragged:
-    """Strings as UTF-8, a null as none."""
-    filled = texts.cast(pa.large_string()).fill_null("")
-    _, edge_buffer, data = filled.buffers()
-    edges = np.frombuffer(edge_buffer, np.int64)[filled.offset :][: len(filled) + 1]
-    values = np.frombuffer(data or b"", np.uint8)[edges[0] : edges[-1]]
-    return Ragged(values, np.diff(edges), texts.is_valid().to_numpy(zero_copy_only=False))
-
-
-def as_binary(values: np.ndarray, sizes: np.ndarray) -> pa.Array:
-    """Contiguous values as cells of so many bytes, without a copy."""
-    buffers = map(pa.py_buffer, (offsets(sizes), values.reshape(-1).view(np.uint8)))
-    return pa.Array.from_buffers(pa.large_binary(), len(sizes), [None, *buffers])
-
-
-def scalars_as_stored(field: Field, values: pa.Array) -> pa.Array:
-    """Numbers or categories, in the type that a part's table has for them."""
-    if field.kind == "category":
-        return values.cast(pa.string())
-    # Nulls alone must not make floats of the integers that join them.
-    return values.cast(pa.int64()) if values.null_count == len(values) else values
-
-
 def _describe(name: str, field: Field, column: Any, count: int) -> tuple[dict[str, Any], Payload | None]:
-    """A field's index columns by aspect, and what goes into the records."""
+    """A field's index columns, and what goes into the records."""
     if not field.in_record:
-        return {"value": scalars_as_stored(field, column)}, None
-    aspects: dict[str, Any] = {}
-    if field.kind == "string":
-        aspects["hash"], column = hash_texts(column), text_bytes(column)
-    values, lengths = np.ascontiguousarray(column.values), np.asarray(column.lengths, np.int64)
+        return field.to_index(column), None
+    units = field.to_units(column)
+    values, lengths = np.ascontiguousarray(units.values), np.asarray(units.lengths, np.int64)
     shape = (int(lengths.sum()), *([field.width] if field.width else []))
     if (values.dtype, values.shape, len(lengths)) != (np.dtype(field.dtype), shape, count):
         raise TypeError(f"{name}: expected {count} examples in {field.dtype}{shape}, not {values.dtype}{values.shape}")
     payload = Payload(values, lengths * field.unit_bytes)
-    aspects["length"] = lengths
+    columns = {"length": lengths} | field.to_index(column)
     if field.optional:
-        aspects["present"] = np.ones(count, bool) if column.present is None else column.present
-    if field.kind == "audio":
-        aspects["samples"] = np.asarray(column.samples, np.int64)
-        aspects["digest"] = _digests([payload], count)
-    if field.kind == "codes":
-        aspects["changes"] = count_changes(values, lengths, values.shape[1])
-        aspects["coarse_changes"] = count_changes(values, lengths, 1)
-    return aspects, payload
+        columns["present"] = np.ones(count, bool) if units.present is None else units.present
+    if not field.in_digest:
+        columns["digest"] = _digests([payload], count)
+    return columns, payload
 
 
 def _record_sizes(payloads: list[Payload], count: int) -> np.ndarray:
