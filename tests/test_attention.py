@@ -42,6 +42,16 @@ def test_splash_attention_and_its_gradients(causal):
     np.testing.assert_allclose(backward(KEY), [each.grad for each in tensors], atol=1e-4)
 
 
+def test_splash_attention_under_shard_map_lowers_for_a_tpu_with_its_gradients():
+    mesh, rows = jax.make_mesh((4,), ("data",)), jax.P("data")
+    attend = jax.shard_map(jaxdata.jax.splash_attention, mesh=mesh, in_specs=rows, out_specs=rows, check_vma=False)
+    states, segments = jax.device_put((np.tile(QUERY, 8), SEGMENTS), jax.NamedSharding(mesh, rows))
+    with jax.set_mesh(mesh):
+        step = jax.jit(jax.value_and_grad(lambda *inputs: attend(*inputs).sum(), (0, 1, 2)))
+        lowered = step.trace(states, states, states, segments).lower(lowering_platforms=("tpu",)).as_text()
+    assert lowered.count("tpu_custom_call") == 3 and "all_gather" not in lowered
+
+
 def test_splash_attention_refuses_a_length_that_its_blocks_do_not_divide():
     with pytest.raises(jaxdata.ConfigError, match="Found 200 and 200"):
         jaxdata.jax.splash_attention(QUERY[:, :200], KEY[:, :200], VALUE[:, :200], SEGMENTS[:, :200])

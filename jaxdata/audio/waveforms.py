@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdata.audio.codecs import is_factory, load_codec
+from jaxdata.audio.codecs import load_codec
 from jaxdata.audio.wav import wav_bytes
 from jaxdata.errors import ConfigError
+from jaxdata.plugins import is_plugin
 from jaxdata.store.reading.snapshot import Snapshot
 
 
@@ -56,11 +57,11 @@ def _recorded_codec(snapshot: Snapshot, field: str) -> str:
     converted = snapshot.manifest.conversion.get("config", {}).get("fields", {}).get(field, {}).get("codec")
     recorded = snapshot.fields[field].codec
     remedy = "Name it with --codec, or with `codec=` in Python."
-    if converted and is_factory(converted):
+    if converted and is_plugin(converted):
         raise ConfigError(f"The field {field!r} was encoded by {converted}, which is not imported unasked. {remedy}")
     if converted and (os.path.isdir(converted) or not os.path.isabs(converted)):
         return str(converted)
-    if recorded and "/" in recorded and not is_factory(recorded):
+    if recorded and "/" in recorded and not is_plugin(recorded):
         return recorded
     raise ConfigError(
         f"{snapshot} does not say where to find the codec of {field!r} ({recorded or 'unnamed'}). {remedy}"

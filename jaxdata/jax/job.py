@@ -41,7 +41,8 @@ class JaxJob(Job):
 
     def join(self, state: State) -> None:
         _failures()
-        summaries = multihost_utils.process_allgather(np.array(summarize(state), np.int32))
+        with jax.transfer_guard("allow"):  # the gathered array comes back to the host by an implicit transfer
+            summaries = multihost_utils.process_allgather(np.array(summarize(state), np.int32))
         check_agreement(state, jax.process_index(), dict(enumerate(summaries.tolist())))
 
     def check(self, get_state: Callable[[], State]) -> bool:

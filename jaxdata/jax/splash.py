@@ -21,7 +21,13 @@ def splash_attention(
     """As `jax.nn.dot_product_attention` with `attention_mask(segment_ids)`, for `[rows, length, heads, head_dim]`.
 
     `key` and `value` may have fewer heads than `query`. `interpret` runs the kernel without a TPU, slowly. On several
-    devices, call it inside `jax.shard_map` over the rows.
+    devices, call it inside `jax.shard_map` over the rows, with `check_vma=False` as every Pallas kernel of JAX needs:
+
+    ```python
+    rows = jax.P("data")
+    attend = jax.shard_map(splash_attention, mesh=mesh, in_specs=rows, out_specs=rows, check_vma=False)
+    attended = attend(query, key, value, batch["segment_ids"])
+    ```
     """
     _, length, heads, head_dim = query.shape
     block = min(block, length)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
-from jaxdata.store.reading.remote_files import stop_reading
+from jaxdata.store.io.transfers import stop_reading
 
 Result = TypeVar("Result")
 Tasks = Iterator[Callable[[], Result]]

@@ -8,6 +8,8 @@ import grain
 import numpy as np
 
 from jaxdata.errors import ConfigError, DataError
+from jaxdata.layouts.engine.binder import value_type
+from jaxdata.layouts.engine.bound import shared_vocab_size
 from jaxdata.layouts.engine.dicts import ExampleCodec, joined
 from jaxdata.layouts.engine.examples import ExampleSizes
 from jaxdata.layouts.engine.renderer import Group
@@ -27,6 +29,7 @@ class Transformer:
         self._function, self._sources = _as_function(transform), sources
         self.layouts = [source.layout.widened() for source in sources]
         """For the data that `apply` gives."""
+        self._vocab_size = shared_vocab_size(self.layouts)
         self._codecs = [ExampleCodec(layout, planned=True) for layout in self.layouts]
 
     def apply(
@@ -67,6 +70,7 @@ class Transformer:
                 values[name][place] = result.get(name, values[name][place])
             results.append({**result, "id": id})
 
+        _check_ids(source, results, self._vocab_size)
         packed, pieces = self._codecs[wanted.number].pack(results, before)
         self._check_lengths(source, ids, read.sizes, packed.sizes)
         examples = read._replace(starts=packed.starts)
@@ -129,6 +133,28 @@ class _Seed(np.random.bit_generator.ISpawnableSeedSequence):
 
 def _generator(words: np.ndarray) -> np.random.Generator:
     return np.random.Generator(np.random.PCG64(cast(Any, _Seed(words))))
+
+
+def _check_ids(source: BoundSource, examples: Sequence[Mapping[str, Any]], vocab_size: int | None) -> None:
+    """Refuses a code beyond its codebook, which would become another codebook's, and a token beyond the vocabulary."""
+    for number, slot in enumerate(source.layout.slots):
+        field = source.layout.field(number)
+        if slot.role in ("value", "words") or value_type(field, True).kind != "i":
+            continue
+        limit = (field.size if field.width else vocab_size) or 2**31
+        found = [
+            (example["id"], values.ravel())
+            for example in examples
+            for owner in (example, example.get("reference") or {}, *(example.get("context") or ()))
+            if (values := np.asarray(owner.get(slot.field))).dtype.kind in "iu" and values.size
+        ]
+        if found and ((every := np.concatenate([values for _, values in found])).min() < 0 or every.max() >= limit):
+            id, values = next((id, values) for id, values in found if values.min() < 0 or values.max() >= limit)
+            raise DataError(
+                f"The transform gave field {slot.field!r} of example {id!r} values from {values.min()} to "
+                f"{values.max()}. Expected 0 to {limit - 1}. To make room for an id of your own, such as a mask, "
+                "convert the field with a larger `codebook_size` or `vocab_size`."
+            )
 
 
 def _stored_counts(source: BoundSource, sizes: np.ndarray, records: np.ndarray, references: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Each built-in codec against its owner's own calls, on a small model with random weights."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import transformers
 from converters.fields.numeric import _snac_frames
 from jaxdata import ConfigError
 from jaxdata.audio import load_codec
+from jaxdata.audio.codecs.pretrained import PretrainedCodec
 from tests.audio.test_mimi import DEVICES
 from tests.converters.audio.sounds import TINY, save_random_mimi, sound
 
@@ -150,3 +152,16 @@ def test_snacs_weights_hold_nothing_but_tensors(tmp_path):
     torch.save({"weight": json.dumps}, tmp_path / "pytorch_model.bin")
     with pytest.raises(ConfigError, match="does not hold SNAC's weights"):
         load_codec(str(tmp_path)).encode(WAVEFORMS)
+
+
+@pytest.mark.parametrize("name", ["auto", "cuda"])
+def test_the_current_gpu_is_named_by_its_number_for_the_pools_threads(name):
+    codec = PretrainedCodec.__new__(PretrainedCodec)
+    codec.torch = SimpleNamespace(cuda=SimpleNamespace(is_available=lambda: True, current_device=lambda: 1))
+    codec._device_name = name
+    assert codec.device == "cuda:1"
+
+
+def test_a_codec_of_the_users_must_have_an_info():
+    with pytest.raises(ConfigError, match="CodecInfo"):
+        load_codec("builtins:dict")

@@ -62,7 +62,7 @@ def test_generators_and_their_children_are_uniform_and_never_repeat(path):
 def test_changes_to_fields_references_and_values_reach_the_batch(path):
     def change(example, _):
         np.testing.assert_array_equal(example["codes"], ROWS[example["id"]]["codes"].astype(np.int32), strict=True)
-        example["text"] += 70_000  # beyond the stored type
+        example["text"] += 70_000  # beyond the stored type, and within the layout's vocabulary
         example["reference"]["codes"][:] = 3
         return example | {"score": example["score"] * 4}
 
@@ -105,10 +105,13 @@ def test_grain_transforms_run_too(path):
         (lambda example: example | {"codes": example["codes"][1:]}, r"length of field 'codes' in example 'clip-7'"),
         (lambda example: example | {"codes": example["codes"][:, 1:]}, r"'clip-7', field 'codes'"),
         (lambda example: example | {"context": []}, r"number of turns .* 'clip-7'"),
+        (lambda example: example | {"codes": example["codes"] * 0 + 1024}, r"'codes' of example 'clip-7' .* 0 to 1023"),
+        (lambda example: example | {"text": example["text"] + np.int64(2**32)}, r"'text' of example 'clip-7'"),
+        (lambda example: example | {"text": -1 - example["text"]}, r"'text' of example 'clip-7'"),
         (lambda _: None, r"gave None for example 'clip-7'"),
     ],
 )
-def test_a_changed_length_is_an_error_that_names_the_example(path, change, message):
+def test_a_changed_length_or_an_id_out_of_range_is_an_error_that_names_the_example(path, change, message):
     def transform(example, _):
         return change(example) if example["id"] == "clip-7" else example
 

@@ -90,7 +90,7 @@ class XCodec2(PretrainedCodec):
 
     @functools.cached_property
     def _extractor(self) -> Any:
-        extractor = getattr(require("transformers", "audio"), self.extractor_class)
+        extractor = getattr(require("transformers", "codecs"), self.extractor_class)
         return extractor(sampling_rate=self.info.sample_rate, hop_length=self.hop)
 
 

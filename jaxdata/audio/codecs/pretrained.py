@@ -46,7 +46,7 @@ class PretrainedCodec:
     needs_torchaudio: ClassVar[bool] = False
 
     def __init__(self, checkpoint: Checkpoint, codebooks: int | None = None, device: str = "auto") -> None:
-        self.torch = require("torch", "audio")
+        self.torch = require("torch", "codecs")
         if self.needs_torchaudio:
             require("torchaudio", "codecs")
         self.checkpoint, self._device_name = checkpoint, device
@@ -132,13 +132,14 @@ class PretrainedCodec:
 
     @functools.cached_property
     def config(self) -> Any:
-        return require("transformers", "audio").AutoConfig.from_pretrained(self.checkpoint.folder)
+        return require("transformers", "codecs").AutoConfig.from_pretrained(self.checkpoint.folder)
 
     @functools.cached_property
     def device(self) -> str:
-        if self._device_name != "auto":
-            return self._device_name
-        return "cuda" if self.torch.cuda.is_available() else "cpu"
+        """With its number, since a bare "cuda" is another GPU on a pool's thread than on the caller's."""
+        if self._device_name in ("auto", "cuda") and self.torch.cuda.is_available():
+            return f"cuda:{self.torch.cuda.current_device()}"
+        return "cpu" if self._device_name == "auto" else self._device_name
 
     @functools.cached_property
     def model(self) -> Any:
@@ -154,7 +155,7 @@ class PretrainedCodec:
             raise ConfigError(f"device: cannot use {self.device!r}: {error}. {expected}") from None
 
     def load_model(self) -> Any:
-        transformers = require("transformers", "audio")
+        transformers = require("transformers", "codecs")
         transformers.logging.disable_progress_bar()
         model, loading = transformers.AutoModel.from_pretrained(
             self.checkpoint.folder, use_safetensors=True, dtype=self.torch.float32, output_loading_info=True

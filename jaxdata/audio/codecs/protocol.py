@@ -10,6 +10,13 @@ Frames = tuple[np.ndarray | None, np.ndarray | None]
 
 
 class CodecInfo(NamedTuple):
+    """What a codec says about itself.
+
+    ```python
+    CodecInfo("mine", "v1", sample_rate=16000, frame_rate=50.0, codebooks=1, codebook_size=1024, latent_dim=0)
+    ```
+    """
+
     name: str
     """Stored with the fields. Datasets mix only if their codecs have the same name."""
     identity: str
@@ -30,7 +37,9 @@ class CodecInfo(NamedTuple):
 
 
 class Codec(Protocol):
-    """Made by a factory that takes the keywords `codebooks` (None for its default) and `device`.
+    """Turns waveforms into codes or latents. A config names your own as `codec: "mymodule:MyCodec"`.
+
+    That class or function is called with the keywords `codebooks` (None for its default) and `device`.
 
     To be listened to, a codec also has `decode(codes)`, which turns one clip's `[frames, codebooks]` into a mono
     float32 waveform.
