@@ -4,6 +4,7 @@ import functools
 import os
 import re
 import struct
+import zlib
 from collections.abc import Callable
 
 import numpy as np
@@ -11,9 +12,15 @@ import numpy as np
 from converters.reading.rows import BadRow
 from jaxdata.jit import bare_kernel
 
+MP4, MATROSKA = "mov,mp4,m4a,3gp,3g2,mj2", "matroska,webm"
+"""FFmpeg's names of two demuxers."""
+
 _STREAMED_SIZE = 0x7FFF_0000
 """A WAV that was written to a pipe declares at least this many bytes, for want of its real size."""
+_ZEROED_TAIL = 16 << 10
+"""No block of a Matroska file holds so many zeros."""
 _MAX_OGG_PAGE = 27 + 255 + 255 * 255
+_REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 _ID3V1_BYTES, _APE_FOOTER_BYTES = 128, 32
 _CRC_PERIOD = 32767
 """Bytes this far apart count alike in FLAC's CRC-16, because its polynomial divides x^32767 + 1."""
@@ -67,7 +74,7 @@ def check_whole(demuxer: str, descriptor: int) -> None:
 def mp3_samples(descriptor: int) -> int:
     """The least that an MP3 holds by its Xing frame, or 0 without one. FFmpeg's length may be an estimate."""
     file = _Bytes(descriptor)
-    frame = file.read(file.after_tags(), 200)
+    frame = file.read(_mp3_start(file), 200)
     xing = re.search(rb"(?s)(?:Xing|Info)\0\0\0(.)(.{4})", frame[:60])
     if not xing or not xing[1][0] & 1 or not _mp3_frame_bytes(frame):
         return 0
@@ -75,9 +82,24 @@ def mp3_samples(descriptor: int) -> int:
     return max(0, int.from_bytes(xing[2]) - frames_of_padding) * (1152 if frame[1] & 0x08 else 576)
 
 
-def mp3_end(descriptor: int) -> int:
-    """Where the last frame ends. FFmpeg would take padding or lyrics after it for a damaged frame."""
+def mp3_frames(descriptor: int) -> range:
+    """The bytes from an MP3's first frame to the end of its last.
+
+    FFmpeg would miss the frame that states the length if zeros came before it, and would take padding or lyrics at
+    the end for a damaged frame.
+    """
     file = _Bytes(descriptor)
+    return range(_mp3_start(file), _mp3_end(file))
+
+
+def _mp3_start(file: _Bytes) -> int:
+    start = file.after_tags()
+    while (head := file.read(start, 4096)).startswith(b"\0"):
+        start += len(head) - len(head.lstrip(b"\0"))
+    return start
+
+
+def _mp3_end(file: _Bytes) -> int:
     end = file.before_tags()
     for size in _MP3_TAILS:
         start = max(0, end - size)
@@ -131,6 +153,8 @@ def _mp4(file: _Bytes) -> None:
 
 def _matroska(file: _Bytes) -> None:
     """The segment's size is a number whose leading zeros give its width. All ones means that it is unknown."""
+    if file.size > _ZEROED_TAIL and not any(file.read(file.size - _ZEROED_TAIL, _ZEROED_TAIL)):
+        raise BadRow("bad_audio", "the file ends in zeros, as after an unfinished download")
     before, _, size = file.read(0, 256).partition(b"\x18\x53\x80\x67")
     if size and size[0]:
         width = 9 - size[0].bit_length()
@@ -144,6 +168,27 @@ def _ogg(file: _Bytes) -> None:
     page = tail[tail.rfind(b"OggS\0") :]
     if len(page) < 27 or not _ends_stream(page) or len(page) < _ogg_page_bytes(page):
         raise BadRow("bad_audio", "the file is cut: it lacks the whole last page of an Ogg stream")
+    _check_first_ogg_pages(file)
+
+
+def _check_first_ogg_pages(file: _Bytes) -> None:
+    """FFmpeg skips a damaged page. Later ones leave a gap in time, but a first one only makes the audio start late."""
+    position, next_numbers = file.after_tags(), dict[bytes, int]()
+    while len(head := file.read(position, 27 + 255)) >= 27:
+        page = file.read(position, _ogg_page_bytes(head))
+        stream, number = page[14:18], int.from_bytes(page[18:22], "little")
+        if not page.startswith(b"OggS") or not _has_ogg_checksum(page) or next_numbers.get(stream, number) != number:
+            raise BadRow("bad_audio", f"the file is damaged: the Ogg page at byte {position:,} is not the next one")
+        if int.from_bytes(page[6:14], "little", signed=True) > 0:
+            return
+        position, next_numbers[stream] = position + len(page), number + 1
+
+
+def _has_ogg_checksum(page: bytes) -> bool:
+    """Ogg's CRC is zlib's with the bits of each byte in the other order, and without its two inversions."""
+    blanked = (page[:22] + bytes(4) + page[26:]).translate(_REVERSED_BITS)
+    crc = zlib.crc32(blanked, 0xFFFF_FFFF) ^ 0xFFFF_FFFF
+    return crc.to_bytes(4).translate(_REVERSED_BITS) == page[22:26]
 
 
 def _ogg_page_bytes(page: bytes) -> int:
@@ -156,7 +201,7 @@ def _ends_stream(page: bytes) -> bool:
 
 
 def _end_of_mp3_frames(data: bytes) -> int:
-    """Where the last run of frames ends by its headers, which may be past the data. 0 if there is none."""
+    """Where the last series of frames ends by its headers, which may be past the data. 0 if there is none."""
     end = searched = 0
     while sync := _MP3_SYNC.search(data, searched):
         position, frames = sync.start(), 0
@@ -212,8 +257,8 @@ def _crc16(data: np.ndarray, table: np.ndarray) -> int:
 _CHECKS: dict[str, Callable[[_Bytes], None]] = {
     "wav": _wav,
     "w64": _w64,
-    "mov,mp4,m4a,3gp,3g2,mj2": _mp4,
-    "matroska,webm": _matroska,
+    MP4: _mp4,
+    MATROSKA: _matroska,
     "ogg": _ogg,
     "flac": _flac,
 }

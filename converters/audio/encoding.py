@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from converters.audio.clip import as_clip
 from converters.audio.decoding import Decoder
 from converters.audio.encoders import Encoded, Encoder
+from converters.audio.levels import Levels
 from converters.audio.segments import Segment
 from converters.reading.rows import BadRow
 
@@ -27,6 +28,7 @@ class Encoding:
         self.wanted, self._waiting = wanted, decoder.waiting
         self.results: dict[tuple[Encoder, int], Encoded | BadRow] = {}
         """By encoder and row."""
+        self.levels: dict[tuple[Encoder, int], Levels | None] = {}
         for encoder in wanted:
             encoder.load()  # here, and not by each decoding thread
         rows = np.flatnonzero(np.any(list(wanted.values()), axis=0)).tolist()
@@ -50,13 +52,21 @@ def _encode(group: Mapping[Encoding, Mapping[int, Any]]) -> None:
                 if isinstance(clip, BadRow):
                     encoding.results[encoder, row] = clip
                 else:
+                    encoding.levels[encoder, row] = clip[encoder].levels
                     sound.append((encoding, row))
         if sound:
-            results = encoder.encode([group[encoding][row][encoder] for encoding, row in sound])
+            results = encoder.encode([group[encoding][row][encoder].arrays for encoding, row in sound])
             for (encoding, row), result in zip(sound, results, strict=True):
                 encoding.results[encoder, row] = result
 
 
-def _prepare(encoders: Sequence[Encoder], segment: Segment) -> tuple[dict[Encoder, list[np.ndarray]], int]:
-    prepared = {encoder: encoder.prepare(segment) for encoder in encoders}
-    return prepared, sum(array.nbytes for arrays in prepared.values() for array in arrays)
+class _Prepared(NamedTuple):
+    """One clip, as one encoder takes it."""
+
+    arrays: list[np.ndarray]
+    levels: Levels | None
+
+
+def _prepare(encoders: Sequence[Encoder], segment: Segment) -> tuple[dict[Encoder, _Prepared], int]:
+    prepared = {encoder: _Prepared(encoder.prepare(segment), segment.levels) for encoder in encoders}
+    return prepared, sum(array.nbytes for each in prepared.values() for array in each.arrays)

@@ -15,7 +15,6 @@ import pydantic
 
 from converters.audio.clip import MAX_CLIP_BYTES, SAMPLE_RATES, Clip, as_clip
 from converters.audio.encoders import CodecEncoder, Encoder, RecordEncoder
-from converters.config import FieldSpec
 from converters.reading.rows import BadRow, Rows
 from jaxdata.configuration import Strict, validate
 from jaxdata.errors import ConfigError
@@ -26,6 +25,7 @@ if TYPE_CHECKING:
     from converters.audio.decoding import Decoder
     from converters.audio.encoding import Encoding
     from converters.audio.recording import Recording
+    from converters.config import FieldSpec
 
 Key = TypeVar("Key")
 _BATCHES_PER_THREAD = 3
@@ -123,6 +123,7 @@ class AudioFields:
             return {}
         columns = {name: list(known.get(name, [None] * len(rows))) for name in self.specs}
         needed = {name: rows.kept & [value is None for value in column] for name, column in columns.items()}
+        rows.levels = {name: [None] * len(rows) for name in self.specs}
         with contextlib.ExitStack() as stack:
             encodings = self._started.get(rows) or self._start(stack.enter_context(_new_decoder()), rows, needed)
             for source, encoding in encodings.items():
@@ -134,6 +135,7 @@ class AudioFields:
                             rows.reject(row, result.reason, f"{name}: {result.detail}")
                         elif result is not None:
                             columns[name][row] = result[self.specs[name].kind]
+                            rows.levels[name][row] = encoding.levels[self.encoders[name], row]
         return columns
 
     def codec_input(self, name: str, cell: Any) -> tuple[np.ndarray, int]:

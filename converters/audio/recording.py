@@ -8,7 +8,8 @@ import numpy as np
 
 from converters.audio.clip import SAMPLE_RATES
 from converters.reading.rows import BadRow
-from jaxdata.audio import packets, stored
+from jaxdata.audio import stored
+from jaxdata.audio.packets import Packet, Setup
 from jaxdata.errors import DataError
 
 MAX_CHANNELS = 64
@@ -27,8 +28,8 @@ class Recording:
     """Whether `chunks` can begin anywhere. If not, it always begins at 0."""
     can_branch = False
     """Whether it has `branch`."""
-    setup: packets.Setup | None = None
-    """Of a lossy recording that has `read_packets`."""
+    setup: Setup | None = None
+    """Of a lossy recording that has `packets`."""
 
     def __init__(self, rate: int, channels: int) -> None:
         if rate not in SAMPLE_RATES or not 0 < channels <= MAX_CHANNELS:
@@ -48,8 +49,8 @@ class Recording:
         """The same recording with a position of its own, for another thread."""
         raise NotImplementedError
 
-    def read_packets(self, start: int, stop: int) -> list[packets.Packet]:
-        """The source's packets that decode to these samples."""
+    def packets(self) -> Iterator[Packet]:
+        """All the packets of the file, in order."""
         raise NotImplementedError
 
     def read(self, start: int, stop: int | None) -> Iterator[np.ndarray]:

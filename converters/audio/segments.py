@@ -13,6 +13,7 @@ import numpy as np
 
 from converters.audio.clip import Channel, Clip
 from converters.audio.ffmpeg import FileRecording
+from converters.audio.levels import Levels, Meter
 from converters.audio.recording import ArrayRecording, Recording, StoredRecording
 from converters.reading import files
 from converters.reading.rows import BadRow
@@ -83,6 +84,8 @@ class Segment:
         self._start = round(clip.offset * self.rate)
         self._stop = None if clip.duration is None else self._start + round(clip.duration * self.rate)
         self._channels = _chosen(range(recording.channels), clip.channel)
+        self.levels: Levels | None = None
+        """Those of the channels that were read last."""
 
     def waveforms(self, channel: Channel, rate: int, min_seconds: float, max_seconds: float) -> list[np.ndarray]:
         """Mono float32 at `rate`, for each channel that a field keeps."""
@@ -95,29 +98,41 @@ class Segment:
         return [each.copy() if rate == self.rate else resample(each, self.rate, rate) for each in samples]
 
     def record(self, channel: Channel) -> bytes:
-        """The stored form of the channels that a field keeps."""
+        """The stored form of the channels that a field keeps.
+
+        A lossy file's packets hold all its channels, and a decoder needs those before a segment too. Other examples'
+        voices would stay in them after a removal, so only a clip that is the whole file keeps its packets.
+        """
         picks, setup = self._picks(channel), self._recording.setup
         if setup is None:
             record = stored.encode_samples(self._pieces(picks), self.rate, len(picks))
+        elif samples := self._samples_if_whole(picks):
+            record = stored.encode_packets(self._recording.packets(), setup._replace(picks=picks), self.rate, samples)
         else:
-            samples = sum(piece.shape[1] for piece in self._pieces(picks))
-            source = self._recording.read_packets(self._start, self._start + samples)
-            record = stored.encode_packets(source, setup._replace(picks=picks), self.rate, samples)
+            record = stored.encode_samples(map(_to_16_bits, self._pieces(picks)), self.rate, len(picks))
         if record is None:
             raise BadRow("audio_too_large", f"it would take more than {stored.MAX_BYTES:,} bytes; cut it into segments")
         return record
+
+    def _samples_if_whole(self, picks: packets.Picks) -> int:
+        """The clip's length if it is all of its recording, in time and in channels. Otherwise 0."""
+        if self._start or len({channel for pick in picks for channel in pick}) < self._recording.channels:
+            return 0
+        samples = sum(piece.shape[1] for piece in self._pieces(picks))
+        after = samples + round(END_TOLERANCE * self.rate)
+        return samples if self._stop is None or not list(self._recording.read(after, after + 1)) else 0
 
     def _picks(self, channel: Channel) -> packets.Picks:
         return [self._channels] if channel is None else [[each] for each in _chosen(self._channels, channel)]
 
     def _pieces(self, picks: packets.Picks, max_seconds: float = math.inf) -> Iterator[np.ndarray]:
-        count = 0
+        count, meter = 0, Meter(self.rate)
         for piece in self._recording.read(self._start, self._stop):
             count += piece.shape[1]
             if count > max_seconds * self.rate:
                 raise BadRow("audio_too_long", f"it is longer than the {max_seconds:g} s that the codec takes")
             samples = packets.mix(piece, picks)
-            _check_values(samples)
+            _check_peak(meter.add(samples))
             yield samples
         missing = 0 if self._stop is None else self._stop - self._start - count
         if missing > END_TOLERANCE * self.rate or (not count and self._start and self._stop != self._start):
@@ -127,6 +142,7 @@ class Segment:
             raise BadRow("bad_segment", f"{segment}, but the recording ends {found}")
         if not count:
             raise BadRow("empty_audio", "the clip has no samples")
+        self.levels = meter.levels()
 
 
 def _chosen(available: range | list[int], channel: Channel) -> list[int]:
@@ -138,10 +154,14 @@ def _chosen(available: range | list[int], channel: Channel) -> list[int]:
     return [available[each] for each in wanted]
 
 
-def _check_values(samples: np.ndarray) -> None:
-    low, high = samples.min(), samples.max()
-    if not (np.isfinite(low) and np.isfinite(high)):
+def _to_16_bits(samples: np.ndarray) -> np.ndarray:
+    """Rounded so, lossy audio takes a quarter of the space of floats, with far less error than its codec has made."""
+    return np.rint(samples * np.float32(1 << 15)) / np.float32(1 << 15)
+
+
+def _check_peak(peak: float) -> None:
+    if not math.isfinite(peak):
         raise BadRow("non_finite_audio", "the clip holds NaN or infinity")
-    if max(-low, high) > MAX_PEAK:
+    if peak > MAX_PEAK:
         remedy = "if they are integers cast to floats, divide them by their full scale, such as 32768"
-        raise BadRow("audio_out_of_range", f"expected samples within -1..1, found {low:g} to {high:g}; {remedy}")
+        raise BadRow("audio_out_of_range", f"expected samples within -1..1, found a peak of {peak:g}; {remedy}")

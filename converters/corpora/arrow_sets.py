@@ -49,9 +49,7 @@ class Slice(NamedTuple):
 def is_saved(folder: str) -> bool:
     """Whether `save_to_disk` wrote this folder."""
     state = f"{folder}/{STATE}"
-    return folders.exists(f"{folder}/{DICTIONARY}") or (
-        folders.exists(state) and "_data_files" in schemas.keys_of(state)
-    )
+    return files.exists(f"{folder}/{DICTIONARY}") or (files.exists(state) and "_data_files" in schemas.keys_of(state))
 
 
 def slices(where: str, name: str | None, split: str | None, revision: str | None = None) -> list[Slice]:
@@ -70,7 +68,7 @@ def slices(where: str, name: str | None, split: str | None, revision: str | None
 
 
 def _saved_files(folder: str, split: str | None) -> dict[str, list[str]]:
-    if folders.exists(path := f"{folder}/{DICTIONARY}"):
+    if files.exists(path := f"{folder}/{DICTIONARY}"):
         homes = {name: f"{folder}/{folders.plain(name, path)}" for name in schemas.document(_Dictionary, path).splits}
     else:
         homes = {re.split(r"[\[+]", split)[0].strip() if split else UNNAMED: folder}

@@ -2,7 +2,6 @@
 
 import bisect
 import contextlib
-import glob
 import hashlib
 import io
 import itertools
@@ -23,7 +22,7 @@ T = TypeVar("T")
 
 UNIT_ROWS = 1 << 14
 _GAP_BYTES = 1 << 14
-_RUN_BYTES = 8 << 20
+_STRIPE_BYTES = 8 << 20
 """Spans that lie within the gap of each other are fetched in one read, of up to about this size."""
 _LONG_BYTES = 1 << 20
 
@@ -34,7 +33,8 @@ def folders(source: Source, *markers: str) -> list[str]:
     for entry in source.paths:
         pattern = entry.removeprefix("file://").rstrip("/")
         for path in files.braces(pattern):
-            for match in [path] if is_url(path) or os.path.exists(path) else sorted(glob.glob(path)) or [path]:
+            _, named, matched = files.matches(path) if re.search(r"[*?\[]", path) else ("", [], [])
+            for match in sorted(named + matched) or [path]:
                 found.append(os.path.dirname(match) if os.path.basename(match) in markers else match)
     return found
 
@@ -43,7 +43,7 @@ def first_with(source: Source, marker: str) -> str | None:
     """The marker file in the source's first folder, if it has one."""
     for folder in folders(source, marker)[:1]:
         names_files = is_url(folder) and re.search(r"[*?]|\.(tar|tgz|gz|zst|parquet|jsonl?|txt)$", folder)
-        if not names_files and exists(f"{folder}/{marker}"):
+        if not names_files and files.exists(f"{folder}/{marker}"):
             return f"{folder}/{marker}"
     return None
 
@@ -58,13 +58,8 @@ def only_folder(source: Source, format: str, *markers: str) -> str:
     return found[0]
 
 
-def exists(path: str) -> bool:
-    """Whether this is an object or a regular file. A pipe or a device is neither."""
-    return files.exists(path) if is_url(path) else os.path.isfile(path)
-
-
 def existing(path: str, where: str) -> str:
-    if not exists(path):
+    if not files.exists(path):
         raise DataError(f"{where}: the file {path} is missing. Restore it, or make the corpus again.")
     return path
 
@@ -109,26 +104,26 @@ def read_spans(spans: Iterable[Span]) -> dict[Span, memoryview]:
     found = {}
     for path, some in by_file.items():
         with _opened(path, max(span.offset + span.size for span in some)) as file:
-            for first, end, run in _runs(some):
+            for first, end, stripe in _stripes(some):
                 file.seek(first)
                 data = memoryview(file.read(end - first))
                 # Where the gaps outweigh the spans, copies let them go.
-                sparse = 2 * sum(span.size for span in run) < len(data)
-                for span in run:
+                sparse = 2 * sum(span.size for span in stripe) < len(data)
+                for span in stripe:
                     piece = data[span.offset - first : span.offset - first + span.size]
                     found[span] = memoryview(bytes(piece)) if sparse else piece
     return found
 
 
-def _runs(spans: list[Span]) -> Iterable[tuple[int, int, list[Span]]]:
-    first, end, run = spans[0].offset, spans[0].offset, list[Span]()
+def _stripes(spans: list[Span]) -> Iterable[tuple[int, int, list[Span]]]:
+    first, end, stripe = spans[0].offset, spans[0].offset, list[Span]()
     for span in spans:
-        if span.offset > end + _GAP_BYTES or end - first > _RUN_BYTES:
-            yield first, end, run
-            first, end, run = span.offset, span.offset, []
-        run.append(span)
+        if span.offset > end + _GAP_BYTES or end - first > _STRIPE_BYTES:
+            yield first, end, stripe
+            first, end, stripe = span.offset, span.offset, []
+        stripe.append(span)
         end = max(end, span.offset + span.size)
-    yield first, end, run
+    yield first, end, stripe
 
 
 def adjoining(homes: Iterable[T], firsts: Iterable[int], counts: Iterable[int]) -> Iterator[tuple[T, int, int]]:

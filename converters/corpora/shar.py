@@ -18,7 +18,6 @@ from converters.reading import files
 from converters.reading.reader import Reader, Source, Unit
 from converters.reading.rows import BATCH_BYTES, BATCH_ROWS, SPLIT, BadRow, Rows
 from converters.reading.splits import TRAIN, held_out
-from jaxdata.configuration import is_url
 from jaxdata.errors import ConfigError, DataError
 
 CUTS = "cuts"
@@ -52,7 +51,7 @@ class Shar(Reader):
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)
-        self._names = files.expand(source, _shards)
+        self._names = files.source_files(source, _shards)
         self._cuts = [path for path in self._names if _field(path) == CUTS]
         if not self._cuts:
             raise ConfigError("source: format lhotse_shar needs files named cuts.NNNNNN.jsonl.gz, and found none.")
@@ -60,7 +59,7 @@ class Shar(Reader):
 
     @classmethod
     def detects(cls, source: Source) -> bool:
-        cuts = next((path for path in files.expand(source) if _field(path) == CUTS), None)
+        cuts = next((path for path in files.source_files(source) if _field(path) == CUTS), None)
         # Cuts may be in shards and still name audio files, which `SpeechCorpus` reads.
         return cuts is not None and (not source.encodes_audio or bool(_beside(os.path.dirname(cuts))))
 
@@ -150,8 +149,9 @@ def _shards(paths: list[str]) -> list[str]:
 
 
 def _beside(folder: str) -> list[str]:
-    paths = files.list_below(folder) if is_url(folder) else [f"{folder}/{name}" for name in os.listdir(folder)]
-    return [path for path in _shards(paths) if os.path.dirname(path) == folder and _field(path) != CUTS]
+    return [
+        path for path in _shards(files.files_below(folder)) if os.path.dirname(path) == folder and _field(path) != CUTS
+    ]
 
 
 def _columns(cut: Cut, heads: Collection[str] | None) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from converters.audio import is_audio
-from converters.corpora.speech.paths import names_audio
+from converters.audio.paths import names_audio
 from converters.reading import roles
 
 AUDIO = "audio"

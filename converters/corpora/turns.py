@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from converters.audio import Clip, is_audio
-from converters.corpora.speech.paths import AudioRoot, find_root
+from converters.audio.paths import AudioRoot, find_root
 from converters.corpora.speech.utterances import Utterance, channel_number
 from converters.corpora.turn_lists import AUDIO, audio_key, find_turns, turn_keys
 from converters.formats import listing
@@ -14,7 +14,6 @@ from converters.formats.shards import Shards
 from converters.reading import roles
 from converters.reading.reader import Reader, Unit
 from converters.reading.rows import SPLIT, BadRow, Rows, cells, first_values
-from converters.recipes.sample import batches_of
 from jaxdata.errors import ConfigError, suggest
 
 CONVERSATION, TURN = "conversation", "turn"
@@ -30,7 +29,7 @@ def by_turn(reader: Reader) -> Reader:
         return reader
     # Only the first file's units are listed, which may be far quicker than listing all.
     later_files = set(reader.files()[1:]) if isinstance(reader, Shards) else ()
-    first = next(batches_of(reader, reader.new_units(later_files), None), None)
+    first = next((rows for unit in reader.new_units(later_files) for rows in reader.sample(unit, None) if rows), None)
     if first is None:
         return reader
     column = source.turns or reader.defaults().get("turns") or find_turns(first_values(first), source.encodes_audio)
@@ -57,6 +56,9 @@ class Turns(Reader):
 
     def identity(self) -> Any:
         return self._conversations.identity()
+
+    def holds_rows(self, path: str) -> bool:
+        return self._conversations.holds_rows(path)
 
     def notes(self) -> list[str]:
         return [

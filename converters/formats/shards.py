@@ -30,7 +30,7 @@ class Shards(Reader):
         self._format = format
         self.left_out: list[str] = []
         """Files of a folder that have a known suffix, and yet are not read."""
-        self._names = files.expand(source, self._choose)
+        self._names = files.source_files(source, self._choose)
         for path in self._names:
             if self._format_of(path) is None:
                 known = ", ".join(listing.SUFFIXES)

@@ -2,7 +2,6 @@
 
 import bz2
 import contextlib
-import fnmatch
 import glob
 import gzip
 import io
@@ -46,49 +45,72 @@ def is_leftover(name: str) -> bool:
     return base in _LEFTOVERS or base.startswith("._") or base.endswith(":zone.identifier") or "__MACOSX" in name
 
 
-def expand(source: Source, choose: Callable[[list[str]], list[str]] = list) -> dict[str, str]:
-    """The source's files, each with its name under the source's folder, in the order of those names.
+def source_files(source: Source, choose: Callable[[list[str]], list[str]] = list) -> dict[str, str]:
+    """Lists the files that a source names: each path or URL, with its name below the source's folder.
 
-    `choose` picks among the files found in a folder.
+    ```python
+    def units(self):
+        return [Unit(name, (path,), size_of(path)) for path, name in source_files(self.source).items()]
+    ```
+
+    Folders, wildcards and brace ranges mean the same on disk and in a bucket. The files come in the order of their
+    paths. `choose` picks among the files of a folder, and is not asked about those that are named themselves.
     """
     found, roots = [], []
     for pattern in source.paths:
         for path in braces(pattern.removeprefix("file://")):
-            root, matches = _match(path, choose)
-            if not matches:
+            root, named, folders = matches(path)
+            chosen = named or [file for folder in folders for file in choose(files_below(folder))]
+            if not chosen:
                 raise ConfigError(f"{path}: no source files here. {_nearby(path)}")
-            found += matches
+            found += chosen
             roots.append(root)
     chains = zip(*(root.rstrip("/").split("/") for root in roots), strict=False)
     cut = sum(len(step[0]) + 1 for step in itertools.takewhile(lambda step: len(set(step)) == 1, chains))
     return {path: path[cut:] for path in sorted(set(found))}
 
 
-def _match(path: str, choose: Callable[[list[str]], list[str]]) -> tuple[str, list[str]]:
-    """The folder that a path or pattern starts in, and its files."""
-    if os.path.isdir(path):
-        return path, choose(list(_walk(path)))
+def matches(path: str) -> tuple[str, list[str], list[str]]:
+    """The folder that a path or pattern starts in, and the files and the folders that it names."""
     magic = next((each for each in _MAGIC.finditer(path) if not _is_literal(path, each.start())), None)
     root = path[: magic.start() if magic else None].rpartition("/")[0]
-    if not is_url(path):
-        if not magic:
-            return root, [path] if os.path.exists(path) else []
-        matches = [
-            each for each in glob.glob(glob.escape(root) + path[len(root) :], recursive=True) if not is_leftover(each)
-        ]
-        files = [each for each in matches if not os.path.isdir(each) and not _in_output(each, root)]
-        return root, files or [file for each in matches if os.path.isdir(each) for file in choose(list(_walk(each)))]
     if magic:
-        depth = None if "**" in path else path.count("/")
-        matches = fnmatch.filter(list_below(root), path.replace("**/", "*"))
-        return root, [each for each in matches if depth in (None, each.count("/")) and not is_leftover(each)]
-    if exists(path):
-        return root, [path]
-    if is_http(path) and not path.endswith("/"):
-        return root, []
-    below = list_below(path)
-    outputs = tuple(each.removesuffix(MARKER) for each in below if each.endswith(f"/{MARKER}"))
-    return path, choose([each for each in below if not is_leftover(each) and not each.startswith(outputs)])
+        named, folders = (_glob_bucket if is_url(path) else _glob_disk)(root, path[len(root) + 1 :])
+        return root, [each for each in named if not is_leftover(each)], sorted(folders)
+    is_folder = os.path.isdir(path)
+    if exists(path) or (os.path.exists(path) and not is_folder):
+        return root, [path], []
+    # A bucket cannot tell a prefix from nothing but by listing it, and HTTP cannot list.
+    may_be_prefix = is_url(path) and (path.endswith("/") or not is_http(path))
+    return (path, [], [path]) if is_folder or may_be_prefix else (root, [], [])
+
+
+def _glob_disk(root: str, pattern: str) -> tuple[list[str], list[str]]:
+    found = [each for each in glob.glob(f"{glob.escape(root)}/{pattern}", recursive=True) if not _in_output(each, root)]
+    return [each for each in found if not os.path.isdir(each)], [each for each in found if os.path.isdir(each)]
+
+
+def _glob_bucket(root: str, pattern: str) -> tuple[list[str], list[str]]:
+    import wcmatch.glob
+
+    keys = _outside_outputs(list(remote.list_below(root)))
+    folders = {key[: slash.end()] for key in keys for slash in re.finditer("/", key)}
+    flags = wcmatch.glob.GLOBSTAR | wcmatch.glob.FORCEUNIX
+    named, named_folders = (wcmatch.glob.globfilter(each, pattern, flags=flags) for each in (keys, folders))
+    return [f"{root}/{key}" for key in named], [f"{root}/{key.rstrip('/')}" for key in named_folders]
+
+
+def _outside_outputs(keys: list[str]) -> list[str]:
+    outputs = tuple(key.removesuffix(MARKER) for key in keys if os.path.basename(key) == MARKER)
+    return [key for key in keys if not key.startswith(outputs)]
+
+
+def files_below(folder: str) -> list[str]:
+    """All files below a folder or a bucket's prefix, but for hidden ones, leftovers and the outputs of conversions."""
+    if not is_url(folder):
+        return list(_walk(folder))
+    keys = _outside_outputs(list(remote.list_below(folder)))
+    return [f"{folder.rstrip('/')}/{key}" for key in keys if "/." not in f"/{key}" and not is_leftover(key)]
 
 
 def _is_literal(path: str, place: int) -> bool:
@@ -154,6 +176,7 @@ def open_file(path: str) -> io.BufferedReader:
 
 
 def size_of(path: str) -> int:
+    """The stored bytes of a file or an object, as in `size_of("gs://corpus/0.tar")`."""
     with naming(path):
         size = remote.sizes_of([unlock(path)])[0] if is_url(path) else os.path.getsize(path)
     if size is None:
@@ -171,11 +194,6 @@ def exists(path: str) -> bool:
         return os.path.isfile(path)
     names_an_object = is_storage(path) and path.count("/") > 2 and not path.endswith("/")
     return names_an_object and remote.sizes_of([unlock(path)]) != [None]
-
-
-def list_below(url: str) -> list[str]:
-    """The URLs of all objects below a bucket's prefix."""
-    return [f"{url.rstrip('/')}/{key}" for key in remote.list_below(url)]
 
 
 def size_and_stamp(url: str) -> tuple[int, str]:
@@ -202,7 +220,15 @@ def decompressed(file: io.BufferedReader, path: str) -> BinaryIO:
 
 @contextlib.contextmanager
 def open_stream(path: str) -> Iterator[BinaryIO]:
-    """The file's contents, decompressed if need be. Failures to read inside the block name the file."""
+    """Opens a path or a URL for reading, and decompresses it if need be.
+
+    ```python
+    with open_stream(unit.files[0]) as file:
+        lines = file.readlines()
+    ```
+
+    A failure to read inside the block becomes a `DataError` that names the file.
+    """
     with naming(path), open_file(path) as file:
         yield decompressed(file, path)
 

@@ -2,12 +2,13 @@
 
 import dataclasses
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from converters.reading.rows import Rows
 from jaxdata.configuration import Strict, resolve, validate
+from jaxdata.errors import ConfigError
 
 UNIT_BYTES = 16 << 20
 """About how much of a source makes one unit, where a format can be cut."""
@@ -15,7 +16,13 @@ UNIT_BYTES = 16 << 20
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """What a config says about its source."""
+    """What a config says about its source. A reader has it as `self.source`.
+
+    ```python
+    for path, name in source_files(self.source).items():
+        ...
+    ```
+    """
 
     items: tuple[Any, ...]
     """The entries of `source`, as written."""
@@ -49,7 +56,14 @@ class Source:
 
 @dataclasses.dataclass(frozen=True)
 class Unit:
-    """A piece of work. Its bounds depend on the source's bytes alone, never on the number of workers."""
+    """A piece of a source that one worker converts, and that a resumed conversion keeps once it is done.
+
+    ```python
+    Unit("part-0.log", ("/corpus/part-0.log",), size=4096)
+    ```
+
+    Its bounds depend on the source's bytes alone, never on the number of workers.
+    """
 
     name: str
     """The file under the source's folder. Default ids begin with it."""
@@ -64,7 +78,18 @@ class Unit:
 
 
 class Reader:
-    """One source format. Only `units` and `read` must be written.
+    """Reads one source format. Write `units` and `read`, and name the class in a config as `format: module:Class`.
+
+    ```python
+    class Lines(Reader):
+        def units(self):
+            return [Unit(name, (path,), size_of(path)) for path, name in source_files(self.source).items()]
+
+        def read(self, unit, columns):
+            with open_stream(unit.files[0]) as file:
+                lines = file.read().decode().splitlines()
+            yield Rows({"text": lines}, keys=range(len(lines)))
+    ```
 
     A reader is pickled once to each worker, so what grows with the corpus belongs in its units. A fault of
     the whole source raises `DataError`; a fault of one row is `rows.reject(...)`.
@@ -90,7 +115,21 @@ class Reader:
 
     @classmethod
     def detects(cls, source: Source) -> bool:
+        """Whether a source that names no `format` is in this one. Only the built-in readers are asked."""
         return False
+
+    def refuse_options(self, names: Iterable[str], why: str) -> None:
+        """Stops if the user has set one of these options, which can have no effect on this source."""
+        for name in names:
+            if name in self.options.model_fields_set:
+                raise ConfigError(f"options.{name} has no effect, since {why}. Leave it out.")
+
+    def holds_rows(self, path: str) -> bool:
+        """Whether a copy of this file would give the same examples again.
+
+        It would not if the file is a transcript, a list of paths or an index, whose examples lie in other files.
+        """
+        return True
 
     def defaults(self) -> dict[str, Any]:
         """Config keys that the format implies. The user's win; `fields` are merged field by field."""

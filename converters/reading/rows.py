@@ -23,7 +23,13 @@ _LISTED_DEPTH = 4
 
 
 class BadRow(Exception):
-    """Raised for one row's value, to have the row rejected."""
+    """Says why one row cannot be converted. Whoever catches it rejects that row, and the conversion goes on.
+
+    ```python
+    except BadRow as fault:
+        rows.reject(row, fault.reason, fault.detail)
+    ```
+    """
 
     def __init__(self, reason: str, detail: str) -> None:
         super().__init__(reason, detail)
@@ -33,8 +39,10 @@ class BadRow(Exception):
 class Rows:
     """A batch of source rows, as a reader gives them.
 
-        rows = Rows({"text": ["hello", ""]}, keys=range(2))
-        rows.reject(1, "blank", "the text is empty")
+    ```python
+    rows = Rows({"text": ["hello", ""]}, keys=range(2))
+    rows.reject(1, "blank", "the text is empty")
+    ```
 
     `keys` tell the rows of a file apart: tar keys, or row numbers from 0. They are the column `__key__`.
     For the ledger, `place` says where row i lies (default: "row <key>") and `files` in which file (default:
@@ -63,6 +71,8 @@ class Rows:
         self.untyped = untyped
         """Every cell is text, as in a CSV file, so a field of numbers has to parse it."""
         self.rejected: dict[int, tuple[str, str]] = {}
+        self.levels: dict[str, list[Any]] = {}
+        """Once the fields are made: for each one that comes from audio, the `Levels` of each clip that was decoded."""
 
     @classmethod
     def from_dicts(cls, records: Sequence[Mapping[str, Any]], keys: Sequence[Any], **others: Any) -> "Rows":

@@ -78,18 +78,27 @@ def test_a_lossy_source_keeps_its_own_packets(name):
     else:
         data = lossy_file(name, samples)
     whole, record = decoded_by_packets(data), record_of(Clip(data), (0, 1))
+    whole = whole[: len(samples)] if name == "m4a" else whole  # PyAV's plain loop keeps the encoder's padding
     assert len(record) < 1.03 * len(data)
     np.testing.assert_array_equal(stored.decode(record), whole)
-    segment = record_of(Clip(data, 3.25, 1.5), 1)
-    assert len(segment) < 0.55 * len(data)
     for found, expected in (
-        (stored.decode(segment), whole[156_000:228_000, 1]),
         (stored.decode(record, start=200_001), whole[200_001:]),
         (stored.decode(record, start=131_000, stop=131_100), whole[131_000:131_100]),
     ):
         # AAC fills some bands with noise, which it draws anew from wherever it starts.
         tolerance = {"m4a": 0.1, "aac": 0.1, "mp3": 0, "vorbis": 0}.get(name, 1e-3)
         assert found.shape == expected.shape and np.sqrt(np.mean((found - expected) ** 2)) <= tolerance
+
+
+@pytest.mark.parametrize(("offset", "duration", "channel"), [(0, None, 1), (0.5, None, None), (0, 0.5, None)])
+def test_a_share_of_a_lossy_file_holds_nothing_of_the_rest(offset, duration, channel):
+    data = lossy_file("mp3", stereo(48000))
+    whole = decoded_by_packets(data)[round(48000 * offset) : duration and round(48000 * duration)]
+    record = record_of(Clip(data, offset, duration, channel))
+    header = stored.Header.parse(np.frombuffer(record, np.uint8))
+    assert (header.setup, header.channels, header.samples) == (None, 1, len(whole)) and len(record) < 2 * len(whole)
+    np.testing.assert_allclose(stored.decode(record), whole[:, 1] if channel else whole.mean(1), atol=2**-16, rtol=0)
+    assert record_of(Clip(data, 0, 1.0)) == record_of(Clip(data))
 
 
 def test_a_record_is_a_source_again():

@@ -18,7 +18,7 @@ AUDIO = "audio"
 UNIT_CLIPS = 256
 """About half an hour of speech, which a codec encodes in minutes on a CPU."""
 MAX_UNITS = 2048
-"""Each unit becomes a part of the dataset, so those of a large corpus hold more clips."""
+"""Each unit becomes a shard of the dataset, so those of a large corpus hold more clips."""
 _BATCH_CLIPS = 256
 _CLIP_BYTES = 200_000
 """Taken as each clip's size, for progress and estimates, so that planning need not ask for any file's."""
@@ -64,6 +64,9 @@ class SpeechCorpus(Reader):
             "groups_cross_splits": bool(speaker and held_out),
             "turns": lhotse.TURNS if lhotse.TURNS in columns else None,
         }
+
+    def holds_rows(self, path: str) -> bool:
+        return False
 
     def notes(self) -> list[str]:
         return self._notes

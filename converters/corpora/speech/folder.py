@@ -5,9 +5,9 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 
-from converters.corpora.speech import paths
+from converters.audio import paths
+from converters.audio.paths import AudioRoot
 from converters.corpora.speech.options import Options
-from converters.corpora.speech.paths import AudioRoot
 from converters.corpora.speech.utterances import Utterance
 from converters.formats import listing
 from converters.reading import files
@@ -21,7 +21,7 @@ from jaxdata.errors import DataError
 class CorpusFiles:
     def __init__(self, source: Source, options: Options) -> None:
         self.source, self.options = source, options
-        self.names = files.expand(source)
+        self.names = files.source_files(source)
         """Each file, with its name below the source's folder."""
         self.root = next((path.removesuffix(name).rstrip("/") for path, name in self.names.items()), "")
         self.audio = [path for path in self.names if paths.names_audio(path)]

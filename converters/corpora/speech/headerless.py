@@ -4,7 +4,7 @@ import re
 import statistics
 from collections.abc import Sequence
 
-from converters.corpora.speech.paths import names_audio
+from converters.audio.paths import names_audio
 from converters.reading import roles
 from jaxdata.errors import ConfigError
 

@@ -3,10 +3,10 @@
 import os
 import re
 
-from converters.corpora import folders
 from converters.corpora.speech import keyed
 from converters.corpora.speech.folder import CorpusFiles
 from converters.corpora.speech.utterances import Utterance, channel_number
+from converters.reading import files
 
 RECORDINGS = "wav.scp"
 _COLUMNS = {"text": "text", "utt2spk": "speaker", "utt2lang": "language"}
@@ -14,7 +14,7 @@ _COLUMNS = {"text": "text", "utt2spk": "speaker", "utt2lang": "language"}
 
 def utterances(recordings_path: str, corpus: CorpusFiles) -> list[Utterance]:
     folder = os.path.dirname(recordings_path)
-    paths = {name: path for name in ("segments", *_COLUMNS) if folders.exists(path := f"{folder}/{name}")}
+    paths = {name: path for name in ("segments", *_COLUMNS) if files.exists(path := f"{folder}/{name}")}
     recordings = keyed.read(recordings_path)
     if "segments" in paths:
         segments = keyed.read(paths["segments"])

@@ -4,12 +4,13 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from converters.corpora import folders, schemas
+from converters.corpora import schemas
 from converters.corpora.cuts import Cut, Supervision
 from converters.corpora.schemas import Name, Schema
 from converters.corpora.speech.folder import CorpusFiles
 from converters.corpora.speech.tables import Table
 from converters.corpora.speech.utterances import Utterance
+from converters.reading import files
 from converters.reading.rows import BadRow
 from jaxdata.errors import DataError
 
@@ -56,7 +57,7 @@ def is_manifest(table: Table) -> bool:
 
 def _recordings_path(supervisions_path: str) -> str | None:
     path = re.sub(r"supervisions(?=[^/]*$)", "recordings", supervisions_path)
-    return path if path != supervisions_path and folders.exists(path) else None
+    return path if path != supervisions_path and files.exists(path) else None
 
 
 def utterances(table: Table, corpus: CorpusFiles) -> list[Utterance]:

@@ -5,10 +5,9 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from converters.corpora import folders
+from converters.audio.paths import stem
 from converters.corpora.speech import keyed
 from converters.corpora.speech.folder import CorpusFiles
-from converters.corpora.speech.paths import stem
 from converters.corpora.speech.utterances import Utterance
 from converters.formats import delimited
 from converters.formats.members import MAX_VALUE_BYTES, load_json, load_text
@@ -54,7 +53,7 @@ def utterances(corpus: CorpusFiles) -> list[Utterance]:
     lines = {name: (path, entry) for path in corpus.names if _has_line_per_clip(path) for name, entry in _lines(path)}
     apart = _texts_apart(corpus)
     # A source such as wavs/*.wav names no transcripts, which lie beside its files all the same.
-    exists = folders.exists if len(corpus.audio) == len(corpus.names) else corpus.names.__contains__
+    exists = files.exists if len(corpus.audio) == len(corpus.names) else corpus.names.__contains__
     found = []
     for path in audio:
         utterance = Utterance(path, "the file", {}, path, split=corpus.split_of(path, by_file_name=False))
@@ -78,9 +77,9 @@ def utterances(corpus: CorpusFiles) -> list[Utterance]:
 def add_sidecars(listed: list[Utterance]) -> None:
     """For a list of audio files alone: the transcripts beside them, if the first ones have any."""
     having = [each for each in listed if each.path and not each.archive and each.offset is None]
-    if any(_sidecars(str(each.path), folders.exists) for each in having[:12]):
+    if any(_sidecars(str(each.path), files.exists) for each in having[:12]):
         for each in having:
-            _read_sidecars(each, _sidecars(str(each.path), folders.exists))
+            _read_sidecars(each, _sidecars(str(each.path), files.exists))
 
 
 def _lines(path: str) -> Iterator[tuple[str, keyed.Entry]]:

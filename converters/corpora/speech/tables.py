@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from converters.audio import is_audio
+from converters.audio.paths import names_audio
 from converters.corpora.speech import headerless
 from converters.corpora.speech.folder import CorpusFiles
-from converters.corpora.speech.paths import names_audio
 from converters.corpora.speech.utterances import Utterance, channel_number
 from converters.formats import delimited, jsonl, listing, parquet
 from converters.reading import files, roles

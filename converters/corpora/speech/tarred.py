@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from converters.audio.paths import names_audio
 from converters.corpora import folders
 from converters.corpora.speech.folder import CorpusFiles
-from converters.corpora.speech.paths import names_audio
 from converters.corpora.speech.utterances import Utterance
 from converters.formats import tar_headers
 from converters.formats.members import MAX_VALUE_BYTES
@@ -36,7 +36,7 @@ def join_by_shard_id(list_path: str, utterances: list[Utterance]) -> bool:
     numbers = {each.values["shard_id"] for each in utterances if type(each.values.get("shard_id")) is int}
     folder = os.path.dirname(list_path)
     for home in (folder, os.path.dirname(folder)):
-        if any(folders.exists(f"{home}/audio_{number}.tar") for number in numbers):
+        if any(files.exists(f"{home}/audio_{number}.tar") for number in numbers):
             archives = {number: folders.existing(f"{home}/audio_{number}.tar", list_path) for number in numbers}
             for each in utterances:
                 number: Any = each.values.pop("shard_id", None)

@@ -4,6 +4,7 @@ import gc
 import http.server
 import io
 import os
+import re
 import struct
 import threading
 import time
@@ -16,6 +17,7 @@ import soundfile
 
 from converters.audio import Clip, decoding, is_audio, segments
 from converters.audio.fields import AudioFields
+from converters.audio.levels import measure
 from converters.config import FieldSpec
 from converters.reading.rows import Rows
 from jaxdata import ConfigError
@@ -91,7 +93,7 @@ def test_a_lossy_file_is_whole(name):
     original = sound(48000) * (np.arange(48000) < 3000)  # so quiet that Vorbis fits one page
     [samples] = decode([lossy_file(name, original)], 48000)
     delay = 1024 if name == "aac" else 0  # a bare AAC stream cannot tell of its encoder's delay
-    assert 0 <= len(samples) - delay - 48000 < (1024 if name in ("m4a", "aac") else 1)
+    assert 0 <= len(samples) - delay - 48000 < (1024 if name == "aac" else 1)
     assert scipy.signal.correlate(samples[:6000, 0], original[:3000], "valid").argmax() == delay
 
 
@@ -118,7 +120,8 @@ def test_tags_around_a_file_change_nothing(format):
     ape = b"\4\0\0\0\0\0\0\0Title\0abcd" + b"APETAGEX" + struct.pack("<IIII", 2000, 50, 1, 0) + bytes(8)
     endings = [after, ape, ape + after, bytes(700), bytes(20_000)]
     endings += [b"LYRICSBEGININD0000200000021LYRICS200" + after] if format == "MP3" else []
-    plain, *tagged = decode([data, *(before + data + ending for ending in endings)])
+    padded = [before + bytes(5000) + data] if format == "MP3" else []
+    plain, *tagged = decode([data, *padded, *(before + data + ending for ending in endings)])
     for each in tagged:
         np.testing.assert_array_equal(each, plain)
 
@@ -142,6 +145,43 @@ def test_a_file_cut_between_frames_is_rejected():
     assert decode(cut) == ["bad_audio"] * 3
 
 
+@pytest.mark.parametrize("codec", ["aac", "libopus"])
+@pytest.mark.parametrize("length", [9_990, 20_001, 29_000])
+def test_an_mp4_has_the_length_that_it_states(codec, length, small_chunks):
+    assert len(decode([ffmpeg_file(sound(length), 48000, "mp4", codec)], 48000)[0]) == length
+
+
+@pytest.mark.parametrize("options", [{}, {"live": "1"}], ids=["with a duration", "as a browser records it"])
+def test_a_webm_with_a_zeroed_stretch_is_rejected(options):
+    data = ffmpeg_file(sound(6 * 48000), 48000, *LOSSY["webm"], cluster_time_limit="1000", **options)
+    damaged = [data[:12288] + bytes(4096) + data[16384:], data[: len(data) // 3].ljust(len(data), b"\0")]
+    assert reason(data) is None and decode(damaged) == ["bad_audio"] * 2
+
+
+@pytest.mark.parametrize("name", ["opus", "vorbis"])
+def test_an_ogg_without_its_first_audio_page_is_rejected(name):
+    data = lossy_file(name, sound(4 * 48000))
+    first, second = [each.start() for each in re.finditer(b"OggS\0", data)][2:4]
+    flipped = data[: second - 9] + bytes([data[second - 9] ^ 1]) + data[second - 8 :]
+    assert (
+        decode([flipped, data[:first] + data[second:], data[: first + 99] + data[first + 900 :]]) == ["bad_audio"] * 3
+    )
+
+
+def test_levels_are_measured_beside_the_codes(small_chunks):
+    tone = np.sin(2 * np.pi * 1000 * np.arange(32000) / 16000)
+    clips = [0.5 * tone, 1e-4 * tone, (3 * tone).clip(-1, 1), 0.5 * (3 * tone).clip(-1, 1)]
+    files = [audio_file(each, 16000) for each in clips]
+    rows = batch([*files, audio_file(soundfile.read(io.BytesIO(files[0]))[0], 16000, "FLAC"), None])
+    fields(LOUDNESS).columns(rows, {})
+    *levels, as_flac, null = rows.levels["x"]
+    assert [each.is_silent for each in levels] == [False, True, False, False]
+    assert [each.is_clipped for each in levels] == [False, False, True, True]
+    assert levels[0][:4] == pytest.approx((2, 0.5, 0.5 / 2**0.5, 0), abs=1e-4) and null is None
+    whole = measure(soundfile.read(io.BytesIO(files[0]), dtype="float32")[0], 16000)
+    assert as_flac.digest == levels[0].digest == whole.digest != levels[1].digest
+
+
 def test_damage_never_shifts_or_changes_a_segment(small_chunks):
     flac = bytearray(audio_file(sound(100_000), format="FLAC"))
     flac[50_000] ^= 1
@@ -160,6 +200,7 @@ def test_segments_are_slices_of_the_whole_in_any_order(name, tmp_path, small_chu
     samples = stereo(4 * 48000)
     data = audio_file(samples, 48000, name) if name.isupper() else lossy_file(name, samples)
     whole = soundfile.read(io.BytesIO(data), dtype="float32")[0] if name.isupper() else decoded_by_packets(data)
+    end = len(samples) if name == "m4a" else None  # PyAV's plain loop keeps the encoder's padding
     (path := tmp_path / "a:b'c.bin").write_bytes(data)
     rng = np.random.default_rng(0)
     spans = [(int(start), int(rng.integers(1, 40_000))) for start in rng.integers(0, 150_000, 12)]
@@ -172,7 +213,7 @@ def test_segments_are_slices_of_the_whole_in_any_order(name, tmp_path, small_chu
     assert opened == [str(path)]
     for row, (start, count) in enumerate(spans):
         np.testing.assert_array_equal(found[row][:, 0], whole[start : start + count, row % 2])
-    np.testing.assert_array_equal(decode([Clip(str(path), 3.5)], 48000, channel=(0, 1))[0], whole[168_000:])
+    np.testing.assert_array_equal(decode([Clip(str(path), 3.5)], 48000, channel=(0, 1))[0], whole[168_000:end])
 
 
 def test_channels_are_averaged_picked_or_kept():

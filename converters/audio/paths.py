@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from converters.audio import is_audio
-from converters.corpora import folders
+from converters.audio.clip import is_audio
+from converters.reading import files
 from converters.reading.rows import BadRow
 from jaxdata.configuration import is_url
 
@@ -69,7 +69,7 @@ class AudioRoot(NamedTuple):
 
     def finds(self, written: str) -> bool:
         try:
-            return folders.exists(self.locate(written))
+            return files.exists(self.locate(written))
         except BadRow:
             return False
 
