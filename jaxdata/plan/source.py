@@ -1,14 +1,14 @@
 """One snapshot of one source, bound to its layout and ready to be drawn from."""
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from jaxdata.errors import ConfigError, suggest
 from jaxdata.layouts.engine.bound import BoundLayout
-from jaxdata.layouts.engine.examples import Turns
+from jaxdata.layouts.engine.examples import ExampleSizes, Turns
 from jaxdata.layouts.presets import resolve
-from jaxdata.plan import PLAN_VERSION
+from jaxdata.plan import PLAN_VERSION, hashing
 from jaxdata.plan.config import PipelineConfig
 from jaxdata.plan.context import Conversations
 from jaxdata.plan.cursor import Shapes
@@ -30,6 +30,16 @@ class _Numbering(Protocol):
     count: int
 
     def pick(self, places: np.ndarray) -> Picks: ...
+
+
+class SourceReads(NamedTuple):
+    """What to read for some planned examples of one source."""
+
+    examples: ExampleSizes
+    """Without their `data`, and with `starts` of 0."""
+    turns: Turns | None
+    firsts: list[dict[int, np.ndarray]]
+    """For the examples, and then for their earlier turns: by slot, the first unit of each crop."""
 
 
 class BoundSource:
@@ -132,6 +142,35 @@ class BoundSource:
         if snapshot.fingerprint != self.snapshot.fingerprint:
             records = self.snapshot.find(snapshot.id_hashes(records))
         return np.where(self.members.places(records) >= 0, records, -1)
+
+    def reads(self, planned: PlannedExamples) -> SourceReads:
+        sizes = planned.sizes[:, : len(self.layout.slots)].astype(np.int64, order="C")
+        pieces = (planned.piece, self._length) if self.splits else None
+        firsts = [self.sizes.crop(sizes, planned.epoch, planned.record, planned.reference, pieces)]
+        streams = self.layout.stream_slots
+        examples = ExampleSizes(
+            sizes,
+            np.zeros_like(sizes),
+            noise=self.sizes.choices(planned.epoch, planned.record),
+            first_frames=firsts[0].get(streams[0]) if streams else None,
+        )
+        turns = self.turns(planned)
+        if turns is not None:
+            sizes, epochs = self.sizes.own(turns.records), np.repeat(planned.epoch, turns.counts)
+            firsts.append(self.sizes.crop(sizes, epochs, turns.records))
+            first_frames = firsts[1].get(streams[0]) if streams else None
+            earlier = ExampleSizes(sizes, np.zeros_like(sizes), loss=turns.loss, first_frames=first_frames)
+            examples = examples._replace(loss=turns.own_loss, earlier=earlier, earlier_counts=turns.counts)
+        return SourceReads(examples, turns, firsts)
+
+    def first_positions(self, planned: PlannedExamples) -> np.ndarray:
+        return self.sizes.first_positions(planned.piece, self._length)
+
+    def example_hashes(self, purpose: str, planned: PlannedExamples) -> np.ndarray:
+        return hashing.hashes(self.sizes.key(purpose), planned.epoch, planned.record)
+
+    def dropped(self, name: str, planned: PlannedExamples) -> np.ndarray | None:
+        return self.sizes.dropped(name, planned.epoch, planned.record)
 
     def turns(self, examples: PlannedExamples) -> Turns | None:
         """The earlier turns of some of this source's examples, and which turns have a loss."""
