@@ -4,9 +4,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from converters.conversion import convert
     from converters.dry_runs import dry_run
     from converters.exports.writer import export
-    from converters.jobs.job import convert
     from converters.reading.reader import Reader, Source, Unit
     from converters.reading.rows import Rows
     from converters.report import Report
@@ -21,7 +21,7 @@ _HOMES = {
     "Rows": "reading.rows",
     "Source": "reading.reader",
     "Unit": "reading.reader",
-    "convert": "jobs.job",
+    "convert": "conversion",
     "dry_run": "dry_runs",
     "export": "exports.writer",
     "verify": "verification",

@@ -10,17 +10,16 @@ import yaml
 
 from converters import config as configs
 from converters.jobs import output
-from converters.jobs.job import open_planner
 from converters.jobs.plan import JobPlan, describe
 from converters.jobs.work import rejections
+from converters.planning.planner import Planner
 from converters.reading.rows import Rows
 from converters.recipes.recipe import Recipe
 from converters.report import listed
 from jaxdata.configuration import ConfigLike
-from jaxdata.errors import Error
+from jaxdata.errors import Error, printable
 from jaxdata.store.format.column_groups import padded
 from jaxdata.store.format.examples import ExampleColumns, Ragged
-from jaxdata.store.io.location import Location
 
 SUSPECT_UNKNOWN_RATE = 0.05
 _UNITS = 16
@@ -64,16 +63,14 @@ class DryRun:
             lines.append(
                 f"Expect about {self.expected_examples:,} examples and a size of {self.expected_bytes / 1e6:,.2f} MB."
             )
-        return "\n".join([*self.notes, *lines])
+        return printable("\n".join([*self.notes, *lines]))
 
 
 def dry_run(config: ConfigLike, overrides: Iterable[str] = ()) -> DryRun:
     """Checks a sample of the source, and how it stands to the dataset at the output if there is one."""
     loaded, source = configs.load(config, overrides)
-    location = Location(loaded.output)
-    planner = open_planner(loaded, source, location)
-    plan = planner.plan(None)
-    assert plan is not None
+    planner = Planner(loaded, source)
+    location, plan = planner.location, planner.origin.create()
     result = DryRun(plan.work.recipe.written())
     if plan.notes is None:
         result.notes.append(

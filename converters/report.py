@@ -6,7 +6,9 @@ from typing import Any, Literal
 
 import yaml
 
+from jaxdata.errors import printable
 from jaxdata.store.format.manifest import LEDGER, Manifest
+from jaxdata.store.format.notes import notes_of
 from jaxdata.store.io.location import Location
 
 Status = Literal["converted", "appended", "unchanged", "partial"]
@@ -35,18 +37,18 @@ class Report:
 
     @classmethod
     def of(cls, location: Location, manifest: Manifest, status: Status, resumed: int = 0) -> "Report":
-        notes = manifest.conversion
+        notes = notes_of(manifest)
         return cls(
             str(location),
             status,
             manifest.fingerprint,
-            notes["written"],
-            notes["reasons"],
-            notes["references"],
+            notes.written,
+            notes.reasons,
+            notes.references,
             {name: split.count for name, split in manifest.splits.items()},
-            notes["accounting"],
+            notes.accounting,
             resumed,
-            (*_empty_splits(manifest), *notes.get("warnings", ())),
+            (*_empty_splits(manifest), *notes.warnings, *_later_ledgers(location, manifest)),
         )
 
     @property
@@ -73,16 +75,21 @@ class Report:
             lines += [f"splits: {listed(self.splits)}", f"fingerprint: {self.fingerprint}"]
         if self.accounting:
             lines.append(yaml.safe_dump(self.accounting, sort_keys=False, allow_unicode=True).rstrip())
-        return "\n".join([*lines, *(f"Warning: {warning}" for warning in self.warnings)])
+        return printable("\n".join([*lines, *(f"Warning: {warning}" for warning in self.warnings)]))
 
 
 def listed(counts: dict[str, int]) -> str:
     return ", ".join(f"{name} {count:,}" for name, count in counts.items())
 
 
+def _later_ledgers(location: Location, manifest: Manifest) -> Iterator[str]:
+    if later := notes_of(manifest).later_ledgers:
+        yield f"{LEDGER} is large, so appends list their rejections apart, the last in {location}/{later[-1].key}."
+
+
 def _empty_splits(manifest: Manifest) -> Iterator[str]:
     """A share is a chance for each group, so with few groups it may draw none."""
-    shares = manifest.conversion["config"].get("split")
+    shares = notes_of(manifest).config.get("split")
     if not isinstance(shares, dict):
         return
     shares = {"train": 1 - sum(shares.values())} | shares

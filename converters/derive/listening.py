@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from converters.audio.listening import FOLDER, INDEX
 from converters.jobs import output
+from converters.jobs.listening import FOLDER, INDEX, read_index
 from converters.jobs.lock import locked
 from jaxdata.store.format.manifest import REFERENCE_ONLY
 from jaxdata.store.io.location import Location
@@ -17,11 +17,11 @@ def carry_over(parent: Location, location: Location) -> None:
     if parent.size_of(INDEX) is None and not location.sizes_below(FOLDER):
         return
     with locked(location) as lock:
-        original = parent.read(INDEX)
+        original = read_index(parent)
         if original is None:
             output.remove(location, FOLDER, lock.confirm)
             return
-        index = _still_there(json.loads(original), Snapshot(location.url))
+        index = _still_there(original, Snapshot(location.url))
         files = {clip["file"] for clips in index["clips"].values() for clip in clips.values()}
         text = json.dumps(index, indent=2, ensure_ascii=False).encode()
         if location.read(INDEX) != text:

@@ -2,7 +2,6 @@
 
 import os
 import re
-from typing import Any
 
 from converters.config import Config
 from converters.formats.listing import format_of
@@ -14,6 +13,7 @@ from jaxdata.configuration import is_url
 from jaxdata.errors import ConfigError, DataError
 from jaxdata.fields import Field
 from jaxdata.store.format.manifest import MANIFEST, Manifest
+from jaxdata.store.format.notes import notes_of
 from jaxdata.store.reading.snapshot import Snapshot
 
 FORMAT = "jaxdata"
@@ -63,9 +63,8 @@ def _is_dataset(path: str) -> bool:
 
 def stored_specs(manifest: Manifest) -> dict[str, Keys]:
     """Each field as the config that made it spelled it. A dataset that no conversion wrote has only the essentials."""
-    notes = manifest.conversion
-    spelled: dict[str, Any] = notes.get("specs") or notes.get("config", {}).get("fields") or {}
-    return {name: spelled.get(name) or essentials(field) for name, field in manifest.fields.items()}
+    notes = notes_of(manifest)
+    return {name: notes.spec(name) or essentials(field) for name, field in manifest.fields.items()}
 
 
 def essentials(field: Field) -> Keys:

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from converters.audio.listening import REFERENCE
 from converters.derive.reader import DatasetReader
+from converters.jobs.listening import REFERENCE
 from converters.jobs.work import write_parts
 from converters.reading.reader import Unit
 from converters.recipes.recipe import Recipe
@@ -62,6 +62,17 @@ def passing_once_made(
             return passing(preview, conditions, references_of(reader.parent))
         except ConfigError as error:
             raise ConfigError(str(error).replace(folder, "the new dataset")) from None
+
+
+def keeps_out_what_was_removed(earlier: Snapshot, parent: Snapshot, kept: np.ndarray) -> bool:
+    """Whether `earlier` is related to the parent, and `kept` marks no record that was removed on the way to it."""
+    line = parent.fingerprint, *parent.manifest.history, *parent.manifest.ancestors
+    if set(earlier.manifest.ancestors).isdisjoint(line):
+        return False
+    hashes = parent.id_hashes(np.flatnonzero(kept))
+    added = hashes[earlier.find(hashes) < 0]
+    ancestors = (Snapshot(earlier.location.url, fingerprint) for fingerprint in earlier.manifest.ancestors)
+    return not any((ancestor.find(added) >= 0).any() for ancestor in ancestors)
 
 
 def references_of(parent: Snapshot) -> np.ndarray:

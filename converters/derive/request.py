@@ -8,6 +8,7 @@ from converters.derive.join import Table
 from converters.derive.parent import TOKENISED_KINDS, essentials, stored_specs
 from converters.derive.stored_columns import GROUP, StoredColumns
 from converters.fields import text
+from converters.reading import roles
 from converters.reading.rows import SPLIT
 from converters.recipes.kinds import Keys, LeftOut
 from converters.recipes.request import is_from_audio, merged
@@ -78,6 +79,10 @@ class Interpreter:
             names = [
                 name for name, kind in kinds.items() if kind in TOKENISED_KINDS or (name, kind) == ("text", "string")
             ]
+            if not names and (column := roles.find(roles.TEXT, self._table.columns if self._table else ())):
+                names = ["text"]
+                if (keys := given.get("text", {})) is not None:
+                    given["text"] = {"kind": "text"} | ({} if "template" in keys else {"from": column}) | keys
             if not names:
                 raise ConfigError(
                     f"tokenizer: {self._parent} has no text field. To tokenise a string field, name it, as in "
@@ -157,9 +162,12 @@ class Interpreter:
 
     def _add_joined_columns(self, table: Table, request: Request) -> None:
         """If the config names some of the table's columns, it gets just those. If it names none, it gets all."""
-        read = {column for name, keys in request.fields.items() for column in self._joined_columns(name, keys)}
-        read |= {label for label in (request.group, request.split) if isinstance(label, str) and table.has(label)}
-        takes_all = not read if self._config.infer is None else self._config.infer
+        columns = {name: self._joined_columns(name, keys) for name, keys in request.fields.items()}
+        labels = {label for label in (request.group, request.split) if isinstance(label, str) and table.has(label)}
+        read = labels.union(*columns.values())
+        # A top-level `tokenizer` names no column, although it makes fields that read some.
+        names_some = labels or any(columns.get(name) for name in self._config.fields)
+        takes_all = not names_some if self._config.infer is None else self._config.infer
         left_out = []
         for column in table.columns:
             if column in read or column in request.dropped:
@@ -174,8 +182,24 @@ class Interpreter:
                 request.notes.append(f"{column} of {table} is left out: {inferred.why}.")
             else:
                 request.fields[column] = self._completed(column, {})
+        self._remake_corrected_text(set(table.columns).difference(left_out, request.dropped), request)
         if left_out:
             request.notes.append(f"Not named under `fields`, and so left out of {table}: {', '.join(left_out)}.")
+
+    def _remake_corrected_text(self, taken: set[str], request: Request) -> None:
+        """A joined column takes effect in each text field that reads it or is named like it, or else it is refused."""
+        for name, stored in self._specs.items():
+            if stored["kind"] not in TOKENISED_KINDS or name in request.dropped:
+                continue
+            keys = request.fields.get(name, stored)
+            if taken.intersection(self._joined_columns(name, keys)):
+                request.fields[name] = dict(keys)
+            elif name in taken:
+                columns = ", ".join(self._columns_of(name, keys))
+                raise ConfigError(
+                    f"join: {self._table} has a column {name!r}, but that field is made from the columns {columns}. "
+                    f"Give the column one of these names, or make the field from it alone: fields.{name}.from={name}."
+                )
 
     def _names_another_tokenizer(self, name: str, keys: Keys) -> bool:
         """By its contents, since files may have changed under one name, or be the same under two."""
@@ -201,14 +225,15 @@ class Interpreter:
 
     def _joined_columns(self, name: str, keys: Keys) -> list[str]:
         """The table's columns that a field reads."""
-        if keys.get("template") or keys.get("language_from"):
-            spec = validate(FieldSpec, keys, f"fields.{name}")
-            columns = list(text.columns(name, spec))
-        else:
-            source = keys.get("from", name)
-            columns = [source] if isinstance(source, str) else list(source)
-        joined = [joined_name(column, self._table, self._stored, [name]) for column in columns]
+        joined = [joined_name(column, self._table, self._stored, [name]) for column in self._columns_of(name, keys)]
         return [column for column in joined if column is not None]
+
+    @staticmethod
+    def _columns_of(name: str, keys: Keys) -> list[str]:
+        if keys.get("template") or keys.get("language_from"):
+            return list(text.columns(name, validate(FieldSpec, keys, f"fields.{name}")))
+        source = keys.get("from", name)
+        return [source] if isinstance(source, str) else list(source)
 
 
 def joined_name(column: str, table: Table | None, stored: StoredColumns, fields: list[str]) -> str | None:

@@ -14,6 +14,7 @@ from converters.fields import text
 from converters.reading.rows import SPLIT, Column, cells
 from jaxdata.errors import ConfigError
 from jaxdata.store.format.examples import ExampleColumns
+from jaxdata.store.format.notes import notes_of
 from jaxdata.store.format.raw_text import read_raw_text
 from jaxdata.store.reading.snapshot import Snapshot
 from jaxdata.store.writing.derive import read_columns
@@ -61,7 +62,7 @@ class StoredColumns:
             if keys["kind"] in ("string", "number", "category") and "from" in keys:
                 self._add(keys["from"], Origin(name))
         self._add_raw_text(self._specs)
-        used = parent.manifest.conversion.get("config", {})
+        used = notes_of(parent.manifest).config
         for key, reserved in (("id", ID), ("group", GROUP), ("split", SPLIT)):
             for name in (reserved, key, used.get(key)):
                 if isinstance(name, str):

@@ -12,12 +12,15 @@ from converters.derive.join import Unmatched
 from converters.derive.reader import DatasetReader, PartRows, rows_per_batch
 from converters.jobs import sources
 from converters.jobs.tasks import Task
-from converters.jobs.work import Tally, Work, write_parts
+from converters.jobs.work import Outcome, Tally, Work, write_parts
 from converters.reading.reader import Unit
 from jaxdata.fields import Field
 from jaxdata.store.format.examples import ExampleColumns, Ragged
 from jaxdata.store.format.manifest import REFERENCE_ONLY, Manifest, PartInfo, digest
+from jaxdata.store.format.notes import ConversionNotes, Parent
+from jaxdata.store.reading.snapshot import Snapshot
 from jaxdata.store.writing.derive import PartEditor, read_columns
+from jaxdata.store.writing.lineage import keep_ancestors
 from jaxdata.store.writing.publish import build_snapshot
 from jaxdata.store.writing.shard import PartWriter
 from jaxdata.store.writing.sharing import share_files
@@ -40,9 +43,22 @@ class Derivation(Work):
     specs: dict[str, Any]
     """How each field was made, for later derivations."""
     unmatched: Unmatched | None
+    appends: bool = False
+    """Its shards join a dataset that was derived before the parent grew. They are written whole."""
+    replaces: Snapshot | None = None
+    """An earlier derivation at the output, which becomes an ancestor so that a run can move on from it."""
+
+    @property
+    def open_categories(self) -> list[str]:
+        """The categories that are made in this job, and whose classes follow from their values."""
+        return [name for name, spec in self.recipe.specs.items() if spec.kind == "category" and spec.classes is None]
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"index_values": {}, "unmatched": None}  # only publishing needs them
+        return super().__getstate__() | {
+            "index_values": {},
+            "unmatched": None,
+            "replaces": None,
+        }  # only publishing needs them
 
     def tasks_for(self, units: Sequence[Unit]) -> list[Task]:
         """A task for each part, but one for many neighbours that are shared, which is quick."""
@@ -66,34 +82,63 @@ class Derivation(Work):
         read = ((rows, rows) for rows in self.reader.read(unit, self.recipe.columns))
         batches = [self._apply(unit, rows, tally) for rows, _ in self.recipe.audio.ahead(read)]
         keeps_all = sum(len(made.ids) for _, made in batches) == self._original(unit).count
-        if keeps_all and self.store == parent.manifest.store:
+        if keeps_all and not self.appends and self.store == parent.manifest.store:
             return [self._edit(unit, [made for _, made in batches])]
         return self._rewrite(unit, batches)
 
-    def build_snapshot(self, parts: Sequence[PartInfo], conversion: dict[str, Any], base: Manifest | None) -> Manifest:
+    def build_snapshot(
+        self, parts: Sequence[PartInfo], notes: ConversionNotes, base: Manifest | None, outcomes: Sequence[Outcome]
+    ) -> Manifest:
         parent = self.reader.parent
-        origin = {"source": str(parent), "fingerprint": parent.fingerprint}
-        conversion = conversion | {"derived_from": origin, "specs": self.specs}
-        if self.unmatched is not None and (lines := self.unmatched.lines()):
-            key = conversion["sources"]["unmatched"] = sources.write_list(self.location, lines, "jsonl")
-            conversion["warnings"] = self.unmatched.warnings(self.location / key)
-        return build_snapshot(
+        conversion = self._completed(notes).model_dump(mode="json", exclude_none=True)
+        manifest = build_snapshot(
             self.location,
             self.store,
-            self.fields,
+            self.fields | self._with_stable_classes(outcomes),
             parts,
             conversion,
-            parent=parent,
+            base,
+            parent=None if base else parent,
             column_groups=self.column_groups,
             groups_cross_splits=self.recipe.groups_cross_splits,
             values=self.index_values,
         )
+        ancestors = list(manifest.ancestors)
+        for snapshot in filter(None, (parent if base else None, self.replaces)):
+            ancestors += keep_ancestors(self.location, snapshot, manifest.fingerprint, set())
+        return manifest.model_copy(update={"ancestors": tuple(dict.fromkeys(ancestors))})
+
+    def _completed(self, notes: ConversionNotes) -> ConversionNotes:
+        parent = self.reader.parent
+        origin = Parent(source=str(parent), fingerprint=parent.fingerprint)
+        update: dict[str, Any] = {"derived_from": origin, "specs": self.specs}
+        if self.unmatched is not None and (lines := self.unmatched.lines()):
+            key = sources.write_list(self.location, lines, "jsonl")
+            update["sources"] = notes.sources.model_copy(update={"unmatched": key})
+            update["warnings"] = (*notes.warnings, *self.unmatched.warnings(self.location / key))
+        return notes.model_copy(update=update)
+
+    def _with_stable_classes(self, outcomes: Sequence[Outcome]) -> dict[str, Field]:
+        """A category that is made again keeps the numbers of its classes, and gets new ones at the end.
+
+        If none of its old classes is left, as after pseudonyms were joined, it is numbered anew and no old name stays.
+        """
+        earlier = self.reader.parent.fields | (self.replaces.fields if self.replaces else {})
+        fields = {}
+        for name in self.open_categories:
+            found = {label for outcome in outcomes for label in outcome.classes.get(name, ())}
+            if name in self.index_values:
+                found = _labels(self.index_values[name])
+            if name in earlier and not found.isdisjoint(before := earlier[name].classes or ()):
+                classes = (*before, *sorted(found.difference(before)))
+                fields[name] = self.fields[name].model_copy(update={"classes": classes})
+        return fields
 
     def _original(self, unit: Unit) -> PartInfo:
         return self.reader.parent.manifest.parts[unit.piece]
 
     def _is_shared(self, unit: Unit) -> bool:
-        return not self.edits_parts and unit.detail.rows is None
+        return not (self.edits_parts or self.appends) and unit.detail.rows is None
 
     def _share(self, units: Sequence[Unit], tally: Tally) -> list[PartInfo]:
         parent = self.reader.parent
@@ -108,6 +153,8 @@ class Derivation(Work):
     def _apply(self, unit: Unit, rows: PartRows, tally: Tally) -> tuple[PartRows, ExampleColumns]:
         """The batch without its columns, and its examples that are not rejected, with only the fields that change."""
         made = tally.add(unit, rows, self.recipe.apply(self.reader, unit, rows)[0])
+        for name in self.open_categories:
+            tally.classes.setdefault(name, set()).update(_labels(made.columns[name]))
         rows.columns = {}
         return rows, made
 
@@ -142,3 +189,7 @@ class Derivation(Work):
                     columns[name] = column._replace(raw_text=raw_text.take(part_rows[chosen]))
             columns |= some.columns
             yield dataclasses.replace(some, columns={name: columns[name] for name in self.fields})
+
+
+def _labels(category: pa.Array) -> set[str]:
+    return set(category.drop_null().unique().to_pylist())

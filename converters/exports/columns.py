@@ -10,6 +10,7 @@ import pyarrow as pa
 from converters.fields.text import parse_template
 from jaxdata.fields import Field
 from jaxdata.store.format.examples import Ragged
+from jaxdata.store.format.notes import notes_of
 from jaxdata.store.format.raw_text import read_raw_text
 from jaxdata.store.format.records import offsets
 from jaxdata.store.format.tokenizer import BYTES
@@ -104,7 +105,7 @@ class TextExport(TokensExport):
     def __init__(self, snapshot: Snapshot, name: str, names: Names) -> None:
         super().__init__(snapshot, name, names, names.new(f"{name}_tokens"))
         self._tokenizer = snapshot.tokenizer(name)
-        self._spec = snapshot.manifest.conversion.get("config", {}).get("fields", {}).get(name) or {}
+        self._spec = notes_of(snapshot.manifest).spec(name)
         self._raw: dict[str, str] = {}
         """For each column of the raw text, its name in the export."""
         parts = snapshot.manifest.parts

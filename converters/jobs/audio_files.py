@@ -17,9 +17,8 @@ from converters.jobs.sources import SourceFile
 from converters.reading import files
 from jaxdata.configuration import is_url
 from jaxdata.errors import DataError
-from jaxdata.store.format.manifest import Manifest
 from jaxdata.store.io.location import Location
-from jaxdata.urls import without_secrets
+from jaxdata.urls import is_http, without_secrets
 
 _MISSING = -1
 """The size of a file that was not there. Its row was rejected, and would no longer be once the file appears."""
@@ -62,29 +61,34 @@ class AudioChanges:
     gone: list[str] = dataclasses.field(default_factory=list)
 
 
-def tables_of(manifest: Manifest) -> list[str]:
-    return list(manifest.conversion.get("sources", {}).get("audio", ()))
-
-
 def compare(
-    location: Location, tables: Sequence[str], moved: Mapping[str, str] | None = None, deep: bool = False
+    location: Location,
+    tables: Sequence[str],
+    moved: Mapping[str, str] | None = None,
+    deep: bool = False,
+    on_the_web: bool = True,
 ) -> AudioChanges:
-    """`moved` holds the earlier path of each source file that has moved, by its present one."""
+    """`moved` holds the earlier path of each source file that has moved, by its present one.
+
+    Without `on_the_web`, the files at http(s) URLs are passed over.
+    """
     present_path = {before: now for now, before in (moved or {}).items()}
     total = AudioChanges()
     with concurrent.futures.ThreadPoolExecutor(sources.THREADS) as pool:
-        for found in pool.map(lambda key: _compare_table(location, key, present_path, deep), tables):
+        for found in pool.map(lambda key: _compare_table(location, key, present_path, deep, on_the_web), tables):
             total.same += found.same
             total.changed += found.changed
             total.gone += found.gone
     return total
 
 
-def _compare_table(location: Location, key: str, present_path: Mapping[str, str], deep: bool) -> AudioChanges:
+def _compare_table(
+    location: Location, key: str, present_path: Mapping[str, str], deep: bool, on_the_web: bool
+) -> AudioChanges:
     found = AudioChanges()
     text = pa.CompressedInputStream(pa.BufferReader(sources.read_list(location, key)), "zstd").read()
     for named_by, rows in json.loads(text).items():
-        earlier = [SourceFile(*row) for row in rows]
+        earlier = [SourceFile(*row) for row in rows if on_the_web or not is_http(row[0])]
         paths = [each.path for each in earlier]
         if named_by in present_path:
             paths = [_moved_along(path, named_by, present_path[named_by]) for path in paths]

@@ -1,27 +1,20 @@
-"""A conversion from start to end."""
+"""Carrying out a plan: doing its tasks under the output's lock, and publishing what they wrote."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
 
-from converters import config as configs
 from converters.config import Config
-from converters.derive.parent import open_parent
-from converters.derive.planner import DerivationPlanner
-from converters.detect import open_reader
-from converters.jobs import cluster, output, processes
+from converters.jobs import output
 from converters.jobs.finish import finish
 from converters.jobs.lock import Lock, locked, shared
 from converters.jobs.plan import ANEW, JobPlan, describe
-from converters.jobs.planner import JobPlanner
 from converters.jobs.progress import progress_bar
 from converters.jobs.tasks import Task
 from converters.jobs.work import JOBS, Executor, Outcome
-from converters.reading.reader import Source
 from converters.report import Report
-from jaxdata.configuration import ConfigLike
-from jaxdata.errors import DataError, Error
+from jaxdata.errors import DataError, printable
 from jaxdata.store.format.manifest import Manifest
+from jaxdata.store.format.notes import ConversionNotes, notes_of
 from jaxdata.store.io.location import Location
 from jaxdata.store.io.remote import Version
 from jaxdata.store.writing import commit
@@ -30,65 +23,9 @@ from jaxdata.store.writing.shard import SCRATCH
 from jaxdata.urls import scrub
 
 
-def convert(
-    config: ConfigLike, overrides: Iterable[str] = (), *, progress: bool | None = None, folder: Path | None = None
-) -> Report:
-    """Converts a source into a dataset, as a dict or a YAML file describes it.
+class Job:
+    """`previous` is the dataset that the output held when the plan was made."""
 
-        report = convert({"source": "shards/*.tar", "output": "data/speech", "tokenizer": "bytes"})
-
-    It resumes a killed run, appends new shards, waits for another job on the same output, and does nothing
-    if nothing has changed. `overrides` are `key.path=value`. By default, progress is a bar on a terminal, and
-    elsewhere a line every 30 seconds. A dict's relative paths start at `folder`, by default the current one.
-    """
-    try:
-        return _convert(*configs.load(config, overrides, folder), progress)
-    except Error as error:
-        error.args = (scrub(str(error)),)  # it may quote a config's value or a row's
-        raise
-
-
-def _convert(config: Config, source: Source, progress: bool | None) -> Report:
-    location = Location(config.output)
-    previous = output.existing(location, config.overwrite)
-    planner = open_planner(config, source, location)
-    starts_early = previous is None and config.executor == "local" and not source.encodes_audio
-    with processes.started_early(planner.source_bytes if starts_early else 0, config.workers) as run_locally:
-        execute = cluster.run if config.executor == "ray" else run_locally
-        while (report := _attempt(config, planner, previous, execute, progress)) is None:
-            previous = output.existing(location, config.overwrite)
-    if report.status != "partial":
-        planner.keep_listening_samples()
-    return report
-
-
-def open_planner(config: Config, source: Source, location: Location) -> JobPlanner | DerivationPlanner:
-    if (parent := open_parent(config, source)) is not None:
-        return DerivationPlanner(config, source, parent, location)
-    return JobPlanner(config, open_reader(config.source, source, config.format), location)
-
-
-def _attempt(
-    config: Config,
-    planner: JobPlanner | DerivationPlanner,
-    previous: Manifest | None,
-    execute: Executor,
-    progress: bool | None,
-) -> Report | None:
-    """Plans and runs the job on the dataset that the output holds. None if another job has replaced that meanwhile."""
-    location = Location(config.output)
-    if previous is not None and not commit.is_complete(location, previous):
-        _finish_for_killed_job(location, previous, commit.complete)
-    plan = planner.plan(previous)
-    if plan is not None:
-        return _Job(config, plan, previous, execute, progress).run()
-    assert previous is not None
-    if location.sizes_below(f"{JOBS}/{previous.conversion['job']}"):  # the last thing that a job deletes
-        _finish_for_killed_job(location, previous, output.sweep)
-    return Report.of(location, previous, "unchanged")
-
-
-class _Job:
     def __init__(
         self, config: Config, plan: JobPlan, previous: Manifest | None, execute: Executor, show: bool | None
     ) -> None:
@@ -126,7 +63,7 @@ class _Job:
         """Runs those of the tasks that no earlier run has finished, and returns the outcomes of all."""
         work = self._plan.work
         if not self._ran and (text := describe(self._plan)):
-            print(scrub(text), flush=True)
+            print(printable(scrub(text)), flush=True)
         outcomes = {task.key: outcome for task in self._recorded(tasks) if (outcome := work.finished(task))}
         waiting = [task for task in tasks if task.key not in outcomes]
         if waiting:
@@ -159,10 +96,14 @@ class _Job:
         """An iterable has no files to compare, so it was converted again, and its fingerprint decides."""
         parts = [part for each in outcomes for part in each.parts]
         try:
-            same = self._plan.work.build_snapshot(parts, {}, None).fingerprint == previous.fingerprint
+            same = (
+                self._plan.work.build_snapshot(parts, ConversionNotes(), None, outcomes).fingerprint
+                == previous.fingerprint
+            )
         finally:
             output.sweep(self._location, previous, lock.confirm)
-        if not same or self._plan.identities["settled"] != previous.conversion["identities"]["settled"]:
+        before = notes_of(previous).identities
+        if not same or before is None or self._plan.identities.settled != before.settled:
             raise DataError(
                 f"{self._location} holds a dataset of other rows or another config. "
                 f"To add these rows to it, set `append: true`. {ANEW}"
@@ -170,7 +111,7 @@ class _Job:
         return Report.of(self._location, previous, "unchanged")
 
 
-def _finish_for_killed_job(
+def finish_for_killed_job(
     location: Location, manifest: Manifest, step: Callable[[Location, Manifest, Confirm], None]
 ) -> None:
     """Does a step that comes after publishing, unless another dataset has replaced this one meanwhile."""

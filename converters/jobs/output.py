@@ -10,6 +10,7 @@ from converters.jobs.work import JOBS
 from converters.reading.files import MARKER, is_leftover
 from jaxdata.errors import ConfigError, DataError
 from jaxdata.store.format.manifest import MANIFEST, Manifest, read_manifest
+from jaxdata.store.format.notes import notes_of
 from jaxdata.store.io.location import DRAFT_SUFFIX, Location
 from jaxdata.store.writing.commit import PENDING, Confirm
 from jaxdata.store.writing.publish import files_in_use
@@ -64,8 +65,8 @@ def remove(location: Location, folder: str, confirm: Confirm, sparing: Collectio
 def sweep(location: Location, manifest: Manifest, confirm: Confirm) -> None:
     """Deletes what no snapshot of the dataset refers to. The jobs' records go last, since they mark it as not done."""
     needed = files_in_use(location, manifest)
-    for snapshot in (manifest, *(read_manifest(location, fingerprint) for fingerprint in manifest.history)):
-        needed.update(sources.keys_of(snapshot))
+    notes = notes_of(manifest)  # an append keeps the lists of the earlier snapshots
+    needed.update(sources.keys_of(location, notes.sources), (each.key for each in notes.later_ledgers if each.key))
     for folder in _DATASET_FOLDERS:
         # An index column is needed as a whole folder.
         keys = [key for key in _our_keys(location, folder) if not {key, "/".join(key.split("/")[:2])} & needed]

@@ -9,12 +9,13 @@ from typing import Any
 import yaml
 
 from converters.config import Config
-from converters.jobs.sources import SourceFile
+from converters.jobs.sources import SourceFile, SourceList
 from converters.jobs.tasks import Task
 from converters.jobs.work import Work
 from converters.reading.reader import Reader, Unit
 from jaxdata.configuration import is_url, resolve
 from jaxdata.store.format.manifest import Manifest
+from jaxdata.store.format.notes import Identities
 from jaxdata.urls import without_secrets
 
 ANEW = "To replace the dataset, set `overwrite: true` (--overwrite); to keep it, name another output."
@@ -26,14 +27,11 @@ class JobPlan:
     tasks: list[Task]
     config: dict[str, Any]
     """Gives this dataset from any folder, with nothing left to infer. The dataset keeps it as `config.yaml`."""
-    identities: dict[str, Any]
-    """What later runs compare their configs with."""
+    identities: Identities
     new_files: dict[str, SourceFile]
     """The source files that this job adds to the dataset, by path."""
-    kept_files: list[SourceFile] = dataclasses.field(default_factory=list)
-    """Those that the dataset has already."""
-    named: set[str] = dataclasses.field(default_factory=set)
-    """The paths of the files that configs named. The others are known only through these."""
+    kept: SourceList
+    """The source files that the dataset has already. Its `named` has the paths of the new files too."""
     base: Manifest | None = None
     """The snapshot that is appended to."""
     notes: list[str] | None = None
@@ -61,9 +59,7 @@ def describe(plan: JobPlan) -> str:
             lines.append(
                 f"No data tells the size of a codebook, which layouts need. Set fields.{name}.codebook_size=N."
             )
-    if plan.work.stored_codes is not None:
-        lines.append(f"Kept as encoded, where the audio is unchanged: {', '.join(plan.work.stored_codes.fields)}.")
-    return "\n".join([*lines, *plan.work.reader.notes()])
+    return "\n".join([*lines, *plan.work.remarks()])
 
 
 def max_rejected(config: Config, reader: Reader) -> float:

@@ -12,7 +12,8 @@ import xxhash
 from converters.reading import files
 from jaxdata.configuration import is_url
 from jaxdata.errors import DataError
-from jaxdata.store.format.manifest import Manifest, checksum, digest
+from jaxdata.store.format.manifest import checksum, digest
+from jaxdata.store.format.notes import SourceNotes
 from jaxdata.store.io.location import Location
 from jaxdata.urls import without_secrets
 
@@ -140,31 +141,61 @@ def originals(new: Iterable[SourceFile], earlier: Iterable[SourceFile]) -> dict[
     return {each.path: known[each.size, each.contents] for each in suspects if (each.size, each.contents) in known}
 
 
-def save(location: Location, sources: Sequence[SourceFile], named: Iterable[str]) -> dict[str, Any]:
-    """Lists them beside the manifest, which every reader opens and so stays small. Returns its note on them.
+@dataclasses.dataclass
+class SourceList:
+    """All the files that a dataset was made from."""
 
-    `named` are those that the config's source names. The others are known only through these.
+    files: list[SourceFile] = dataclasses.field(default_factory=list)
+    named: set[str] = dataclasses.field(default_factory=set)
+    """The paths of the files that a config's `source` named. The others are known only through these."""
+    audio_tables: list[str] = dataclasses.field(default_factory=list)
+    """The keys of the tables in which the tasks listed the audio files that they read."""
+
+    def rows(self) -> dict[str, dict[str, Any]]:
+        return {each.path: vars(each) | {"named": each.path in self.named} for each in self.files}
+
+
+def save(location: Location, now: SourceList, before: SourceNotes | None = None) -> SourceNotes:
+    """Stores the list beside the manifest, and returns the manifest's note on it.
+
+    For an append, `before` is the dataset's note so far. Only the differences from that list are written.
     """
-    direct = set(named)
-    text = json.dumps([vars(each) | {"named": each.path in direct} for each in sources], indent=0).encode()
-    key = write_list(location, text, "json")
-    return {"files": len(sources), "bytes": sum(each.size for each in sources), "list": key}
+    earlier = SourceList() if before is None else load(location, before)
+    old_rows, rows, old_tables = earlier.rows(), now.rows(), set(earlier.audio_tables)
+    differences = {
+        "files": [row for path, row in rows.items() if row != old_rows.get(path)],
+        "dropped": [path for path in old_rows if path not in rows],
+        "audio": [key for key in now.audio_tables if key not in old_tables],
+    }
+    key = write_list(location, json.dumps(differences, indent=0).encode(), "json")
+    totals = {"files": len(now.files), "bytes": sum(each.size for each in now.files)}
+    if before is None:
+        return SourceNotes(list=key).model_copy(update=totals)
+    return before.model_copy(update=totals | {"amendments": (*before.amendments, key)})
 
 
-def load(location: Location, manifest: Manifest) -> tuple[list[SourceFile], set[str]]:
-    """The files that `save` listed, and the paths of the named ones."""
-    key = manifest.conversion.get("sources", {}).get("list")
-    rows = json.loads(read_list(location, key)) if key else []
-    for row in rows:
-        row["path"] = without_secrets(row["path"])  # format 1 stored URLs whole
-    named = {row["path"] for row in rows if row.pop("named")}
-    return [SourceFile(**row) for row in rows], named
+def load(location: Location, notes: SourceNotes) -> SourceList:
+    """Reads the first list, and applies the amendment of each append."""
+    rows: dict[str, dict[str, Any]] = {}
+    audio_tables = list(notes.audio)
+    for key in filter(None, (notes.list, *notes.amendments)):
+        stored = json.loads(read_list(location, key))
+        if isinstance(stored, list):  # formats 1 and 2
+            stored = {"files": stored, "dropped": [], "audio": []}
+        for path in stored["dropped"]:
+            del rows[path]
+        for row in stored["files"]:
+            row["path"] = without_secrets(row["path"])  # format 1 stored URLs whole
+            rows[row["path"]] = row
+        audio_tables += stored["audio"]
+    named = {path for path, row in rows.items() if row.pop("named")}
+    return SourceList([SourceFile(**row) for row in rows.values()], named, audio_tables)
 
 
-def keys_of(manifest: Manifest) -> list[str]:
-    """The files in `sources/` that a snapshot refers to."""
-    note = manifest.conversion.get("sources", {})
-    return [key for key in (note.get("list"), note.get("unmatched"), *note.get("audio", ())) if key]
+def keys_of(location: Location, notes: SourceNotes) -> list[str]:
+    """The files in `sources/` that a note refers to."""
+    keys = notes.list, *notes.amendments, notes.unmatched, *load(location, notes).audio_tables
+    return [key for key in keys if key]
 
 
 def write_list(location: Location, data: bytes, suffix: str) -> str:

@@ -10,7 +10,6 @@ from typing import Any
 import pyarrow as pa
 
 from converters.jobs import audio_files, sources
-from converters.jobs.reuse import StoredCodes
 from converters.jobs.stretches import UnitCursor
 from converters.jobs.tasks import Task
 from converters.reading.reader import Reader, Unit
@@ -20,6 +19,7 @@ from jaxdata.configuration import Strict
 from jaxdata.store.format.column_groups import ColumnGroup
 from jaxdata.store.format.examples import ExampleColumns
 from jaxdata.store.format.manifest import Manifest, PartInfo, StoreName, checksum
+from jaxdata.store.format.notes import ConversionNotes
 from jaxdata.store.io.location import Location
 from jaxdata.store.writing.publish import build_snapshot
 from jaxdata.store.writing.shard import PartWriter
@@ -32,6 +32,8 @@ PART_EXAMPLES = 1 << 19
 
 Progress = Callable[[int, int, int], None]
 """Takes the source bytes, rows and rejections since its last call."""
+Batches = Generator[tuple[Unit | None, Rows], None, None]
+"""Rows with the unit that they come from. A batch without a unit marks the end of a task."""
 
 
 class Outcome(Strict):
@@ -45,6 +47,8 @@ class Outcome(Strict):
     block_checksums: list[str]
     ledger: str | None
     """The checksum of its rejections, if it has any."""
+    classes: dict[str, list[str]] = {}
+    """Of a derivation: the values that each remade category has in this task's examples."""
     audio_files: str | None = None
     """The key of its table of the audio files that its rows name."""
 
@@ -57,6 +61,7 @@ class Tally:
         self.reasons = Counter[str]()
         self.accounting: dict[str, Any] = {}
         self.ledger = bytearray()
+        self.classes: dict[str, set[str]] = {}
         self.audio_files = audio_files.AudioFiles()
         self._progress, self._unreported = progress, task.size
 
@@ -88,8 +93,6 @@ class Work:
     store: StoreName
     column_groups: tuple[ColumnGroup, ...] | None = None
     """Those of the dataset that the parts are to join. None: the default ones."""
-    stored_codes: StoredCodes | None = None
-    """What an overwrite need not encode again."""
 
     def __post_init__(self) -> None:
         self._cursor: UnitCursor | None = None
@@ -101,6 +104,10 @@ class Work:
     def codec_devices(self) -> set[str]:
         """The devices that the fields ask their codecs to run on."""
         return {each.device for each in self.recipe.audio.encoders.values() if hasattr(each, "device")}
+
+    def remarks(self) -> list[str]:
+        """Sentences for the user on how the source was understood."""
+        return self.reader.notes()
 
     def file(self, task: Task, suffix: str) -> str:
         return f"{JOBS}/{self.name}/{task.key}.{suffix}"
@@ -120,6 +127,7 @@ class Work:
             accounting=tally.accounting,
             block_checksums=[sources.hash_block(*block) for block in task.blocks],
             ledger=checksum(tally.ledger) if tally.ledger else None,
+            classes={name: sorted(found) for name, found in tally.classes.items()},
             audio_files=tally.audio_files.save(self.location),
         )
         if tally.ledger:
@@ -139,16 +147,17 @@ class Work:
             return None
         if any(self.location.size_of(key) != info.size for part in outcome.parts for key, info in part.files.items()):
             return None
-        if (table := outcome.audio_files) is not None and (
-            self.location.size_of(table) is None or audio_files.compare(self.location, [table]).changed
-        ):
+        if (table := outcome.audio_files) is None:
+            return outcome
+        if self.location.size_of(table) is None:
             return None
-        return outcome
+        audio = audio_files.compare(self.location, [table])
+        return None if audio.changed or audio.gone else outcome
 
     def make_parts(self, tasks: Sequence[Task], tallies: Sequence[Tally]) -> Generator[list[PartInfo], None, None]:
         """Those of one task after another. Audio is decoded ahead, also past the end of a task."""
 
-        def read() -> Generator[tuple[Unit | None, Rows], None, None]:
+        def read() -> Batches:
             for task, tally in zip(tasks, tallies, strict=True):
                 yield from self._batches(task, tally)
                 yield None, Rows({}, ())  # the task ends
@@ -159,8 +168,7 @@ class Work:
                     return
                 yield _origin(unit), self._convert(unit, rows, tally)
 
-        # Decoding ahead would also decode the clips whose codes are stored.
-        batches = self.recipe.audio.ahead(read()) if self.stored_codes is None else read()
+        batches = self._decoded_ahead(read())
         with contextlib.closing(batches):
             for tally in tallies:
                 yield write_parts(
@@ -168,9 +176,12 @@ class Work:
                     lambda: PartWriter(self.location, self.store, self.recipe.fields, self.column_groups),
                 )
 
-    def build_snapshot(self, parts: Sequence[PartInfo], conversion: dict[str, Any], base: Manifest | None) -> Manifest:
+    def build_snapshot(
+        self, parts: Sequence[PartInfo], notes: ConversionNotes, base: Manifest | None, outcomes: Sequence[Outcome]
+    ) -> Manifest:
         """Writes the index of all tasks' parts, and returns the manifest that would publish them."""
         fields, crossing = self.recipe.fields, self.recipe.groups_cross_splits
+        conversion = notes.model_dump(mode="json", exclude_none=True)
         return build_snapshot(self.location, self.store, fields, parts, conversion, base, groups_cross_splits=crossing)
 
     def _batches(self, task: Task, tally: Tally) -> Iterator[tuple[Unit, Rows]]:
@@ -187,10 +198,15 @@ class Work:
                 yield unit, rows
 
     def _convert(self, unit: Unit, rows: Rows, tally: Tally) -> ExampleColumns:
-        known = None if self.stored_codes is None else self.stored_codes.look_up(self.recipe, unit, rows)
-        examples, counted = self.recipe.apply(self.reader, unit, rows, known)
+        examples, counted = self._apply_recipe(unit, rows)
         add_numbers(tally.accounting, counted)
         return tally.add(unit, rows, examples)
+
+    def _decoded_ahead(self, batches: Batches) -> Batches:
+        return self.recipe.audio.ahead(batches)
+
+    def _apply_recipe(self, unit: Unit, rows: Rows) -> tuple[ExampleColumns, dict[str, Any]]:
+        return self.recipe.apply(self.reader, unit, rows)
 
 
 Executor = Callable[[Work, Sequence[Task], int | None, Progress], dict[str, Outcome]]

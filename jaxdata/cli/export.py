@@ -2,6 +2,8 @@
 
 import click
 
+from jaxdata.errors import printable
+
 
 @click.command()
 @click.argument("dataset")
@@ -12,4 +14,4 @@ def export(dataset: str, output: str, overwrite: bool) -> None:
     from converters.exports import writer
 
     done = writer.export(dataset, output, overwrite)
-    click.echo(f"Wrote {done.output}. Examples: {done.examples:,}. Parquet files: {len(done.files):,}.")
+    click.echo(f"Wrote {printable(done.output)}. Examples: {done.examples:,}. Parquet files: {len(done.files):,}.")

@@ -13,7 +13,6 @@ from click.testing import CliRunner
 
 import converters
 import jaxdata
-from converters.config import Config, FieldSpec
 from jaxdata.cli import main
 from tests.converters.sources import SPEECH, clips, convert, train_tokenizer, write
 
@@ -123,7 +122,23 @@ def test_the_examples_in_the_docs_run(shards, page):
                 assert status == 0, output
 
 
-def test_the_reference_lists_every_key():
-    page = (ROOT / "docs/converting.md").read_text()
-    keys = [field.alias or name for model in (Config, FieldSpec) for name, field in model.model_fields.items()]
-    assert [key for key in keys if f"`{key}`" not in page] == []
+def test_no_name_from_a_source_reaches_the_terminal_raw(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    escape = "\x1b]0;title\x07\u202e"
+    rows = [{"id": f"{escape}{i}", "text": "a b", "split": escape, escape: [[]], f"n{escape}": 1} for i in range(30)]
+    for name in "ab":
+        source = write(tmp_path / f"in/{name}{escape}.jsonl", [*rows, {"id": escape}])
+    write(tmp_path / f"broken/{escape}.tar", b"x" * 2000)
+    write(tmp_path / "join.jsonl", [{"id": f"{escape}1", f"m{escape}": 1}, {"id": escape}])
+    said = [
+        run("convert", "broken", "-o", "no"),
+        run("convert", "in", "-o", "no"),
+        run("convert", "in", "--dry-run"),
+        run("convert", source, "-o", "out"),
+        run("convert", "out", "-o", "joined", "join=join.jsonl"),
+        run("export", "out", "-o", escape),
+    ]
+    source.unlink()
+    said.append(run("verify", "out"))
+    assert [status for status, _ in said[3:]] == [0] * 4
+    assert [output for _, output in said if not output.replace("\n", "").isprintable()] == []

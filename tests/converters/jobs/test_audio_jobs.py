@@ -51,8 +51,11 @@ def test_a_changed_audio_file_is_noticed_and_only_it_is_encoded_again(tmp_path, 
     report = converters.convert(config | {"overwrite": True})
     assert (encoded(), column(report, "codes")) == (1, [recording(seed)[1] for seed in (0, 1, 99, 3, 4, 5)])
     (tmp_path / "copy/wavs/4.wav").unlink()
-    assert converters.convert(config).status == "unchanged"
+    again = converters.convert(config)
+    assert (again.status, "4.wav, which has been deleted" in again.warnings[0]) == ("unchanged", True)
     assert converters.verify(report.output, deep=True).ok
+    report = converters.convert(config | {"overwrite": True, "max_rejected": 0.2})
+    assert (encoded(), column(report, "id")) == (0, ["c0", "c1", "c2", "c3", "c5"])
 
 
 def test_a_missing_file_that_appears_is_noticed_also_by_a_job_that_resumes(tmp_path):

@@ -411,3 +411,16 @@ def test_a_script_called_converters_is_named(tmp_path):
     command = [sys.executable, "-m", "jaxdata", "verify", "data"]
     result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert (result.returncode, str(tmp_path / "converters.py") in result.stderr) == (1, True)
+
+
+def test_an_append_writes_only_what_it_adds_to_the_lists_of_sources_and_rejections(tmp_path, config, monkeypatch):
+    monkeypatch.setattr("converters.jobs.ledger.REWRITTEN_BYTES", 10)
+    converters.convert(config)
+    before = file_states(tmp_path / "out")
+    shard(tmp_path / "in", 4)
+    report = converters.convert(config)
+    written = [path for path, time in file_states(tmp_path / "out").items() if before.get(path) != time]
+    notes = b"".join(path.read_bytes() for path in written if path.parent.name == "sources" or path.suffix == ".jsonl")
+    assert [name in notes for name in (b"04.parquet", b"bad-4", b"01.parquet", b"bad-1")] == [True, True, False, False]
+    assert (report.rejected, converters.convert(config).status) == (4, "unchanged")
+    assert converters.verify(report.output, deep=True).problems == []

@@ -1,4 +1,4 @@
-"""Planning a conversion of source files, given its config and the dataset that the output already holds."""
+"""Source files as the origin of a job: which of them are new, and whether they or the config have changed."""
 
 import dataclasses
 import functools
@@ -8,31 +8,24 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from converters.audio import listening
 from converters.config import Config
-from converters.jobs import audio_files, sources, tasks
-from converters.jobs.changed_config import explain_change
-from converters.jobs.plan import ANEW, JobPlan, common_keys, storable
-from converters.jobs.reuse import StoredCodes
-from converters.jobs.sources import Changes, SourceFile
+from converters.derive.reuse import Reconversion, StoredCodes, unchanged_codes
+from converters.jobs import audio_files, listening, sources, tasks
+from converters.jobs.plan import JobPlan, common_keys, storable
+from converters.jobs.sources import Changes, SourceList
 from converters.jobs.work import Work
+from converters.planning.changed_config import explain_change
+from converters.planning.origin import ConflictError, Origin
 from converters.reading.reader import Reader, Unit
 from converters.reading.rows import SPLIT
 from converters.reading.splits import TRAIN, named_splits
 from converters.recipes.recipe import Recipe
 from converters.recipes.resolve import requested_keys, resolve_schema
-from converters.verification import check_files
 from jaxdata.errors import ConfigError, DataError
 from jaxdata.store.format.manifest import FORMAT_VERSION, Manifest, StoreName, digest
+from jaxdata.store.format.notes import ConversionNotes, Identities, notes_of
 from jaxdata.store.format.tokenizer import load_tokenizer
 from jaxdata.store.io.location import Location
-
-
-class _Conflict(Exception):
-    """The output holds a dataset that this run can neither keep nor extend. Only `overwrite` gets past it."""
-
-    def __init__(self, error: Exception, damaged: bool = False) -> None:
-        self.error, self.damaged = error, damaged
 
 
 @dataclasses.dataclass
@@ -40,38 +33,59 @@ class _Earlier:
     """A dataset that was converted before, and what has become of its source files."""
 
     manifest: Manifest
-    files: list[SourceFile]
-    named: set[str]
+    notes: ConversionNotes
+    identities: Identities
+    sources: SourceList
     changes: Changes
-    changed_audio: list[str]
+    audio: audio_files.AudioChanges
 
 
-class JobPlanner:
+class SourceFiles(Origin):
     def __init__(self, config: Config, reader: Reader, location: Location) -> None:
         self._config, self._reader, self._location = config, reader, location
         self._named = sources.stat_all(reader.files())
         self.source_bytes = reader.bulk * sum(each.size for each in self._named.values())
-        """A first guess, before the source is read."""
         self._store: StoreName = config.store or "array_record"
+        self._earlier: _Earlier | None = None
 
-    def plan(self, previous: Manifest | None) -> JobPlan | None:
-        """None if there is nothing to do. Refuses what would lose the dataset that is there."""
-        if previous is None:
-            return self._afresh()
-        self._store = self._config.store or previous.store
-        earlier = None
-        try:
-            earlier = self._examine(previous)
-            return self._extend(earlier)
-        except _Conflict as conflict:
-            if not self._config.overwrite:
-                raise conflict.error from None
-            plan = self._afresh()
-            plan.repairs = conflict.damaged
-        if earlier is not None:
-            identity = plan.identities["settled"]
-            stored = StoredCodes.of(self._location, previous, identity, earlier.changes, earlier.changed_audio)
-            plan.work.stored_codes = stored
+    def create(self) -> JobPlan:
+        units, recipe, notes = self._resolved
+        return dataclasses.replace(self._plan(units, recipe, None), notes=notes)
+
+    def extend(self, previous: Manifest) -> JobPlan | None:
+        config, self._store = self._config, self._config.store or previous.store
+        self._earlier = None
+        earlier = self._earlier = self._examine(previous)
+        self._check_sources(earlier)
+        if not self._named and not config.append:
+            self._leave_to_an_overwrite()
+            return self.create()  # only its rows can tell whether an iterable has changed
+        fields = self._check_config(earlier)
+        if self._named and not earlier.changes.new:
+            return None
+        self._leave_to_an_overwrite()
+        units = self._new_units(earlier)
+        if not units:
+            return None
+        keys = earlier.notes.config | {"guessed": earlier.notes.guessed, "fields": fields}
+        if self._requested["split"] == SPLIT:
+            keys["split"] = SPLIT
+        recipe, _ = resolve_schema(keys, self._reader, units)
+        self._refuse_another_recipe(earlier, recipe)
+        return self._plan(units, recipe, earlier)
+
+    def replace(self, previous: Manifest) -> JobPlan:
+        plan, earlier = self.create(), self._earlier
+        if earlier is None:
+            return plan
+        before, changes = earlier.identities.settled, earlier.changes
+        fields = unchanged_codes(before, plan.identities.settled)
+        paths = {path: changes.moved.get(path, path) for path in changes.same}
+        if fields and paths:
+            changed_audio = frozenset(earlier.audio.changed + earlier.audio.gone)
+            stored = StoredCodes(self._location, previous.fingerprint, fields, before["id"], paths, changed_audio)
+            work = plan.work
+            plan.work = Reconversion(work.name, work.reader, work.recipe, work.location, work.store, stored=stored)
         return plan
 
     def keep_listening_samples(self) -> None:
@@ -87,69 +101,46 @@ class JobPlanner:
         units = self._reader.units()
         return units, *resolve_schema(self._requested, self._reader, units)
 
-    def _afresh(self) -> JobPlan:
-        units, recipe, notes = self._resolved
-        return dataclasses.replace(self._plan(units, recipe, None), notes=notes)
+    def _leave_to_an_overwrite(self) -> None:
+        """With `overwrite`, the dataset becomes what a first conversion would give, which an append does not."""
+        if self._config.overwrite:
+            raise ConflictError(ConfigError(f"{self._location} lacks some of the source's rows."))
 
     def _examine(self, previous: Manifest) -> _Earlier:
-        overwrite = self._config.overwrite
-        if "derived_from" in previous.conversion:
-            origin = previous.conversion["derived_from"]["source"]
-            again = "Converting it anew would bring back what was removed."
-            raise _Conflict(ConfigError(f"{self._location} was derived from the dataset {origin}. {again} {ANEW}"))
-        if "identities" not in previous.conversion:
-            raise _Conflict(ConfigError(f"{self._location} holds a dataset that no conversion wrote. {ANEW}"))
-        try:
-            if self._location.folder is not None or overwrite:
-                check_files(self._location, previous, deep=overwrite)
-            files, named = sources.load(self._location, previous)
-            for key in audio_files.tables_of(previous):
-                sources.read_list(self._location, key)
-        except DataError as error:
-            remedy = "To convert anew, set `overwrite: true` (--overwrite)."
-            raise _Conflict(DataError(f"{error} {remedy}"), damaged=True) from None
-        others = [each.path for each in files if each.path not in named and sources.exists(each.path)]
-        changes = sources.compare(files, sources.stat_all(others) | self._named)
-        audio = audio_files.compare(self._location, audio_files.tables_of(previous), changes.moved)
-        return _Earlier(previous, files, named, changes, audio.changed)
-
-    def _extend(self, earlier: _Earlier) -> JobPlan | None:
-        config, previous = self._config, earlier.manifest
-        self._check_sources(earlier)
-        if not self._named and not config.append:
-            if config.overwrite:
-                raise _Conflict(ConfigError(ANEW))
-            return self._afresh()  # only its rows can tell whether an iterable has changed
-        fields = self._check_config(earlier)
-        if self._named and not earlier.changes.new:
-            return None
-        if config.overwrite:
-            raise _Conflict(ConfigError(ANEW))
-        units = self._new_units(earlier)
-        if not units:
-            return None
-        keys = previous.conversion["config"] | {"guessed": previous.conversion["guessed"], "fields": fields}
-        if self._requested["split"] == SPLIT:
-            keys["split"] = SPLIT
-        recipe, _ = resolve_schema(keys, self._reader, units)
-        self._refuse_another_recipe(earlier, recipe)
-        return self._plan(units, recipe, earlier)
+        notes = notes_of(previous)
+        if notes.derived_from is not None:
+            derived = f"{self._location} was derived from the dataset {notes.derived_from.source}."
+            raise ConflictError(ConfigError(f"{derived} Converting it anew would bring back what was removed."))
+        if notes.identities is None:
+            raise ConflictError(ConfigError(f"{self._location} holds a dataset that no conversion wrote."))
+        listed = sources.load(self._location, notes.sources)
+        others = [each.path for each in listed.files if each.path not in listed.named and sources.exists(each.path)]
+        changes = sources.compare(listed.files, sources.stat_all(others) | self._named)
+        audio = audio_files.compare(self._location, listed.audio_tables, changes.moved)
+        return _Earlier(previous, notes, notes.identities, listed, changes, audio)
 
     def _check_sources(self, earlier: _Earlier) -> None:
         """Refuses source files that have changed, and without `append` those that are no longer named."""
 
-        def conflict(paths: list[str], fate: str) -> _Conflict:
+        def made_from(paths: list[str], fate: str) -> str:
             more = f" (and {len(paths) - 1} more)" if len(paths) > 1 else ""
-            return _Conflict(DataError(f"{self._location} was converted from {paths[0]}{more}, which {fate} {ANEW}"))
+            return f"{self._location} was converted from {paths[0]}{more}, which {fate}"
 
-        if changed := earlier.changes.changed + earlier.changed_audio:
-            raise conflict(changed, "has changed.")
-        if self._named and not self._config.append:
-            if gone := [each.path for each in earlier.changes.gone if each.path in earlier.named]:
-                adding = "To add the new source to it, set `append: true` (--append)."
-                raise conflict(gone, f"is no longer in `source`. {adding}")
-            if not earlier.files:
-                raise _Conflict(DataError(f"{self._location} holds a dataset from another source. {ANEW}"))
+        if changed := earlier.changes.changed + earlier.audio.changed:
+            raise ConflictError(DataError(made_from(changed, "has changed.")))
+        if self._config.append:
+            return
+        if self._named and not earlier.sources.files:
+            raise ConflictError(DataError(f"{self._location} holds a dataset from another source."))
+        gone = [each.path for each in earlier.changes.gone]
+        if self._named and (unnamed := [path for path in gone if path in earlier.sources.named]):
+            adding = "To add the new source to it, set `append: true` (--append)."
+            raise ConflictError(DataError(made_from(unnamed, f"is no longer in `source`. {adding}")))
+        # Many delete their audio once it is encoded, so only an overwrite takes that for a removal.
+        if deleted := gone + earlier.audio.gone:
+            if self._config.overwrite:
+                raise ConflictError(DataError(made_from(deleted, "has been deleted.")))
+            self.warnings = (made_from(deleted, "has been deleted. Its examples stay until an overwrite."),)
 
     def _new_units(self, earlier: _Earlier) -> list[Unit]:
         """What an append adds. A file that was only renamed adds nothing, and a copy of a converted one is refused."""
@@ -158,7 +149,7 @@ class JobPlanner:
         # A file that is one example among many, such as a short text, may well equal another.
         shards = {unit.files[0] for unit in units if len(unit.files) == 1}
         suspects = [self._named[path] for path in changes.new if path in shards]
-        repeated = sources.originals(suspects, earlier.files)
+        repeated = sources.originals(suspects, earlier.sources.files)
         for path, original in repeated.items():
             if original not in changes.gone:
                 raise DataError(
@@ -168,9 +159,9 @@ class JobPlanner:
             changes.gone.remove(original)
             changes.keep(self._named[path], original)
         # Default ids begin with a unit's name, which for an iterable is always the same.
-        turn = len(earlier.manifest.history) + 1
+        number = len(earlier.manifest.history) + 1
         return [
-            unit if unit.files else dataclasses.replace(unit, name=f"{unit.name}-{turn}")
+            unit if unit.files else dataclasses.replace(unit, name=f"{unit.name}-{number}")
             for unit in (self._reader.new_units(changes.same) if repeated else units)
         ]
 
@@ -180,11 +171,11 @@ class JobPlanner:
         An unchanged config is resolved again only if it names local files, whose contents may have changed.
         """
         previous = earlier.manifest
-        fields = previous.conversion["config"]["fields"]
+        fields = earlier.notes.config["fields"]
         tokenizers = {field.tokenizer for field in previous.fields.values() if field.tokenizer}
         local = {each for each in tokenizers if os.path.isabs(each.name)}
         if (
-            previous.conversion["identities"]["asked"] == self._requested_digest()
+            earlier.identities.asked == self._requested_digest()
             and all(load_tokenizer(each.name)[1].identity == each.identity for each in local)
             and not any(
                 spec["kind"] == "chat" or os.path.isabs(spec.get("codec", "")) for spec in fields.values() if spec
@@ -197,11 +188,11 @@ class JobPlanner:
 
     def _refuse_another_recipe(self, earlier: _Earlier, recipe: Recipe) -> None:
         identity = self._identity(recipe)
-        split_before = earlier.manifest.conversion["identities"]["settled"]["split"]
+        split_before = earlier.identities.settled["split"]
         if self._gives_the_same_splits(split_before, identity["split"], earlier):
             identity["split"] = split_before
-        if change := explain_change(earlier.manifest, identity, recipe):
-            raise _Conflict(ConfigError(f"{self._location} was converted with another config: {change} {ANEW}"))
+        if change := explain_change(earlier.identities.settled, earlier.notes.config, identity, recipe):
+            raise ConflictError(ConfigError(f"{self._location} was converted with another config: {change}"))
 
     def _gives_the_same_splits(self, before: Any, now: Any, earlier: _Earlier) -> bool:
         """Splits come from the files' names only where one names a held-out split, which an append can change."""
@@ -234,6 +225,8 @@ class JobPlanner:
         present = self._named | sources.stat_all(others)
         new = {path: each for path, each in present.items() if path not in changes.same}
         gone = [each for each in changes.gone if each.path not in new]
+        before = earlier.sources if earlier else SourceList()
+        named = {each.path for each in gone if each.path in before.named} | set(self._named)
         identity = self._identity(recipe)
         name = digest([FORMAT_VERSION, identity, recipe.guessed, base and base.fingerprint])[:16]
         work = Work(name, self._reader, recipe, self._location, self._store, base.column_groups if base else None)
@@ -243,10 +236,9 @@ class JobPlanner:
             work,
             tasks.tasks_for(self._portions(units, recipe), present, new),
             storable(config),
-            {"asked": self._requested_digest(), "settled": identity},
+            Identities(asked=self._requested_digest(), settled=identity),
             new_files=new,
-            kept_files=[*gone, *changes.same.values()],
-            named={each.path for each in gone if earlier and each.path in earlier.named} | set(self._named),
+            kept=SourceList([*gone, *changes.same.values()], named, before.audio_tables),
             base=base,
         )
 

@@ -4,21 +4,24 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from converters.jobs.reuse import unchanged_codes
+from converters.derive.reuse import unchanged_codes
 from converters.recipes.recipe import Recipe
 from jaxdata.configuration import differences
-from jaxdata.store.format.manifest import Manifest
 
 _SHOWN = 5
 
 
-def explain_change(dataset: Manifest, identity: Mapping[str, Any], recipe: Recipe) -> str | None:
-    """The keys that differ, and what an overwrite would redo. None if the recipe gives the dataset's examples."""
-    before = dataset.conversion["identities"]["settled"]
+def explain_change(
+    before: Mapping[str, Any], config: Mapping[str, Any], identity: Mapping[str, Any], recipe: Recipe
+) -> str | None:
+    """Names the keys that differ, and what an overwrite would redo. None if the recipe gives the dataset's examples.
+
+    `before` and `config` are the dataset's identity and config, and `identity` is the recipe's.
+    """
     found = list(differences(before, identity))
     if not found:
         return None
-    names_before, names_now = _names(dataset.conversion["config"]["fields"]), _names(recipe.written()["fields"])
+    names_before, names_now = _names(config["fields"]), _names(recipe.written()["fields"])
     details = [_detail(key, old, new, names_before.get(key), names_now.get(key)) for key, old, new in found[:_SHOWN]]
     kept = unchanged_codes(before, identity)
     encoded = [name for name in recipe.audio.specs if name not in kept]

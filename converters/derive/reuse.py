@@ -1,24 +1,28 @@
-"""What an overwrite takes from the dataset that it replaces, so that no clip is encoded twice."""
+"""An overwrite derives from the dataset that it replaces, so that no clip is encoded twice.
+
+The source's rows are joined to that dataset by id. Fields that were made from audio in the same way are taken from
+it, and all others are made from the rows.
+"""
 
 import dataclasses
 import functools
-import json
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from converters.jobs.sources import Changes
+from converters.jobs import ledger
+from converters.jobs.work import Batches, Work
 from converters.reading.reader import Unit
 from converters.reading.rows import Rows, cells
 from converters.recipes.recipe import Recipe, printable
 from converters.recipes.request import is_from_audio
-from jaxdata.store.format.manifest import LEDGER, Manifest
+from jaxdata.store.format.examples import ExampleColumns
+from jaxdata.store.format.notes import notes_of
 from jaxdata.store.format.shard_table import hash_texts
 from jaxdata.store.io.location import Location
 from jaxdata.store.reading.snapshot import Snapshot
-from jaxdata.store.writing.commit import companion_key
 
 _ROW_KEYS = ("format and options", "turns")
 """The keys of a conversion's identity that decide what a source row is."""
@@ -55,18 +59,7 @@ class StoredCodes:
     earlier_paths: dict[str, str]
     """For each unchanged source file, the path that it had then."""
     changed_audio: frozenset[str]
-
-    @classmethod
-    def of(
-        cls, location: Location, dataset: Manifest, now: Mapping[str, Any], changes: Changes, changed_audio: list[str]
-    ) -> "StoredCodes | None":
-        """None if nothing can be kept. `now` is the new conversion's identity."""
-        before = dataset.conversion["identities"]["settled"]
-        fields = unchanged_codes(before, now)
-        paths = {path: changes.moved.get(path, path) for path in changes.same}
-        if not fields or not paths:
-            return None
-        return cls(location, dataset.fingerprint, fields, before["id"], paths, frozenset(changed_audio))
+    """The audio files that have been changed or deleted since."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
@@ -114,7 +107,22 @@ class StoredCodes:
 
     @functools.cached_property
     def _rejected_ids(self) -> np.ndarray:
-        manifest = self._snapshot.manifest
-        ledger = self.location.read(companion_key(self.location, manifest, LEDGER)) or b""
-        lines = ledger[: manifest.conversion["ledger"]["size"]].splitlines()
-        return hash_texts(pa.array([printable(json.loads(line)["id"]) for line in lines], pa.string()))
+        ids = ledger.rejected_ids(self.location, notes_of(self._snapshot.manifest))
+        return hash_texts(pa.array(list(map(printable, ids)), pa.string()))
+
+
+@dataclasses.dataclass
+class Reconversion(Work):
+    """A conversion that encodes only the clips which `stored` does not have."""
+
+    _: dataclasses.KW_ONLY
+    stored: StoredCodes
+
+    def remarks(self) -> list[str]:
+        return [f"Kept as encoded, where the audio is unchanged: {', '.join(self.stored.fields)}.", *super().remarks()]
+
+    def _decoded_ahead(self, batches: Batches) -> Batches:
+        return batches  # decoding ahead would also decode the clips whose codes are stored
+
+    def _apply_recipe(self, unit: Unit, rows: Rows) -> tuple[ExampleColumns, dict[str, Any]]:
+        return self.recipe.apply(self.reader, unit, rows, self.stored.look_up(self.recipe, unit, rows))

@@ -1,4 +1,4 @@
-"""Planning a derivation, given its config and the dataset that the output already holds."""
+"""Another dataset as the origin of a job, which makes the job a derivation."""
 
 import dataclasses
 import os
@@ -17,16 +17,19 @@ from converters.derive.request import Interpreter, Request
 from converters.derive.stored_columns import GROUP
 from converters.derive.work import Derivation
 from converters.jobs import sources
-from converters.jobs.plan import ANEW, JobPlan, common_keys, portable, storable
+from converters.jobs.plan import JobPlan, common_keys, portable, storable
+from converters.jobs.sources import SourceList
+from converters.planning.origin import ConflictError, Origin
 from converters.reading.reader import Source
 from converters.reading.rows import SPLIT
 from converters.recipes.recipe import Recipe
-from converters.verification import check_files
 from jaxdata.configuration import Strict, differences, resolve, validate
-from jaxdata.errors import ConfigError, DataError
+from jaxdata.errors import ConfigError
+from jaxdata.fields import Field
 from jaxdata.plan.conditions import Conditions, with_files
 from jaxdata.store.format.column_groups import default_groups
 from jaxdata.store.format.manifest import FORMAT_VERSION, Manifest, digest
+from jaxdata.store.format.notes import Identities, notes_of
 from jaxdata.store.format.tokenizer import load_tokenizer
 from jaxdata.store.io.location import Location
 from jaxdata.store.reading.snapshot import Snapshot
@@ -35,7 +38,7 @@ from jaxdata.urls import without_secrets
 
 _DECIDING_KEYS = ("fields", "tokenizer", "codec", "infer", "group", "split", "groups_cross_splits", "store")
 _KEYS_OF_SOURCE_FILES = {
-    "append": "To add new source files, append them to the original dataset and derive again.",
+    "append": "To add new source files, append them to the original dataset, and run this config again.",
     "options": "Those of a joined table go under `join: {source: FILE, options: ...}`.",
     "turns": "Its examples are already cut.",
     "listening": "Its listening samples are taken over as they are.",
@@ -46,15 +49,12 @@ class _Filter(Strict):
     filter: Conditions
 
 
-class DerivationPlanner:
-    source_bytes = 0
-    """No worker is started early, since most derivations read little."""
-
+class ParentDataset(Origin):
     def __init__(self, config: Config, source: Source, parent: Snapshot, location: Location) -> None:
         for key, why in _KEYS_OF_SOURCE_FILES.items():
             if getattr(config, key):
                 raise ConfigError(f"{key}: the source {parent} is a dataset, which takes no `{key}`. {why}")
-        if config.id not in (None, "id", parent.manifest.conversion.get("config", {}).get("id")):
+        if config.id not in (None, "id", notes_of(parent.manifest).config.get("id")):
             raise ConfigError(
                 f"id: the examples of {parent} keep their ids. To name the column of ids in a joined table, "
                 "write `join: {source: FILE, id: COLUMN}`."
@@ -63,29 +63,40 @@ class DerivationPlanner:
         self._table = None if config.join is None else Table(config.join, source.folder)
         self._files = sources.stat_all(self._table.files if self._table else ())
         self._conditions = with_files(validate(_Filter, {"filter": config.filter}, "config").filter, source.folder)
-        self._in_place = _is_same_place(parent.location, location)
+        self.is_the_output = _is_same_place(parent.location, location)
         self._requested = self._requested_keys()
+        self._kept = np.zeros(0, bool)
+        """Of the latest plan: a mask of the parent's records that it keeps."""
 
-    def plan(self, previous: Manifest | None) -> JobPlan | None:
-        """None if there is nothing to do. Only `overwrite` replaces the dataset that is there."""
-        if self._in_place and previous is not None and previous != self._parent.manifest:
+    def create(self) -> JobPlan:
+        return self._plan(None)
+
+    def extend(self, previous: Manifest) -> JobPlan | None:
+        """Where the parent has only been appended to, its new examples are appended to the derived dataset too."""
+        if self.is_the_output and previous != self._parent.manifest:
             self._parent = Snapshot(self._location.url)  # another job has published since it was opened
-        if previous is None:
-            return self._afresh()
-        damage = self._damage(previous)
-        difference = damage or self._difference(previous)
-        if difference is None:
+        if difference := self._difference(previous):
+            if self.is_the_output:
+                difference = "is both the source and the output, and what the job drops could not be restored"
+            raise ConflictError(ConfigError(f"{self._location} {difference}."))
+        origin = notes_of(previous).derived_from
+        assert origin is not None
+        if self.is_the_output or origin.fingerprint == self._parent.fingerprint:
             return None
-        if damage and self._in_place:
-            raise DataError(damage)
-        if not self._config.overwrite:
-            raise (DataError if damage else ConfigError)(f"{difference} {ANEW}")
-        plan = self._afresh()
-        plan.repairs = damage is not None
+        return self._plan(previous, Snapshot(self._parent.location.url, origin.fingerprint).record_count)
+
+    def replace(self, previous: Manifest) -> JobPlan:
+        """A run on the replaced dataset can move onto the new one, unless that would undo a removal."""
+        plan = self.create()
+        assert isinstance(plan.work, Derivation)
+        if not self.is_the_output:
+            replaced = Snapshot(self._location.url, previous.fingerprint)
+            if removal.keeps_out_what_was_removed(replaced, self._parent, self._kept):
+                plan.work.replaces = replaced
         return plan
 
     def keep_listening_samples(self) -> None:
-        listening.carry_over(self._location if self._in_place else self._parent.location, self._location)
+        listening.carry_over(self._location if self.is_the_output else self._parent.location, self._location)
 
     def _requested_keys(self) -> dict[str, Any]:
         """All that decides the new dataset, but for the parent and the contents of the joined files."""
@@ -100,35 +111,21 @@ class DerivationPlanner:
         keys["contents of the tokenizers"] = [load_tokenizer(name)[1].identity for name in local]
         return storable(keys)
 
-    def _damage(self, previous: Manifest) -> str | None:
-        deep = self._config.overwrite and not self._in_place
-        try:
-            if self._location.folder is not None or deep:
-                check_files(self._location, previous, deep)
-        except DataError as error:
-            return str(error)
-        return None
-
     def _difference(self, previous: Manifest) -> str | None:
-        """How the dataset at the output differs from the one that this job would make, if it does."""
-        origin = previous.conversion.get("derived_from")
-        if origin is None:
-            difference = "holds a dataset that was not derived from this source"
-        elif not self._in_place and origin["fingerprint"] != self._parent.fingerprint:
-            difference = f"was derived from another state of {origin['source']}"
-        elif found := [key for key, _, _ in differences(previous.conversion["identities"]["asked"], self._requested)]:
-            difference = f"was derived with another config, in {', '.join(found[:5])}"
-        else:
-            changes = sources.compare(sources.load(self._location, previous)[0], self._files)
-            paths = [*changes.changed, *changes.new, *(each.path for each in changes.gone)]
-            if not paths:
-                return None
-            difference = f"was derived with another state of the joined table {paths[0]}"
-        if self._in_place:
-            return f"{self._location} is both the source and the output, and what the job drops could not be restored."
-        return f"{self._location} {difference}."
+        """How the job that made the dataset at the output differs from this one, apart from appends to the parent."""
+        notes, parent = notes_of(previous), self._parent.manifest
+        if notes.derived_from is None or notes.identities is None:
+            return "holds a dataset that was not derived from this source"
+        if not self.is_the_output and notes.derived_from.fingerprint not in (parent.fingerprint, *parent.history):
+            return f"was derived from another state of {notes.derived_from.source}"
+        if found := [key for key, _, _ in differences(notes.identities.asked, self._requested)]:
+            return f"was derived with another config, in {', '.join(found[:5])}"
+        changes = sources.compare(sources.load(self._location, notes.sources).files, self._files)
+        paths = [*changes.changed, *changes.new, *(each.path for each in changes.gone)]
+        return f"was derived with another state of the joined table {paths[0]}" if paths else None
 
-    def _afresh(self) -> JobPlan:
+    def _plan(self, base: Manifest | None, first_record: int = 0) -> JobPlan:
+        """With `base`, it appends the parent's records from `first_record` on to that dataset."""
         parent = self._parent
         request = Interpreter(self._config, parent, self._table).request()
         # Conditions on stored values come first, so that a removed example is not missed in the joined table.
@@ -145,16 +142,40 @@ class DerivationPlanner:
             kept &= removal.passing_once_made(columns.reader, everything, recipe, later)
         if not (kept & ~is_reference).any():
             raise ConfigError(f"filter: no example of {parent} passes it.")
-        kept = removal.without_orphans(parent, kept)
+        kept = self._kept = removal.without_orphans(parent, kept)
 
         columns.reader.summary = _summary(parent, request, int((~kept & ~is_reference).sum()), unmatched)
         columns.reader.remarks = request.notes
         work = self._work(request, recipe, columns, kept, unmatched)
-        tasks = work.tasks_for(units_of(parent, kept, matches))
+        if base is not None:
+            work = self._appending(work, base)
+        units = [unit for unit in units_of(parent, kept, matches) if unit.detail.first_record >= first_record]
+        tasks = work.tasks_for(units)
         blocks = tuple((path, block) for path, each in self._files.items() for block in each.blocks)
         tasks[0] = dataclasses.replace(tasks[0], blocks=blocks)
-        return JobPlan(
-            work, tasks, self._used_config(work), {"asked": self._requested}, self._files, named=set(self._files)
+        identities, listed = Identities(asked=self._requested), SourceList(named=set(self._files))
+        return JobPlan(work, tasks, self._used_config(work), identities, self._files, listed, base)
+
+    def _appending(self, work: Derivation, base: Manifest) -> Derivation:
+        """Refuses new examples that need other fields than those of `base`, such as a score that is now optional."""
+
+        def definition(field: Field) -> dict[str, Any]:
+            """Without the classes and the type of a number, which only the finished dataset knows."""
+            return (
+                field if field.in_record else field.model_copy(update={"classes": None, "dtype": None})
+            ).definition()
+
+        for name, field in work.fields.items():
+            may_gain_classes = name in work.open_categories and self._config.overwrite
+            if name not in base.fields or definition(field) != definition(base.fields[name]) or may_gain_classes:
+                unfit = f"The new examples of {self._parent} do not fit the field {name!r} of {self._location}."
+                raise ConflictError(ConfigError(unfit))
+        return dataclasses.replace(
+            work,
+            name=digest([work.name, base.fingerprint])[:16],
+            column_groups=base.column_groups,
+            index_values={},
+            appends=True,
         )
 
     def _work(
