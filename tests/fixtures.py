@@ -10,9 +10,9 @@ from jaxdata.store.format.examples import ExampleColumns, Ragged
 from jaxdata.store.format.manifest import read_manifest, write_manifest
 from jaxdata.store.io.location import Location
 from jaxdata.store.reading.snapshot import Snapshot
-from jaxdata.store.writing.derive import PartEditor, read_examples, regroup
+from jaxdata.store.writing.derive import ShardEditor, read_examples, regroup
 from jaxdata.store.writing.publish import build_snapshot
-from jaxdata.store.writing.shard import PartWriter
+from jaxdata.store.writing.shard import ShardWriter
 
 SPEECH = {"text": {"kind": "tokens"}, "codes": {"kind": "codes", "width": 8, "size": 1024}}
 
@@ -21,12 +21,12 @@ def write(path, rows, fields=SPEECH, store="array_record", per_part=1000, append
     """Rows are dicts of the fields, with "id" and optionally "group" and "split". `options` go to `build_snapshot`."""
     location, fields = Location(path), fields_of(fields)
     previous = read_manifest(location) if append else None
-    parts = list(previous.parts) if append else []
+    shards = list(previous.shards) if append else []
     for first in range(0, len(rows), per_part):
-        with PartWriter(location, store, fields, previous and previous.column_groups) as writer:
+        with ShardWriter(location, store, fields, previous and previous.column_groups) as writer:
             writer.write(examples_of(rows[first : first + per_part], fields))
-            parts.append(writer.finish(f"rows from {first}"))
-    write_manifest(location, build_snapshot(location, store, fields, parts, {}, previous, **options))
+            shards.append(writer.finish(f"rows from {first}"))
+    write_manifest(location, build_snapshot(location, store, fields, shards, {}, previous, **options))
     return str(path)
 
 
@@ -49,14 +49,14 @@ def derive(source, path, rows, fields=SPEECH, changed=()):
     parent, location, by_id = Snapshot(source), Location(path), {row["id"]: row for row in rows}
     new = {name: field for name, field in fields_of(fields).items() if name in changed}
     fields = {name: new.get(name) or parent.fields[name] for name in fields}
-    store, groups, parts = parent.manifest.store, regroup(parent, fields, changed), []
-    for number, part in enumerate(parent.manifest.parts):
+    store, groups, shards = parent.manifest.store, regroup(parent, fields, changed), []
+    for number, shard in enumerate(parent.manifest.shards):
         ids = [id for examples in read_examples(parent, number, []) for id in examples.ids.to_pylist()]
         whole = all(id in by_id for id in ids)
         if whole:
-            writer = PartEditor(parent, number, location, fields, groups, changed)
+            writer = ShardEditor(parent, number, location, fields, groups, changed)
         else:
-            writer = PartWriter(location, store, fields, groups)
+            writer = ShardWriter(location, store, fields, groups)
         with writer:
             for old in read_examples(parent, number, [] if whole else [name for name in fields if name not in new]):
                 old = old.select(np.array([id in by_id for id in old.ids.to_pylist()]))
@@ -64,8 +64,8 @@ def derive(source, path, rows, fields=SPEECH, changed=()):
                     examples = examples_of([by_id[id] for id in old.ids.to_pylist()], new)
                     writer.write(dataclasses.replace(examples, columns=old.columns | examples.columns))
             if writer.count:
-                parts.append(writer.finish(part.source))
-    write_manifest(location, build_snapshot(location, store, fields, parts, {}, parent=parent, column_groups=groups))
+                shards.append(writer.finish(shard.source))
+    write_manifest(location, build_snapshot(location, store, fields, shards, {}, parent=parent, column_groups=groups))
     return str(path)
 
 

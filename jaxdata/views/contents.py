@@ -51,8 +51,8 @@ def inspect(path: str | os.PathLike[str], split: str | None = None) -> dict[str,
         "store": manifest.store,
         "format_version": manifest.format_version,
         "column_groups": [[name for name in group.fields if name] for group in manifest.column_groups],
-        "parts": len(manifest.parts),
-        "bytes": sum(part.size for part in manifest.parts),
+        "parts": len(manifest.shards),
+        "bytes": sum(shard.size for shard in manifest.shards),
         "split": split,
         "total_samples": columns.count,
         "reference_only": snapshot.record_count - manifest.count,
@@ -70,13 +70,13 @@ def inspect(path: str | os.PathLike[str], split: str | None = None) -> dict[str,
 def example(path: str | os.PathLike[str], id: str, split: str | None = None) -> dict[str, Any]:
     """One example with its split and group. Arrays are lists, a category is its class, and text is also decoded."""
     from jaxdata.store.format.raw_text import read_raw_text
-    from jaxdata.store.format.shard_table import part_of, read_row
+    from jaxdata.store.format.shard_table import read_row, shard_of
 
     snapshot = Snapshot(path)
     values = Dataset(snapshot, split).by_id(id)
     record = snapshot.record_of(id)
-    labels, source = read_row(snapshot.location, snapshot.manifest.parts, record)
-    part, row = part_of(snapshot.manifest.parts, record)
+    labels, source = read_row(snapshot.location, snapshot.manifest.shards, record)
+    shard, row = shard_of(snapshot.manifest.shards, record)
 
     fields = {name: each.tolist() if isinstance(each, np.ndarray) else each for name, each in values.items()}
     del fields["id"]
@@ -87,7 +87,7 @@ def example(path: str | os.PathLike[str], id: str, split: str | None = None) -> 
         if fields[name] is not None and (tokenizer := snapshot.tokenizer(name)):
             ids = [int(token[0]) for token in fields[name]] if field.kind == "words" else fields[name]
             decoded[name] = tokenizer.decode(ids, skip_special_tokens=False)
-        if (table := read_raw_text(snapshot.location, part, name)) is not None:
+        if (table := read_raw_text(snapshot.location, shard, name)) is not None:
             raw_text[name] = table.slice(row, 1).to_pylist()[0]
     place = {"id": id, "split": labels["split"], "group": labels["group"], "source": source}
     return place | {"fields": fields, "decoded": decoded, "raw_text": raw_text}

@@ -102,17 +102,17 @@ def test_files_that_do_not_change_are_shared(tmp_path):
 
     retokenised = derive(source, tmp_path / "text", [row | {"text": [1, 2]} for row in rows], changed=["text"])
     assert new_files(retokenised) == {"arrow", "1.array_record"}
-    fewer = Snapshot(derive(source, tmp_path / "fewer", rows[:12] + rows[13:])).manifest.parts
-    assert [new == old for new, old in zip(fewer, Snapshot(source).manifest.parts, strict=True)] == [True, False, True]
+    fewer = Snapshot(derive(source, tmp_path / "fewer", rows[:12] + rows[13:])).manifest.shards
+    assert [new == old for new, old in zip(fewer, Snapshot(source).manifest.shards, strict=True)] == [True, False, True]
 
 
 def test_numbers_and_categories_can_be_given_for_all_records_at_once(tmp_path):
     rows = [row | {"score": [None, 0.5, 2][i % 3], "mood": "ab"[i % 2]} for i, row in enumerate(clips(9))]
     specs = SPEECH | {"score": KINDS["score"], "mood": {"kind": "category"}}
     parent, location = Snapshot(write(tmp_path / "source", rows, per_part=4)), Location(tmp_path / "derived")
-    parts = [part.model_copy(update={"inherits": number}) for number, part in enumerate(parent.manifest.parts)]
+    shards = [shard.model_copy(update={"inherits": number}) for number, shard in enumerate(parent.manifest.shards)]
     values = {name: pa.array([row[name] for row in rows]) for name in ("score", "mood")}
-    manifest = build_snapshot(location, "array_record", fields_of(specs), parts, {}, parent=parent, values=values)
+    manifest = build_snapshot(location, "array_record", fields_of(specs), shards, {}, parent=parent, values=values)
     assert manifest.fingerprint == Snapshot(write(tmp_path / "fresh", rows, specs)).fingerprint
 
 

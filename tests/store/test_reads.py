@@ -149,7 +149,7 @@ def test_a_long_record_of_format_1_is_checked_before_a_piece_of_it_is_used(tmp_p
         snapshot = Snapshot(tmp_path / name)
         read = snapshot.locate(crop)
         assert read.size == 16 << 10 and read.read()[read.starts[0][0] :][:32].view(np.uint16).tolist() == [1] * 16
-        file = tmp_path / name / pattern.format(snapshot.manifest.parts[0].name)
+        file = tmp_path / name / pattern.format(snapshot.manifest.shards[0].name)
         with file.open("r+b") as opened:
             opened.seek(64_500)
             opened.write(b"\x07")

@@ -1,4 +1,4 @@
-"""The back end `array_record`: a part's entries in one uncompressed ArrayRecord file."""
+"""The back end `array_record`: a shard's entries in one uncompressed ArrayRecord file."""
 
 from pathlib import Path
 

@@ -1,7 +1,7 @@
 """Where the bytes of a record lie in a back end's files, so that they can be read by position.
 
 An *entry* is what is read and checked as one: a record, or a 16 KiB piece of a record above 64 KiB. The pieces let a
-crop or a stream row read a little of a long record. A part's entries lie end to end, each behind its header, and a
+crop or a stream row read a little of a long record. A shard's entries lie end to end, each behind its header, and a
 *place* counts bytes in that sequence. The files then interrupt the sequence at regular intervals.
 """
 
@@ -63,7 +63,7 @@ class Framing(NamedTuple):
     """The files of the records with this name and size."""
 
     def extents(self, first_files: np.ndarray, places: np.ndarray, sizes: np.ndarray) -> Extents:
-        """Of entries at these places, in the parts whose files are numbered from `first_files`."""
+        """Of entries at these places, in the shards whose files are numbered from `first_files`."""
         ends = places + sizes
         first_runs = places // self.run
         per_entry = (ends - 1) // self.run + 1 - first_runs

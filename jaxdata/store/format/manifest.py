@@ -43,21 +43,21 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()[:32]
 
 
-# Files and parts are not `Strict`, whose check in Python is slow for tens of thousands of them.
+# Files and shards are not `Strict`, whose check in Python is slow for tens of thousands of them.
 class FileInfo(pydantic.BaseModel, frozen=True):
     size: int
     checksum: str
 
 
 class RecordFiles(NamedTuple):
-    """The records of one column group in one part."""
+    """The records of one column group in one shard."""
 
     name: str
     size: int
     """Of the records alone, in bytes."""
 
 
-class PartInfo(pydantic.BaseModel, frozen=True):
+class ShardInfo(pydantic.BaseModel, frozen=True):
     name: str
     source: str
     """Where its examples came from, for messages."""
@@ -65,20 +65,23 @@ class PartInfo(pydantic.BaseModel, frozen=True):
     files: dict[str, FileInfo]
     """By path from the dataset's folder."""
     table: str
-    """The file with its ids, splits and groups as text. That of a converted part also has its rows of the index."""
+    """The file with its ids, splits and groups as text. That of a converted shard also has its rows of the index."""
     records: dict[int, RecordFiles]
     """By the number of the column group."""
     raw_text: dict[str, str] = {}
     """The file of each text field."""
     inherits: int | None = None
-    """Until it is published: the part of the parent dataset whose rows of the index it keeps."""
+    """Until it is published: the shard of the parent dataset whose rows of the index it keeps."""
     update: str | None = None
-    """Until it is published: the file with the columns of the index in which it differs from that part."""
+    """Until it is published: the file with the columns of the index in which it differs from that shard."""
 
     @property
     def size(self) -> int:
         """Bytes of its records."""
         return sum(each.size for each in self.records.values())
+
+
+PartInfo = ShardInfo
 
 
 class ColumnInfo(Strict):
@@ -110,7 +113,7 @@ class Manifest(Strict):
     column_groups: tuple[ColumnGroup, ...]
     splits: dict[str, SplitInfo]
     """In the order of their numbers in the index."""
-    parts: tuple[PartInfo, ...]
+    shards: tuple[ShardInfo, ...] = pydantic.Field(alias="parts")
     columns: dict[str, ColumnInfo]
     moments: dict[str, Moments] = {}
     """Per latents field, over the train split."""
@@ -119,11 +122,15 @@ class Manifest(Strict):
     ancestors: tuple[str, ...] = ()
     """Fingerprints of the snapshots that this one was derived from, however indirectly. It keeps an index of each."""
     index_only: bool = False
-    """This is such an index: it can be planned with, and has no parts."""
+    """This is such an index: it can be planned with, and has no shards."""
     groups_cross_splits: bool = False
     """A group may be in several splits. In the index, it is then one group in each."""
     conversion: dict[str, Any] = {}
     """The converter's own notes: config, sources and counts."""
+
+    @property
+    def parts(self) -> tuple[ShardInfo, ...]:
+        return self.shards
 
     @property
     def count(self) -> int:
@@ -163,11 +170,11 @@ def read_manifest(location: Location, fingerprint: str | None = None) -> Manifes
 
 
 def _describe_as_one_group(body: dict[str, Any]) -> None:
-    """Spells out what format 1 implies: all fields share a record, and a part's files have the part's name."""
+    """Spells out what format 1 implies: all fields share a record, and a shard's files have the shard's name."""
     names = [name for name, field in body["fields"].items() if Field(**field).in_record]
     body["column_groups"] = [{"number": 0, "fields": names}]
-    for part in body["parts"]:
-        part |= {"table": f"parts/{part['name']}.arrow", "records": {0: (part["name"], part.pop("size"))}}
+    for shard in body["parts"]:
+        shard |= {"table": f"parts/{shard['name']}.arrow", "records": {0: (shard["name"], shard.pop("size"))}}
 
 
 def snapshot_key(fingerprint: str) -> str:
@@ -181,7 +188,7 @@ def ancestor_key(fingerprint: str) -> str:
 
 def manifest_bytes(manifest: Manifest) -> bytes:
     """The manifest as it is stored, with its checksum."""
-    body = manifest.model_dump(mode="json", exclude_none=True)
+    body = manifest.model_dump(mode="json", exclude_none=True, by_alias=True)
     return orjson.dumps(body | {"checksum": _checksum_of(body)}, option=orjson.OPT_INDENT_2)
 
 

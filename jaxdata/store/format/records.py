@@ -1,11 +1,21 @@
 """The one batched read that a dataset offers, and arithmetic on ranges of integers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
 
+from jaxdata.errors import DataError
 from jaxdata.fields.ragged import offsets as offsets
+
+
+class DamagedRecordsError(DataError):
+    """Some records do not match their digests. The read has filled in all the others."""
+
+    def __init__(self, message: str, records: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.records = np.fromiter(records, np.int64)
+        """The damaged records, in ascending order."""
 
 
 class FieldRanges(NamedTuple):

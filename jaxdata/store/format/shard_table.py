@@ -1,4 +1,4 @@
-"""A part's table: the ids, splits and groups of its records as text, which the index has only as numbers."""
+"""A shard's table: the ids, splits and groups of its records as text, which the index has only as numbers."""
 
 import bisect
 import itertools
@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from jaxdata.fields.ragged import hash_texts as hash_texts
-from jaxdata.store.format.manifest import PartInfo
+from jaxdata.store.format.manifest import ShardInfo
 from jaxdata.store.format.moments import Moments
 from jaxdata.store.format.raw_text import read_arrow
 from jaxdata.store.io.location import Location
@@ -17,8 +17,8 @@ from jaxdata.store.io.location import Location
 LABELS = ("id", "split", "group")
 
 
-def read_table(location: Location, part: PartInfo) -> pa.Table:
-    return read_arrow(location, part, part.table)
+def read_table(location: Location, shard: ShardInfo) -> pa.Table:
+    return read_arrow(location, shard, shard.table)
 
 
 def with_notes(table: pa.Table, moments: Mapping[str, Moments], sources: Mapping[str, int]) -> pa.Table:
@@ -33,23 +33,26 @@ def moments_of(table: pa.Table) -> dict[str, Moments]:
     return {name: Moments(**each) for name, each in json.loads(table.schema.metadata[b"moments"]).items()}
 
 
-def sources_of(table: pa.Table, part: PartInfo) -> dict[str, int]:
-    return json.loads(table.schema.metadata.get(b"sources", "{}")) or {part.source: part.count}
+def sources_of(table: pa.Table, shard: ShardInfo) -> dict[str, int]:
+    return json.loads(table.schema.metadata.get(b"sources", "{}")) or {shard.source: shard.count}
 
 
-def read_row(location: Location, parts: Sequence[PartInfo], record: int) -> tuple[dict[str, Any], str]:
+def read_row(location: Location, shards: Sequence[ShardInfo], record: int) -> tuple[dict[str, Any], str]:
     """A record's id, split and group, and its source."""
-    part, row = part_of(parts, record)
-    table = read_table(location, part)
-    sources = sources_of(table, part)
+    shard, row = shard_of(shards, record)
+    table = read_table(location, shard)
+    sources = sources_of(table, shard)
     ends = list(itertools.accumulate(sources.values()))
     return table.select(LABELS).slice(row, 1).to_pylist()[0], list(sources)[bisect.bisect_right(ends, row)]
 
 
-def part_of(parts: Sequence[PartInfo], record: int) -> tuple[PartInfo, int]:
-    """The part that holds a record, and the record's row in it."""
-    for part in parts:
-        if record < part.count:
-            return part, record
-        record -= part.count
+def shard_of(shards: Sequence[ShardInfo], record: int) -> tuple[ShardInfo, int]:
+    """The shard that holds a record, and the record's row in it."""
+    for shard in shards:
+        if record < shard.count:
+            return shard, record
+        record -= shard.count
     raise IndexError(record)
+
+
+part_of = shard_of

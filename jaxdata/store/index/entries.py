@@ -11,36 +11,36 @@ from jaxdata.store.format.records import offsets
 from jaxdata.store.index.columns import Index
 
 ENTRY = np.dtype([("first_file", np.uint32), ("size", np.uint32), ("place", np.int64), ("digest", np.uint64)])
-"""`first_file` is the number of its part's first file, among all of the group's."""
+"""`first_file` is the number of its shard's first file, among all of the group's."""
 
 _RECORDS_AT_ONCE = 1 << 20
 
 
 def entry_table(
-    index: Index, group: ColumnGroup, framing: Framing, part_counts: list[int], first_files: np.ndarray
+    index: Index, group: ColumnGroup, framing: Framing, shard_counts: list[int], first_files: np.ndarray
 ) -> np.ndarray:
     """A row per entry, in stored order."""
-    first_records = offsets(np.array(part_counts))
+    first_records = offsets(np.array(shard_counts))
 
     def pieces() -> Iterator[np.ndarray]:
         breaks = np.flatnonzero(np.diff(first_records[:-1] // _RECORDS_AT_ONCE)) + 1
-        for parts in np.split(np.arange(len(part_counts)), breaks):
-            first, end = first_records[parts[0]], first_records[parts[-1] + 1]
+        for shards in np.split(np.arange(len(shard_counts)), breaks):
+            first, end = first_records[shards[0]], first_records[shards[-1] + 1]
             record_sizes = np.diff(index.take(group.column("offset"), slice(first, end + 1)).astype(np.int64))
-            first_entries = offsets(extra_pieces(record_sizes) + 1)[first_records[parts] - first]
+            first_entries = offsets(extra_pieces(record_sizes) + 1)[first_records[shards] - first]
             sizes = entry_sizes(record_sizes)
             per_part = np.diff(first_entries, append=len(sizes))
             edges = offsets(framing.header_bytes(sizes) + sizes)
 
             table = np.empty(len(sizes), ENTRY)
-            table["first_file"] = np.repeat(first_files[parts], per_part)
+            table["first_file"] = np.repeat(first_files[shards], per_part)
             table["size"] = sizes
             table["place"] = framing.first_place + edges[1:] - sizes - np.repeat(edges[first_entries], per_part)
             table["digest"] = entry_digests(index, group, first, end)
             yield table
 
     inputs = [index.columns[name].checksum for name in (group.column("offset"), _digest_column(index, group))]
-    key = digest(["entries", inputs, part_counts, first_files.tolist(), framing.run])
+    key = digest(["entries", inputs, shard_counts, first_files.tolist(), framing.run])
     count = first_records[-1] + index.columns[group.column("extra_pieces")].high
     return index.derived(key, count, ENTRY, pieces)
 

@@ -13,7 +13,7 @@ from jaxdata.store.format.back_ends import BACK_ENDS
 from jaxdata.store.format.column_groups import ColumnGroup, padded
 from jaxdata.store.format.framing import PIECE_BYTES, WHOLE_BYTES, Extents, Framing
 from jaxdata.store.format.manifest import Manifest
-from jaxdata.store.format.records import FieldRanges, Read, offsets, ranges
+from jaxdata.store.format.records import DamagedRecordsError, FieldRanges, Read, offsets, ranges
 from jaxdata.store.index.columns import Index, look_up
 from jaxdata.store.index.entries import ENTRY, entry_table
 from jaxdata.store.io.location import Location
@@ -32,15 +32,15 @@ class GroupReader:
         self._framing: Framing = BACK_ENDS[manifest.store].FRAMING
         self._keys: list[str] = []
         file_sizes, first_files = [], []
-        for part in manifest.parts:
-            keys = self._framing.keys(*part.records[group.number])
+        for shard in manifest.shards:
+            keys = self._framing.keys(*shard.records[group.number])
             first_files.append(len(self._keys))
             self._keys += keys
-            file_sizes += [part.files[key].size for key in keys]
+            file_sizes += [shard.files[key].size for key in keys]
         self._local = None if location.folder is None else LocalFiles(location, self._keys, file_sizes)
         self._files = self._local or RemoteFiles(location, self._keys)
 
-        counts = [part.count for part in manifest.parts]
+        counts = [shard.count for shard in manifest.shards]
         self._table = entry_table(index, group, self._framing, counts, np.array(first_files))
         self._table_bytes = self._table.view(np.uint8).data
         self._extra = index[group.column("extra_pieces")]
@@ -66,7 +66,7 @@ class GroupReader:
         edges = offsets(rows["size"])
         record_starts = dict(zip(distinct, _split(edges[where], list(distinct.values())), strict=True))
         starts = [record_starts[id(each.records)] + begin for each, begin in zip(wanted, begins, strict=True)]
-        return Read(edges.item(-1), starts, functools.partial(self._read, rows))
+        return Read(edges.item(-1), starts, functools.partial(self._read, entries, rows))
 
     def record_reader(self) -> Callable[[int], bytes]:
         """A function that reads one whole record.
@@ -158,7 +158,7 @@ class GroupReader:
                 self._learn_digests(record)
             learnt = self._learnt[entries]
             np.copyto(rows["digest"], learnt, where=learnt != 0)
-        self._read(rows, buffer)
+        self._read(entries, rows, buffer)
 
     def _learn_digests(self, record: int) -> None:
         """Reads a long record of format 1 whole and checks it, so that its pieces can be checked from now on."""
@@ -178,9 +178,9 @@ class GroupReader:
                 self._learnt[entries[-1]] = last
                 return
             self._recover(rows)
-        raise self._damaged(rows)
+        raise self._damaged(rows, entries)
 
-    def _read(self, rows: np.ndarray, buffer: np.ndarray) -> None:
+    def _read(self, entries: np.ndarray, rows: np.ndarray, buffer: np.ndarray) -> None:
         extents = self._extents(rows)
         # The kernels write to a bare address.
         assert buffer.nbytes == extents.sizes.sum() and buffer.flags.c_contiguous and buffer.flags.writeable
@@ -189,7 +189,7 @@ class GroupReader:
             if not len(wrong):
                 return
             self._recover(rows[wrong])
-        raise self._damaged(rows[wrong[:1]])
+        raise self._damaged(rows[wrong[:1]], entries[wrong])
 
     def _extents(self, rows: np.ndarray) -> Extents:
         return self._framing.extents(rows["first_file"], rows["place"], rows["size"])
@@ -199,10 +199,12 @@ class GroupReader:
         for extent in np.unique(files, return_index=True)[1].tolist():
             self._files.recover(files.item(extent), positions.item(extent), sizes.item(extent))
 
-    def _damaged(self, rows: np.ndarray) -> Exception:
+    def _damaged(self, rows: np.ndarray, entries: np.ndarray) -> Exception:
         _, files, positions, _ = self._extents(rows)
         keys = " or ".join(self._keys[file] for file in np.unique(files).tolist())
-        return self._location.damaged(keys, f"the record at byte {positions[0]} does not match its digest")
+        error = self._location.damaged(keys, f"the record at byte {positions[0]} does not match its digest")
+        records = np.searchsorted(np.arange(len(self._extra)) + self._extra.astype(np.int64), entries, "right") - 1
+        return DamagedRecordsError(str(error), np.unique(records))
 
 
 def _split(values: np.ndarray, like: list[np.ndarray]) -> list[np.ndarray]:

@@ -1,8 +1,5 @@
 """Reads extents from the record files at a URL, with near ones merged into one request."""
 
-import contextvars
-import threading
-
 import numpy as np
 
 from jaxdata.store.format.framing import Extents
@@ -14,9 +11,6 @@ _WIDEST_GAP = 256 << 10
 _SPARE_SHARE = 0.15
 """Of the wanted bytes: so much more may be read to save requests."""
 _REQUEST_BYTES = 8 << 20
-
-stop_reading: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar("stop_reading", default=None)
-"""A thread may put an event here. Setting the event ends the thread's waits for a server."""
 
 
 class RemoteFiles:
@@ -32,7 +26,7 @@ class RemoteFiles:
         starts, ends = extents.positions[opens], (extents.positions + extents.sizes)[np.roll(opens, -1)]
         keys = [self._keys[file] for file in extents.files[opens].tolist()]
         wanted = list(zip(keys, starts.tolist(), ends.tolist(), strict=True))
-        answers = [np.frombuffer(each, np.uint8) for each in self._location.read_ranges(wanted, stop_reading.get())]
+        answers = [np.frombuffer(each, np.uint8) for each in self._location.read_ranges(wanted)]
         assert [len(each) for each in answers] == (ends - starts).tolist()
 
         # To the kernel, each answer is a file in memory.

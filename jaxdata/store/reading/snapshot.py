@@ -12,9 +12,10 @@ from jaxdata.fields import Field, column_name
 from jaxdata.store.format.column_groups import ColumnGroup
 from jaxdata.store.format.examples import Ragged
 from jaxdata.store.format.framing import PIECE_BYTES, WHOLE_BYTES
-from jaxdata.store.format.manifest import Manifest, checksum, digest, read_manifest
-from jaxdata.store.format.records import FieldRanges, Read, ranges
+from jaxdata.store.format.manifest import REFERENCE_ONLY, Manifest, checksum, digest, read_manifest
+from jaxdata.store.format.records import DamagedRecordsError, FieldRanges, Read, ranges
 from jaxdata.store.index.columns import Index, hash_text, look_up
+from jaxdata.store.index.groups import Groups, Links, groups_among, links_among
 from jaxdata.store.io.location import Location
 from jaxdata.store.reading.reader import GroupReader
 
@@ -48,6 +49,9 @@ class Snapshot:
         self.fields, self.fingerprint = manifest.fields, manifest.fingerprint
         self.index = Index(location, manifest.columns, keep)
         self.record_count = manifest.columns["split"].count
+        self.page_size = int(os.environ.get("JAXDATA_PAGE_SIZE") or 16384)
+        self.page_count = -(-self.record_count // self.page_size)
+        self.has_groups = "group" in manifest.columns
         self._column_groups = {name: group for group in manifest.column_groups for name in group.fields if name}
         self._readers: dict[int, GroupReader] = {}
 
@@ -79,8 +83,14 @@ class Snapshot:
             size += read.size + -read.size % 8
 
         def read_into(buffer: np.ndarray) -> None:
+            errors = []
             for read, first in reads:
-                read.read_into(buffer[first : first + read.size])
+                try:
+                    read.read_into(buffer[first : first + read.size])
+                except DamagedRecordsError as error:
+                    errors.append(error)
+            if errors:
+                raise DamagedRecordsError(str(errors[0]), np.unique(np.concatenate([each.records for each in errors])))
 
         return Read(size, [starts[number] for number in range(len(wanted))], read_into)
 
@@ -135,6 +145,56 @@ class Snapshot:
         """The least and greatest value of a column, from the manifest."""
         info = self.manifest.columns[column_name(self.fields, field, aspect)]
         return info.low, info.high
+
+    def split_numbers(self, records: np.ndarray) -> np.ndarray:
+        return self.index["split"][records]
+
+    def _in_split(self, numbers: np.ndarray, split: str | None) -> np.ndarray:
+        splits = list(self.manifest.splits)
+        if split is not None and split not in splits:
+            raise ConfigError(f"{self} has no examples in split {split!r}. {suggest(split, splits)}")
+        return numbers != REFERENCE_ONLY if split is None else numbers == splits.index(split)
+
+    def page_counts(self, split: str | None) -> np.ndarray:
+        firsts = np.arange(self.page_count) * self.page_size
+        return np.add.reduceat(self._in_split(self.index["split"], split), firsts, dtype=np.int64)
+
+    def records_in(self, pages: np.ndarray, split: str | None) -> np.ndarray:
+        firsts = np.asarray(pages, np.int64) * self.page_size
+        records = ranges(firsts, np.minimum(self.record_count - firsts, self.page_size))
+        return records[self._in_split(self.split_numbers(records), split)]
+
+    def page_bounds(self, field: str, column: str, pages: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        values, firsts = self.column(field, column), np.arange(self.page_count) * self.page_size
+        return np.minimum.reduceat(values, firsts)[pages], np.maximum.reduceat(values, firsts)[pages]
+
+    def float_type(self, field: str) -> np.dtype:
+        values = self.column(field, "value")
+        with np.errstate(over="ignore"):
+            return next(np.dtype(each) for each in ("f2", "f4", "f8") if (values.astype(each) == values).all())
+
+    def groups(self, low: int = 0, high: int = 2**64 - 1) -> Groups:
+        chosen = (self._groups.hash >= np.uint64(low)) & (self._groups.hash <= np.uint64(high))
+        return Groups(*(each[chosen] for each in self._groups))
+
+    def find_groups(self, hashes: np.ndarray) -> Groups:
+        chosen = np.isin(self._groups.hash, hashes)
+        return Groups(*(each[chosen] for each in self._groups))
+
+    def group_links(self, pages: np.ndarray) -> Links:
+        links = links_among(self._groups, self.page_size)
+        return Links(*(each[np.isin(links.page, pages)] for each in links))
+
+    @functools.cached_property
+    def _groups(self) -> Groups:
+        splits = self.index["split"]
+        hashes = self.group_hashes(np.arange(self.record_count)) * (splits != REFERENCE_ONLY)
+        return groups_among(hashes, splits, 0, self.page_size)
+
+    def group_name(self, record: int) -> str:
+        from jaxdata.store.format.shard_table import read_row
+
+        return read_row(self.location, self.manifest.shards, record)[0]["group"]
 
     def members(self, split: str | None) -> np.ndarray | None:
         """The ascending record numbers of a split, or of all examples. None stands for every record."""
@@ -193,15 +253,15 @@ class Snapshot:
         if self.record_count == self.manifest.count:
             return np.broadcast_to(np.uint64(0), self.record_count)
 
-        # Format 1 has them in the parts' tables alone.
+        # Format 1 has them in the shards' tables alone.
         def from_tables() -> Iterator[np.ndarray]:
             from jaxdata.store.format.shard_table import hash_texts, read_table
 
-            for part in self.manifest.parts:
-                table = read_table(self.location, part)
+            for shard in self.manifest.shards:
+                table = read_table(self.location, shard)
                 yield hash_texts(table["group"]) * table["split"].is_null().to_numpy()
 
-        key = digest([REFERENCE_GROUPS, [part.name for part in self.manifest.parts]])
+        key = digest([REFERENCE_GROUPS, [shard.name for shard in self.manifest.shards]])
         return self.index.derived(key, self.record_count, np.uint64, from_tables)
 
     def record_of(self, id: str) -> int:

@@ -42,7 +42,7 @@ def commit(
     manifest = manifest.model_copy(update={"conversion": manifest.conversion | {"companions": checksums}})
     text = manifest_bytes(manifest)
     location.move_in({f"{PENDING}/{checksums[key]}": path for key, path in companions.items()})
-    # The same examples may be stored in other parts. The old dataset then keeps its own snapshot until it is replaced.
+    # The same examples may be stored in other shards. The old dataset then keeps its own snapshot until it is replaced.
     if previous is None or manifest.fingerprint not in (previous.fingerprint, *previous.history):
         confirm()
         location.write(snapshot_key(manifest.fingerprint), text)

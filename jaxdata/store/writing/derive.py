@@ -1,13 +1,13 @@
-"""The parts of a dataset that is derived from another, its parent.
+"""The shards of a dataset that is derived from another, its parent.
 
     groups = regroup(parent, fields, changed={"score"})
-    with PartEditor(parent, number, location, fields, groups, changed={"score"}) as editor:
+    with ShardEditor(parent, number, location, fields, groups, changed={"score"}) as editor:
         for examples in read_examples(parent, number, fields=[]):
             editor.write(dataclasses.replace(examples, columns={"score": scores_of(examples.ids)}))
-        part = editor.finish("scores.parquet")
+        shard = editor.finish("scores.parquet")
 
-A part that loses records goes through `ExampleColumns.select` and a plain `PartWriter` with the same column groups.
-Then `build_snapshot(..., parent=parent, column_groups=groups)` joins the parts.
+A shard that loses records goes through `ExampleColumns.select` and a plain `ShardWriter` with the same column groups.
+Then `build_snapshot(..., parent=parent, column_groups=groups)` joins the shards.
 """
 
 import dataclasses
@@ -20,29 +20,34 @@ import pyarrow as pa
 from jaxdata.fields import Field
 from jaxdata.store.format.column_groups import ColumnGroup, default_groups
 from jaxdata.store.format.examples import ExampleColumns, Ragged
-from jaxdata.store.format.manifest import PartInfo
+from jaxdata.store.format.manifest import ShardInfo
 from jaxdata.store.format.raw_text import read_raw_text
 from jaxdata.store.format.shard_table import LABELS, read_table, sources_of, with_notes
 from jaxdata.store.index.columns import look_up
 from jaxdata.store.io.location import Location
 from jaxdata.store.reading.snapshot import Snapshot
-from jaxdata.store.writing.shard import PartWriter, labels_of
+from jaxdata.store.writing.shard import ShardWriter, labels_of
 from jaxdata.store.writing.sharing import share_files
 
 _BATCH_BYTES = 16 << 20
 
 
-def regroup(parent: Snapshot, fields: Mapping[str, Field], changed: Collection[str]) -> tuple[ColumnGroup, ...]:
+def regroup(
+    parent: Snapshot, fields: Mapping[str, Field], changed: Collection[str], share_stale: bool = True
+) -> tuple[ColumnGroup, ...]:
     """The column groups of a dataset with these fields, of which the `changed` ones are new or have new values.
 
-    A group of the parent is shared if most of its bytes stay in use, so new tokens leave the codes where they are. It
-    is never shared if one of its fields is dropped: those bytes must not live on.
+    A column group of the parent is shared if most of its bytes stay in use, so new tokens leave the codes where they
+    are. The replaced values are then *stale*: they stay in the shared files, unused. No stale byte stays once any
+    field is dropped, since it may be an earlier version of that field, or if `share_stale` is false.
     """
+    share_stale &= fields.keys() >= parent.fields.keys()
     shared = []
     for group in parent.manifest.column_groups:
         names = [name for name in group.fields if name is not None]
-        kept = [name for name in names if name not in changed]
-        if kept and fields.keys() >= set(names) and 2 * parent.mean_bytes(kept) >= parent.mean_bytes(names):
+        kept = [name for name in names if name in fields and name not in changed]
+        is_mostly_kept = kept and 2 * parent.mean_bytes(kept) >= parent.mean_bytes(names)
+        if len(kept) == len(group.fields) or (share_stale and is_mostly_kept):
             members = tuple(name if name in kept else None for name in group.fields)
             shared.append(ColumnGroup(number=group.number, fields=members))
     placed = {name for group in shared for name in group.fields}
@@ -50,13 +55,13 @@ def regroup(parent: Snapshot, fields: Mapping[str, Field], changed: Collection[s
     return (*shared, *default_groups({name: fields[name] for name in fields if name not in placed}, unused_number))
 
 
-def read_examples(snapshot: Snapshot, part_number: int, fields: Sequence[str]) -> Iterator[ExampleColumns]:
-    """All records of a part in their order, in batches of bounded size, as `PartWriter.write` takes them."""
-    part = snapshot.manifest.parts[part_number]
-    labels = read_table(snapshot.location, part)
-    raw_texts = {name: read_raw_text(snapshot.location, part, name) for name in fields}
-    records = _first_record(snapshot, part_number) + np.arange(part.count)
-    sizes = np.zeros(part.count, np.int64)
+def read_examples(snapshot: Snapshot, shard_number: int, fields: Sequence[str]) -> Iterator[ExampleColumns]:
+    """All records of a shard in their order, in batches of bounded size, as `ShardWriter.write` takes them."""
+    shard = snapshot.manifest.shards[shard_number]
+    labels = read_table(snapshot.location, shard)
+    raw_texts = {name: read_raw_text(snapshot.location, shard, name) for name in fields}
+    records = _first_record(snapshot, shard_number) + np.arange(shard.count)
+    sizes = np.zeros(shard.count, np.int64)
     for name in fields:
         if snapshot.fields[name].in_record:
             sizes += look_up(snapshot.column(name), records) * snapshot.fields[name].unit_bytes
@@ -82,29 +87,29 @@ def read_columns(snapshot: Snapshot, fields: Sequence[str], records: np.ndarray)
     return {name: column(name) for name in fields}
 
 
-class PartEditor(PartWriter):
-    """Writes a part that keeps every record of one of the parent's, and shares the files that do not change.
+class ShardEditor(ShardWriter):
+    """Writes a shard that keeps every record of one of the parent's, and shares the files that do not change.
 
-    `write` takes all of that part's records in order: their ids, splits and groups, and the `changed` columns.
+    `write` takes all of that shard's records in order: their ids, splits and groups, and the `changed` columns.
     """
 
     def __init__(
         self,
         parent: Snapshot,
-        part_number: int,
+        shard_number: int,
         location: Location,
         fields: dict[str, Field],
         column_groups: Sequence[ColumnGroup],
         changed: Collection[str],
     ) -> None:
-        self._parent, self._part_number, self._changed = parent, part_number, changed
-        self._original = parent.manifest.parts[part_number]
+        self._parent, self._shard_number, self._changed = parent, shard_number, changed
+        self._original = parent.manifest.shards[shard_number]
         self._shared_groups = [group.number for group in column_groups if group.number in self._original.records]
         new_groups = [group for group in column_groups if group.number not in self._original.records]
         super().__init__(location, parent.manifest.store, fields, new_groups)
 
         self._original_table = read_table(parent.location, self._original)
-        self._first_record = _first_record(parent, part_number)
+        self._first_record = _first_record(parent, shard_number)
         self._shared_files: list[str] = []
         moved = {name for group in new_groups for name in group.fields}
         digested = [name for name, field in fields.items() if field.in_digest]
@@ -122,7 +127,7 @@ class PartEditor(PartWriter):
         labels = pa.table(labels_of(examples))
         original = self._original_table.select(LABELS).slice(self.count, count)
         if not labels["id"].equals(original["id"]):
-            raise ValueError("An edited part keeps its records, in their order.")
+            raise ValueError("An edited shard keeps its records, in their order.")
         self._needs_table |= not labels.equals(original)
         first = self._first_record + self.count
         row_bytes = self._parent.mean_bytes(self._fields_to_read)
@@ -133,11 +138,11 @@ class PartEditor(PartWriter):
             kept = read_columns(self._parent, self._fields_to_read, first + np.flatnonzero(mask))
             super().write(dataclasses.replace(some, columns=kept | some.columns))
 
-    def seal(self, sources: Mapping[str, int]) -> PartInfo:
-        """The part keeps the sources that it had."""
+    def seal(self, sources: Mapping[str, int]) -> ShardInfo:
+        """The shard keeps the sources that it had."""
         original = self._original
         if self.count != original.count:
-            raise ValueError(f"An edited part keeps its {original.count} records, and got {self.count}.")
+            raise ValueError(f"An edited shard keeps its {original.count} records, and got {self.count}.")
         table = self._whole_table(original.source)
         if self._needs_table:
             self._complete_moments(table["split"].combine_chunks())
@@ -153,7 +158,7 @@ class PartEditor(PartWriter):
         stems = tuple(f"parts/{each.name}{self._back_end.SUFFIX}" for each in records.values())
         self._shared_files = [key for key in original.files if key.startswith(stems)]
         self._shared_files += [*raw_text.values(), *([] if self._needs_table else [original.table])]
-        return PartInfo(
+        return ShardInfo(
             name=own.name if self._needs_table else original.name,
             source=original.source,
             count=original.count,
@@ -161,7 +166,7 @@ class PartEditor(PartWriter):
             table=own.table if self._needs_table else original.table,
             records=records | own.records,
             raw_text=raw_text | own.raw_text,
-            inherits=self._part_number,
+            inherits=self._shard_number,
             update=own.table,
         )
 
@@ -174,14 +179,17 @@ class PartEditor(PartWriter):
         """Those of the latents that `write` has not seen. They depend on which records are in `train`."""
         names = [name for name in self._moments if name not in self._changed and name not in self._fields_to_read]
         done = 0
-        for examples in read_examples(self._parent, self._part_number, names) if names else ():
+        for examples in read_examples(self._parent, self._shard_number, names) if names else ():
             for name in names:
                 self._add_moments(name, examples.columns[name], splits.slice(done, len(examples.ids)))
             done += len(examples.ids)
 
 
-def _first_record(snapshot: Snapshot, part_number: int) -> int:
-    return sum(part.count for part in snapshot.manifest.parts[:part_number])
+PartEditor = ShardEditor
+
+
+def _first_record(snapshot: Snapshot, shard_number: int) -> int:
+    return sum(shard.count for shard in snapshot.manifest.shards[:shard_number])
 
 
 def _batches(sizes: np.ndarray) -> Iterator[slice]:

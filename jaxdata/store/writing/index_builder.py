@@ -1,4 +1,4 @@
-"""From the rows of all parts to the columns of an index, with the checks that need the whole dataset."""
+"""From the rows of all shards to the columns of an index, with the checks that need the whole dataset."""
 
 import re
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from jaxdata.errors import DataError, suggest
 from jaxdata.fields import Field, column_name
 from jaxdata.store.format.column_groups import ColumnGroup
 from jaxdata.store.format.framing import extra_pieces
-from jaxdata.store.format.manifest import REFERENCE_ONLY, ColumnInfo, PartInfo, checksum
+from jaxdata.store.format.manifest import REFERENCE_ONLY, ColumnInfo, ShardInfo, checksum
 from jaxdata.store.format.records import offsets
 from jaxdata.store.format.shard_table import read_row
 from jaxdata.store.index.columns import as_stored, column_keys, store_column
@@ -75,12 +75,12 @@ def _content(info: ColumnInfo) -> tuple[str, str]:
 class IndexBuilder:
     """Each method writes the columns of one concern."""
 
-    def __init__(self, location: Location, parts: Sequence[PartInfo], rows: IndexRows, writer: ColumnWriter) -> None:
-        self._location, self._parts, self._rows, self._writer = location, parts, rows, writer
+    def __init__(self, location: Location, shards: Sequence[ShardInfo], rows: IndexRows, writer: ColumnWriter) -> None:
+        self._location, self._shards, self._rows, self._writer = location, shards, rows, writer
 
     def splits(self) -> tuple[np.ndarray, list[str]]:
         """Returns each record's split, and the splits' names."""
-        numbers, labels = self._rows.load_labels("split") if self._parts else (np.empty(0, np.int32), [])
+        numbers, labels = self._rows.load_labels("split") if self._shards else (np.empty(0, np.int32), [])
         names = sorted(_in_use(numbers, labels))
         if not names:
             raise DataError(f"No example is left to write to {self._location}.")
@@ -192,7 +192,7 @@ class IndexBuilder:
             ) from None
 
     def _row(self, record: int) -> tuple[dict[str, Any], str]:
-        return read_row(self._location, self._parts, record)
+        return read_row(self._location, self._shards, record)
 
     def _repeated_id(self, record: int, later_record: int) -> DataError:
         (one, here), (other, there) = self._row(record), self._row(later_record)

@@ -1,6 +1,6 @@
 """The rows from which an index is built, gathered a column at a time so that memory stays small.
 
-A new part brings its rows in its table. A part that comes from an earlier snapshot, as in an append or a derived
+A new shard brings its rows in its table. A shard that comes from an earlier snapshot, as in an append or a derived
 dataset, takes them from that snapshot's index, but for the columns of its `update`.
 """
 
@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from jaxdata.fields import Field, column_name
 from jaxdata.fields.ragged import text_bytes
 from jaxdata.store.format.column_groups import ColumnGroup
-from jaxdata.store.format.manifest import REFERENCE_ONLY, PartInfo
+from jaxdata.store.format.manifest import REFERENCE_ONLY, ShardInfo
 from jaxdata.store.format.raw_text import read_arrow
 from jaxdata.store.format.records import offsets
 from jaxdata.store.format.shard_table import hash_texts
@@ -76,17 +76,19 @@ class IndexRows:
         }
         self._labels: dict[str, dict[str, int]] = {}
 
-    def add(self, location: Location, parts: Sequence[PartInfo], whole: Mapping[str, pa.Array]) -> None:
-        """`whole` has columns over all records, which the parts neither bring nor inherit."""
+    def add(self, location: Location, shards: Sequence[ShardInfo], whole: Mapping[str, pa.Array]) -> None:
+        """`whole` has columns over all records, which the shards neither bring nor inherit."""
         given = {name for column in whole for name in self._spool_column(column, pa.chunked_array([whole[column]]))}
-        first_records = offsets(np.array([part.count for part in self._parent.manifest.parts] if self._parent else []))
-        for run, table in _runs(location, parts):
+        first_records = offsets(
+            np.array([shard.count for shard in self._parent.manifest.shards] if self._parent else [])
+        )
+        for run, table in _runs(location, shards):
             spooled = {name for column in table.column_names for name in self._spool_column(column, table[column])}
             for name in self._pieces.keys() - spooled - given:
-                for part in run:
-                    if part.inherits is None:
-                        raise ValueError(f"Part {part.name} lacks {name}: it has other fields or column groups.")
-                    self._inherit(name, *first_records[part.inherits : part.inherits + 2].tolist())
+                for shard in run:
+                    if shard.inherits is None:
+                        raise ValueError(f"Shard {shard.name} lacks {name}: it has other fields or column groups.")
+                    self._inherit(name, *first_records[shard.inherits : shard.inherits + 2].tolist())
 
     def unchanged(self, name: str) -> bool:
         """The column is the parent's, whole."""
@@ -155,7 +157,7 @@ class IndexRows:
             columns = {name: column.to_numpy(zero_copy_only=False)}
         for each, values in columns.items():
             if each not in self._pieces:
-                raise ValueError(f"A part has {each}, and so other fields or column groups than the dataset.")
+                raise ValueError(f"A shard has {each}, and so other fields or column groups than the dataset.")
             self._pieces[each].append(_Spooled(values.dtype, len(values)))
             with self._spool.naming(each, "write"), open(self._spool / each, "ab") as file:
                 file.write(np.ascontiguousarray(values).data)
@@ -206,20 +208,20 @@ class IndexRows:
         return parent.index[name]
 
 
-def _runs(location: Location, parts: Sequence[PartInfo]) -> Iterator[tuple[list[PartInfo], pa.Table]]:
-    """The parts with the columns that they bring. Small neighbours with the same columns are joined."""
-    run: list[PartInfo] = []
+def _runs(location: Location, shards: Sequence[ShardInfo]) -> Iterator[tuple[list[ShardInfo], pa.Table]]:
+    """The shards with the columns that they bring. Small neighbours with the same columns are joined."""
+    run: list[ShardInfo] = []
     tables: list[pa.Table] = []
     size = 0
-    for part in parts:
-        key = part.table if part.inherits is None else part.update
-        table = pa.table({}) if key is None else read_arrow(location, part, key)
-        if part.inherits is not None and "id" in table.column_names:
+    for shard in shards:
+        key = shard.table if shard.inherits is None else shard.update
+        table = pa.table({}) if key is None else read_arrow(location, shard, key)
+        if shard.inherits is not None and "id" in table.column_names:
             table = table.drop_columns("id")
         if run and (size + table.nbytes > _HELD_BYTES or table.schema != tables[0].schema):
             yield run, pa.concat_tables(tables)
             run, tables, size = [], [], 0
-        run.append(part)
+        run.append(shard)
         tables.append(table)
         size += table.nbytes
     if run:

@@ -5,7 +5,7 @@ numbers and groups, but no record and no text.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -33,12 +33,18 @@ def keep_ancestors(location: Location, parent: Snapshot, fingerprint: str, share
         if REFERENCE_GROUPS not in columns:
             snapshot = Snapshot.for_one_pass(parent.location, manifest)
             columns[REFERENCE_GROUPS] = write_column(location, REFERENCE_GROUPS, _reference_groups(snapshot))
-        stripped = {"parts": (), "conversion": {}, "columns": columns, "index_only": True}
+        stripped = {"shards": (), "conversion": {}, "columns": columns, "index_only": True}
         index_only = manifest.model_copy(update=stripped | {"format_version": FORMAT_VERSION})
         location.write(ancestor_key(manifest.fingerprint), manifest_bytes(index_only))
         kept.append(manifest.fingerprint)
     share_files(location, parent.location, shared)
     return tuple(kept)
+
+
+def with_ancestors(location: Location, manifest: Manifest, snapshots: Sequence[Snapshot]) -> Manifest:
+    """Stores an index of these snapshots and of all that came before them, and returns the manifest that names them."""
+    kept = [each for snapshot in snapshots for each in keep_ancestors(location, snapshot, manifest.fingerprint, set())]
+    return manifest.model_copy(update={"ancestors": tuple(dict.fromkeys([*manifest.ancestors, *kept]))})
 
 
 def tokenizer_files(manifest: Manifest) -> set[str]:

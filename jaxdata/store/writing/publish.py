@@ -1,4 +1,4 @@
-"""From finished parts to a snapshot: builds the index, and the manifest that names it."""
+"""From finished shards to a snapshot: builds the index, and the manifest that names it."""
 
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,7 @@ from jaxdata.store.format.column_groups import ColumnGroup, default_groups
 from jaxdata.store.format.manifest import (
     ColumnInfo,
     Manifest,
-    PartInfo,
+    ShardInfo,
     SplitInfo,
     StoreName,
     ancestor_key,
@@ -39,7 +39,7 @@ def build_snapshot(
     location: Location,
     store: StoreName,
     fields: dict[str, Field],
-    parts: Sequence[PartInfo],
+    shards: Sequence[ShardInfo],
     conversion: dict[str, Any],
     previous: Manifest | None = None,
     *,
@@ -47,30 +47,31 @@ def build_snapshot(
     column_groups: Sequence[ColumnGroup] | None = None,
     groups_cross_splits: bool = False,
     values: Mapping[str, pa.Array] | None = None,
+    run: Any = None,
 ) -> Manifest:
-    """Writes the index of these parts, and returns the manifest that would publish them. Readers see no change.
+    """Writes the index of these shards, and returns the manifest that would publish them. Readers see no change.
 
-    For an append, `previous` is the dataset as it is: the parts begin with its parts, and keep its classes and column
+    For an append, `previous` is the dataset as it is: the shards begin with its shards, and keep its classes and column
     groups. For a derived dataset, `parent` is the one that it comes from, and `values` may give numbers or categories
-    for all records at once, in place of the parts. A repeated id and a group in two splits are refused.
+    for all records at once, in place of the shards. A repeated id and a group in two splits are refused.
     A few index columns are in memory at a time.
     """
     earlier = None if parent is None else Snapshot.for_one_pass(parent.location, parent.manifest)
     if previous is not None:
-        if tuple(parts[: len(previous.parts)]) != previous.parts:
-            raise ValueError("An append keeps the earlier parts, in their order.")
+        if tuple(shards[: len(previous.shards)]) != previous.shards:
+            raise ValueError("An append keeps the earlier shards, in their order.")
         fields, column_groups = previous.fields, previous.column_groups
         earlier = Snapshot.for_one_pass(location, previous)
-        kept = [part.model_copy(update={"inherits": number}) for number, part in enumerate(previous.parts)]
-        parts = [*kept, *parts[len(kept) :]]
+        kept = [shard.model_copy(update={"inherits": number}) for number, shard in enumerate(previous.shards)]
+        shards = [*kept, *shards[len(kept) :]]
     groups_cross_splits |= earlier is not None and earlier.manifest.groups_cross_splits
     column_groups = default_groups(fields) if column_groups is None else column_groups
 
     with tempfile.TemporaryDirectory() as spool, ThreadPoolExecutor(_WRITERS) as threads:
         rows = IndexRows(fields, column_groups, earlier, Location(spool))
-        rows.add(location, parts, _as_columns(fields, values or {}, sum(part.count for part in parts)))
+        rows.add(location, shards, _as_columns(fields, values or {}, sum(shard.count for shard in shards)))
         writer = ColumnWriter(location, earlier, threads)
-        builder = IndexBuilder(location, parts, rows, writer)
+        builder = IndexBuilder(location, shards, rows, writer)
         split, split_names = builder.splits()
         builder.ids()
         builder.records(column_groups)
@@ -92,9 +93,9 @@ def build_snapshot(
         fields=fields,
         column_groups=tuple(column_groups),
         splits=splits,
-        parts=tuple(map(_as_published, parts)),
+        shards=tuple(map(_as_published, shards)),
         columns=writer.columns,
-        moments=_moments(location, fields, parts),
+        moments=_moments(location, fields, shards),
         history=tuple(each for each in history if each != fingerprint),
         ancestors=previous.ancestors if previous else (),
         groups_cross_splits=groups_cross_splits,
@@ -109,7 +110,7 @@ def build_snapshot(
 
 def files_in_use(location: Location, manifest: Manifest) -> set[str]:
     """The keys that a dataset's snapshots need, but for the converter's own. An index column is named by its folder."""
-    keys = {key for part in manifest.parts for key in part.files}
+    keys = {key for shard in manifest.shards for key in shard.files}
     keys |= {*map(snapshot_key, (manifest.fingerprint, *manifest.history)), *map(ancestor_key, manifest.ancestors)}
     for each in (manifest, *(read_manifest(location, other) for other in (*manifest.history, *manifest.ancestors))):
         columns = {column_folder(name, info) for name, info in each.columns.items()}
@@ -137,17 +138,17 @@ def _fingerprint(
     return digest([definitions, split_names, groups_checksum, contents])
 
 
-def _as_published(part: PartInfo) -> PartInfo:
+def _as_published(shard: ShardInfo) -> ShardInfo:
     """Without its update, which is in the index now."""
-    if part.inherits is None:
-        return part
-    files = {key: info for key, info in part.files.items() if key != part.update or key == part.table}
-    return part.model_copy(update={"files": files, "inherits": None, "update": None})
+    if shard.inherits is None:
+        return shard
+    files = {key: info for key, info in shard.files.items() if key != shard.update or key == shard.table}
+    return shard.model_copy(update={"files": files, "inherits": None, "update": None})
 
 
-def _moments(location: Location, fields: dict[str, Field], parts: Sequence[PartInfo]) -> dict[str, Moments]:
+def _moments(location: Location, fields: dict[str, Field], shards: Sequence[ShardInfo]) -> dict[str, Moments]:
     moments = {name: Moments() for name, field in fields.items() if field.has_moments}
-    for part in parts if moments else ():
-        own = moments_of(read_table(location, part))
+    for shard in shards if moments else ():
+        own = moments_of(read_table(location, shard))
         moments = {name: each.merge(own[name]) for name, each in moments.items()}
     return {name: each for name, each in moments.items() if each.count}

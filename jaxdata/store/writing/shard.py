@@ -1,4 +1,4 @@
-"""Writing one part: its records, its raw text, and its table of index rows."""
+"""Writing one shard: its records, its raw text, and its table of index rows."""
 
 import itertools
 import shutil
@@ -21,16 +21,16 @@ from jaxdata.store.format.back_ends import BACK_ENDS
 from jaxdata.store.format.column_groups import ColumnGroup, default_groups, padded
 from jaxdata.store.format.examples import ExampleColumns
 from jaxdata.store.format.framing import WHOLE_BYTES, extra_pieces, split_into_entries
-from jaxdata.store.format.manifest import FileInfo, PartInfo, RecordFiles, StoreName, checksum, file_checksum
+from jaxdata.store.format.manifest import FileInfo, RecordFiles, ShardInfo, StoreName, checksum, file_checksum
 from jaxdata.store.format.moments import Moments
 from jaxdata.store.format.records import offsets
 from jaxdata.store.format.shard_table import with_notes
 from jaxdata.store.io.location import Location
 
 SCRATCH = "scratch"
-"""The folder of a local dataset in which parts are built."""
+"""The folder of a local dataset in which shards are built."""
 _STEM = "part"
-"""Stands for the part's name in the names of its files, until that is known."""
+"""Stands for the shard's name in the names of its files, until that is known."""
 _ASSEMBLED_BYTES = 1 << 19
 
 
@@ -42,14 +42,14 @@ class Payload(NamedTuple):
     """In bytes."""
 
 
-class PartWriter:
-    """Builds a part aside, and moves it into the dataset under a name made from its contents.
+class ShardWriter:
+    """Builds a shard aside, and moves it into the dataset under a name made from its contents.
 
-        with PartWriter(location, "array_record", fields) as writer:
+        with ShardWriter(location, "array_record", fields) as writer:
             writer.write(examples)
-            part = writer.finish("shard-0.tar")
+            shard = writer.finish("shard-0.tar")
 
-    Writing the same examples again, even at the same time, is harmless. A part that is to join an existing dataset
+    Writing the same examples again, even at the same time, is harmless. A shard that is to join an existing dataset
     needs that dataset's `column_groups`.
     """
 
@@ -109,13 +109,13 @@ class PartWriter:
         self._tables.append(pa.table(table))
         self.count += count
 
-    def finish(self, source: str) -> PartInfo:
-        """Stores the part durably. It holds at least one example, and joins the dataset with `build_snapshot`."""
-        part = self.seal({source: self.count})
+    def finish(self, source: str) -> ShardInfo:
+        """Stores the shard durably. It holds at least one example, and joins the dataset with `build_snapshot`."""
+        shard = self.seal({source: self.count})
         self.store()
-        return part
+        return shard
 
-    def seal(self, sources: Mapping[str, int]) -> PartInfo:
+    def seal(self, sources: Mapping[str, int]) -> ShardInfo:
         """The half of `finish` that computes. It takes the number of examples from each source, in their order."""
         source = next(iter(sources))
         return self._seal(source, with_notes(self._whole_table(source), self._moments, sources))
@@ -174,9 +174,9 @@ class PartWriter:
         self._tables.clear()
         return table
 
-    def _seal(self, source: str, table: pa.Table) -> PartInfo:
+    def _seal(self, source: str, table: pa.Table) -> ShardInfo:
         if any(writer.count != self.count for writer in self._text_writers.values()):
-            raise ValueError("Either all examples of a part come with a field's raw text, or none does.")
+            raise ValueError("Either all examples of a shard come with a field's raw text, or none does.")
         with self._location.naming(SCRATCH, "write"):
             for writer in (*self._record_writers.values(), *self._text_writers.values()):
                 writer.close()
@@ -187,7 +187,7 @@ class PartWriter:
         name = checksum("".join(info.checksum for info in infos).encode())[:24]
         keys = [f"parts/{name}{path.relative_to(self._folder).as_posix().removeprefix(_STEM)}" for path in paths]
         self._sealed = dict(zip(keys, paths, strict=True))
-        return PartInfo(
+        return ShardInfo(
             name=name,
             source=source,
             count=self.count,
@@ -198,8 +198,11 @@ class PartWriter:
         )
 
 
-def _stem_of(group: ColumnGroup, part_name: str) -> str:
-    return f"{part_name}.{group.number}" if group.number else part_name
+PartWriter = ShardWriter
+
+
+def _stem_of(group: ColumnGroup, shard_name: str) -> str:
+    return f"{shard_name}.{group.number}" if group.number else shard_name
 
 
 def labels_of(examples: ExampleColumns) -> dict[str, Any]:

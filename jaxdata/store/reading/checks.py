@@ -1,0 +1,34 @@
+"""What `verify` checks of the index and of single records."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from jaxdata.store.format.manifest import Manifest
+from jaxdata.store.format.records import DamagedRecordsError, FieldRanges
+from jaxdata.store.index.columns import check_column, column_folder
+from jaxdata.store.io.location import Location
+from jaxdata.store.reading.snapshot import Snapshot
+
+_BYTES_AT_ONCE = 64 << 20
+
+
+def index_checks(location: Location, manifest: Manifest, deep: bool) -> list[Callable[[], object]]:
+    """Functions that each raise a `DataError` if some files of the index are missing or cut, or with `deep` changed."""
+    stored = {column_folder(name, info): name for name, info in manifest.columns.items()}
+    return [partial(check_column, location, name, manifest.columns[name], deep) for name in stored.values()]
+
+
+def damaged_records(snapshot: Snapshot, shard_number: int) -> list[int]:
+    """Reads a shard's records, and returns those that do not match their digests. A missing or cut file raises."""
+    shards = snapshot.manifest.shards
+    first, shard = sum(each.count for each in shards[:shard_number]), shards[shard_number]
+    fields = [name for name, field in snapshot.fields.items() if field.in_record]
+    damaged = []
+    for records in np.array_split(first + np.arange(shard.count), min(shard.size // _BYTES_AT_ONCE + 1, shard.count)):
+        try:
+            snapshot.locate([FieldRanges(name, records) for name in fields]).read()
+        except DamagedRecordsError as error:
+            damaged += error.records.tolist()
+    return damaged
