@@ -1,4 +1,4 @@
-"""Choosing the reader for a source."""
+"""Chooses the reader for a source: the one that `format` names, or else the first that recognises the files."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -19,6 +19,7 @@ from converters.formats.listing import SUFFIXES
 from converters.formats.shards import Shards
 from converters.reading.reader import Reader, Source
 from jaxdata.errors import ConfigError, suggest
+from jaxdata.plugins import is_plugin, load_plugin
 
 CORPORA = (Export, Kani, HuggingFace, IndexedManifest, TokenShards, CodecCache, LatentDir, Shar, SpeechCorpus)
 """Their folders hold tars and JSON, so they are tried before plain shards."""
@@ -28,14 +29,23 @@ _ALIASES = {"webdataset": "tar", "json": "jsonl", "txt": "text", "tsv": "csv"}
 
 
 def open_reader(given: Any, source: Source, format: str | None) -> Reader:
-    """`given` is the config's `source` as it stands."""
+    """The reader of a config's source. `given` is its `source` as it stands, and `format` its `format`."""
     if isinstance(given, Reader):
-        return given
-    reader = _reader_of_format(given, source, format)
-    return by_turn(reader) if isinstance(reader, _GENERAL) else reader
+        reader = given
+        if format or source.options:
+            raise ConfigError(f"{'format' if format else 'options'}: the source is a reader already. Leave it out.")
+    else:
+        reader = _reader_of_format(given, source, format)
+        if isinstance(reader, _GENERAL):
+            return by_turn(reader)
+    if source.turns and source.turns != reader.turns:
+        raise ConfigError(f"turns: the rows of the format {reader.name} hold no lists of turns. Leave it out.")
+    return reader
 
 
 def _reader_of_format(given: Any, source: Source, format: str | None) -> Reader:
+    if is_plugin(format):
+        return load_plugin(str(format), "format", Reader)(source)
     corpora = {reader.name: reader for reader in CORPORA}
     format = _ALIASES.get(str(format), format)
     if format in corpora:
@@ -49,6 +59,8 @@ def _reader_of_format(given: Any, source: Source, format: str | None) -> Reader:
         return Shards(source, format)
     if isinstance(given, Mapping | bytes) or not (isinstance(given, Iterable) or hasattr(given, "__getitem__")):
         raise ConfigError(f"source: expected a path, a list of paths or an iterable of dicts, found {given!r:.60}.")
+    if format is not None:
+        raise ConfigError(f"format: the source is a Python iterable, and no {format} files. Leave it out.")
     return IterableReader(source, given)
 
 

@@ -47,15 +47,16 @@ class Slice(NamedTuple):
 
 
 def is_saved(folder: str) -> bool:
-    """Whether `save_to_disk` wrote this folder."""
+    """Whether `save_to_disk` wrote this folder. A name on the hub is no folder."""
+    if not is_url(folder) and not folder.startswith("/"):
+        return False
     state = f"{folder}/{STATE}"
     return files.exists(f"{folder}/{DICTIONARY}") or (files.exists(state) and "_data_files" in schemas.keys_of(state))
 
 
 def slices(where: str, name: str | None, split: str | None, revision: str | None = None) -> list[Slice]:
     """Of a `save_to_disk` folder, or of what `load_dataset` loads. `split` is as there, and None takes all."""
-    saved = ("://" in where or where.startswith("/")) and is_saved(where)
-    by_split = _saved_files(where, split) if saved else _loaded_files(where, name, revision)
+    by_split = _saved_files(where, split) if is_saved(where) else _loaded_files(where, name, revision)
     terms = [term.strip() for term in split.split("+")] if split and split != "all" else list(by_split)
     found = []
     for term in terms:
@@ -63,7 +64,7 @@ def slices(where: str, name: str | None, split: str | None, revision: str | None
         if label not in by_split:
             raise ConfigError(f"{where} has no split {label!r}. {suggest(label, by_split)}")
         whole = list(_whole(by_split[label], label))
-        found += _part(whole, term) if bracket else whole
+        found += _sliced(whole, term) if bracket else whole
     return found
 
 
@@ -107,7 +108,7 @@ def _whole(paths: list[str], split: str) -> Iterator[Slice]:
         number += end
 
 
-def _part(whole: list[Slice], term: str) -> list[Slice]:
+def _sliced(whole: list[Slice], term: str) -> list[Slice]:
     """The rows of a term such as `train[:10%]`."""
     datasets = require("datasets", "datasets")
     count = sum(each.end - each.first for each in whole)

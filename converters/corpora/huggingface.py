@@ -22,15 +22,22 @@ class HuggingFace(ListOnceReader):
     name = "huggingface"
 
     class Options(Strict):
+        """The `options` of the format `huggingface`."""
+
         name: str | None = None
+        """The dataset's config."""
         split: str | None = None
+        """As in `load_dataset`, such as `train[:10%]` or `train+test`. By default all splits are read."""
         revision: str | None = None
+        """A branch, a tag or a commit."""
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)
         if not source.items or len(source.paths) != len(source.items):
             raise ConfigError("source: format huggingface takes hub names or folders, such as hf://owner/name.")
         self._places = [place for item in source.items for place in _places(os.fspath(item), source)]
+        if all(map(arrow_sets.is_saved, self._places)):
+            self.refuse_options(["name", "revision"], "a folder of save_to_disk holds one config and one revision")
 
     @classmethod
     def detects(cls, source: Source) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 from converters.audio import is_audio
 from converters.audio.paths import names_audio
-from converters.reading import roles
+from converters.reading import roles, times
 
 AUDIO = "audio"
 
@@ -21,7 +21,7 @@ def find_turns(columns: Mapping[str, Sequence[Any]], has_audio: bool) -> str | N
             continue
         turn = turn_keys(first)
         has_speech = audio_key(turn) or any(map(roles.CODES.search, turn))
-        is_timed = has_audio and roles.find(roles.START, turn) and not _has_transcript(columns)
+        is_timed = has_audio and times.start_column(turn) and not _has_transcript(columns)
         if roles.find(roles.TEXT, turn) and (has_speech or is_timed):
             return name
     return None

@@ -7,25 +7,27 @@ from typing import Any
 
 from converters.audio import Clip, is_audio
 from converters.audio.paths import AudioRoot, find_root
-from converters.corpora.speech.utterances import Utterance, channel_number
+from converters.corpora.speech.corpus import SpeechCorpus
 from converters.corpora.turn_lists import AUDIO, audio_key, find_turns, turn_keys
 from converters.formats import listing
 from converters.formats.shards import Shards
-from converters.reading import roles
+from converters.reading import roles, times
 from converters.reading.reader import Reader, Unit
 from converters.reading.rows import SPLIT, BadRow, Rows, cells, first_values
 from jaxdata.errors import ConfigError, suggest
 
 CONVERSATION, TURN = "conversation", "turn"
-_OWN_ROLES = (roles.TEXT, roles.START, roles.END, roles.DURATION, ("id",))
-"""What a conversation has under these names describes none of its turns."""
+_EARLY_WORD_SECONDS = 0.1
 
 
 def by_turn(reader: Reader) -> Reader:
     """The reader of the source's turns if it has any, and else the reader as it is."""
     source = reader.source
     names_kinds = any(keys and "kind" in keys for keys in source.fields.values())
-    if source.turns is False or (source.turns is None and names_kinds and not source.codec):
+    wants_whole_rows = (
+        names_kinds and not source.codec and not (isinstance(reader, SpeechCorpus) and reader.has_only_turns)
+    )
+    if source.turns is False or (source.turns is None and wants_whole_rows):
         return reader
     # Only the first file's units are listed, which may be far quicker than listing all.
     later_files = set(reader.files()[1:]) if isinstance(reader, Shards) else ()
@@ -105,7 +107,8 @@ class Turns(Reader):
         """The conversations' strings and numbers. An array or a recording is of the whole, and so of no turn."""
         shared = {}
         for name, column in rows.leaves():
-            is_own = any(roles.find(role, [name.rpartition(".")[2]]) for role in _OWN_ROLES)
+            key = name.rpartition(".")[2]
+            is_own = roles.find((*roles.TEXT, "id"), [key]) or times.is_time(key)  # these describe none of its turns
             if name != self.turns and not is_own and (with_split or name != SPLIT):
                 values = cells(column)
                 if all(value is None or isinstance(value, str | int | float) for value in values):
@@ -142,19 +145,35 @@ class _Turn:
             if not isinstance(self.audio, str):
                 del self.values[key]
             return
-        start, duration, end = (
-            own.get(roles.find(role, own) or "") for role in (roles.START, roles.DURATION, roles.END)
-        )
-        if recording is None or start is None or (duration is None and end is None):
+        columns = times.TimeColumns.among([own])
+        if recording is None or columns.start is None or not (columns.duration or columns.end):
             self.fault = "null_value", "expected the turn's audio, or its start and end in the conversation's"
             return
-        times = Utterance("", "", {})
-        times.set_times(start, duration, end)
+        try:
+            start, duration = columns.stretch_of(own)
+        except BadRow as fault:
+            self.fault = fault.reason, fault.detail
+            return
         whole = recording if isinstance(recording, Clip) else Clip(recording)
-        channel = channel_number(own.get("channel"))
-        offset = round(whole.offset + (times.offset or 0), 9)
-        self.audio = Clip(whole.source, offset, times.duration, whole.channel if channel is None else channel)
-        self.fault = times.audio_fault
+        channel = times.channel_number(own.get("channel"))
+        offset = round(whole.offset + start, 9)
+        self.audio = Clip(whole.source, offset, duration, whole.channel if channel is None else channel)
+        if key := roles.find(roles.WORDS, own):
+            self.values[key] = _timed_from(start, own[key])
+
+
+def _timed_from(start: float, words: Any) -> Any:
+    """A turn's words with times that count from its own start, as its clip's frames do.
+
+    Recognisers count them from the recording's start. Words that begin well before their turn count from it already.
+    """
+    if not isinstance(words, list) or not all(isinstance(word, Mapping) for word in words):
+        return words
+    timed = [{key: word[key] for key in ("start", "end") if type(word.get(key)) in (int, float)} for word in words]
+    if any(time < start - _EARLY_WORD_SECONDS for own in timed for time in own.values()):
+        return words
+    moved = ({key: round(max(time - start, 0), 9) for key, time in own.items()} for own in timed)
+    return [{**word, **own} for word, own in zip(words, moved, strict=True)]
 
 
 def _rows(turns: list[_Turn], conversations: Rows) -> Rows:
@@ -194,6 +213,6 @@ def _list_fault(cell: Any, column: str) -> tuple[str, str] | None:
 
 def _in_order(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """By their starts if all have one, since a call may list one channel after the other."""
-    start = roles.find(roles.START, turns[0]) or ""
-    timed = all(isinstance(turn.get(start), int | float) for turn in turns)
-    return sorted(turns, key=lambda turn: turn[start]) if timed else turns
+    start = times.start_column(turns[0])
+    timed = start is not None and all(isinstance(turn.get(start), int | float) for turn in turns)
+    return sorted(turns, key=lambda turn: turn[start or ""]) if timed else turns

@@ -4,7 +4,7 @@ import csv
 import io
 import itertools
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
 import pydantic
@@ -18,9 +18,9 @@ from jaxdata.errors import ConfigError, DataError
 
 DELIMITERS = ",;\t|"
 _HEAD_CHARACTERS = 1 << 20
-"""How much of a file tells its delimiter and its quoting."""
+"""How much of a file tells its delimiter."""
 _EXCEL_HINT = re.compile(r"sep=(.)[\r\n]*")
-_QUOTED = re.compile(r'"(?:[^"]|"")*"')
+_QUOTED = re.compile(r'"(?:[^"]++|"")*+"')
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -28,7 +28,10 @@ class Options(Strict):
     """What a user can state about a delimited file, where the file does not tell."""
 
     delimiter: str | None = pydantic.Field(None, min_length=1, max_length=1)
+    """`comma`, `semicolon`, `tab`, `pipe`, or any one character. By default the first lines tell it."""
     quoted: bool | None = None
+    """Whether quotation marks enclose cells. By default they do with commas and semicolons. With another delimiter they
+    are text, unless the whole file is quoted as pandas and spreadsheets do it."""
     columns: tuple[str, ...] | None = None
     """The names of the columns of a file without a header."""
 
@@ -74,9 +77,11 @@ def encoding_fault(text: str) -> str | None:
     return match and f"expected UTF-8, found the byte {ord(match[0]) - 0xDC00:#x}; save the file as UTF-8"
 
 
-def dialect_of(path: str, first_lines: Sequence[str], options: Options, has_header: bool = True) -> Dialect:
+def dialect_of(path: str, options: Options, has_header: bool = True) -> Dialect:
+    """How a file is written, where the user's options do not say."""
+    first_lines = head(path)
     delimiter = options.delimiter or _delimiter(path, first_lines, has_header)
-    quoted = _is_quoted(first_lines, delimiter) if options.quoted is None else options.quoted
+    quoted = options.quoted if options.quoted is not None else delimiter in ",;" or _is_quoted(path, delimiter)
     first = "".join(first_lines[:1])
     return Dialect(delimiter, quoted, spaced=quoted and first.count(delimiter) == first.count(f"{delimiter} "))
 
@@ -91,9 +96,9 @@ def _delimiter(path: str, first_lines: Sequence[str], has_header: bool) -> str:
         return "\t" if ".tsv" in path.lower() else ","
     if "\t" in found and ".tsv" in path.lower():
         return "\t"
-    # Without a header, a line begins with a file's name, which ends at the delimiter.
     if len(found) == 1 or not has_header:
-        return found[0]
+        # Sentences hold commas, but hardly tabs or pipes. Otherwise a line begins with a file's name, and a delimiter.
+        return next((each for each in found if each in "\t|" and _splits_evenly(first_lines[:200], each)), found[0])
     fitting = [each for each in found if _splits_evenly(first_lines[:200], each)]
     if len(fitting) != 1:
         raise ConfigError(
@@ -108,16 +113,42 @@ def _splits_evenly(first_lines: Sequence[str], delimiter: str) -> bool:
     return counts.count(counts[0]) >= 0.9 * len(counts)
 
 
-def _is_quoted(first_lines: Sequence[str], delimiter: str) -> bool:
-    """Speech corpora with tabs or pipes use no quoting, but pandas and spreadsheets quote those files too."""
-    if delimiter in ",;":
-        return True
-    cell = f'(?:{_QUOTED.pattern}|[^"{re.escape(delimiter)}]*)'
-    well_quoted = re.compile(f"{cell}(?:{re.escape(delimiter)}{cell})*")
-    marked = [line for line in first_lines if '"' in line]
-    # A transcript may be one whole quotation. Only a writer that quotes doubles a mark, or encloses the first cell.
-    telling = any(line.startswith('"') or '""' in line for line in marked)
-    return telling and all(map(well_quoted.fullmatch, marked))
+def _is_quoted(path: str, delimiter: str) -> bool:
+    """Speech corpora with tabs or pipes use no quoting, but pandas and spreadsheets quote those files too.
+
+    One mark that no such writer would leave settles it. Until then the whole file is searched for one.
+    """
+    cell = f'(?:{_QUOTED.pattern}|[^"{re.escape(delimiter)}]*+)'
+    well_quoted = re.compile(f"{cell}(?:{re.escape(delimiter)}{cell})*+")
+    is_certain, doubtful_line = False, None
+    for number, row, width in _rows_with_marks(path, delimiter):
+        if not well_quoted.fullmatch(row):
+            return False
+        # A transcript may be one whole quotation, but only a writer doubles a mark or encloses the first cell.
+        is_ragged = any(line.count(delimiter) != width for line in row.split("\n"))
+        is_certain = is_certain or is_ragged or row.startswith('"') or '""' in row
+        doubtful_line = doubtful_line or (number if "\n" in row else None)
+    if doubtful_line and not is_certain:
+        raise ConfigError(
+            f"{path}, line {doubtful_line}: a quotation mark opens here, and closes in a later line. If that is one "
+            "cell, set options.quoted=true. If the marks are plain text, set options.quoted=false."
+        )
+    return is_certain
+
+
+def _rows_with_marks(path: str, delimiter: str) -> Iterator[tuple[int, str, int]]:
+    """Each row that has a quotation mark, read as if marks enclosed cells, with the delimiters of the first line."""
+    with files.open_stream(path) as file:
+        numbered, width = enumerate(decoded(file, path), 1), None
+        for number, line in numbered:
+            width = line.count(delimiter) if width is None and not line.isspace() else width
+            if '"' not in line:
+                continue
+            row, marks, size = [line], line.count('"'), len(line)
+            while marks % 2 and size <= MAX_VALUE_BYTES and (following := next(numbered, None)):
+                row.append(following[1])
+                marks, size = marks + row[-1].count('"'), size + len(row[-1])
+            yield number, "".join(row).rstrip("\r\n"), width or 0
 
 
 def lines(path: str, dialect: Dialect) -> Iterator[Line]:
@@ -189,14 +220,14 @@ def _rows(batch: list[Line], names: Sequence[str], first: int, size: int) -> Row
     return rows
 
 
-def units(path: str, name: str) -> list[Unit]:
+def units(path: str, name: str, options: Options) -> list[Unit]:
     """A quoted cell may hold line ends, so a file cannot be cut without reading it."""
-    return [Unit(name, (path,), files.size_of(path))]
+    return [Unit(name, (path,), files.size_of(path), detail=dialect_of(path, options, options.columns is None))]
 
 
-def read(unit: Unit, columns: Collection[str] | None, options: Options) -> Iterator[Rows]:
+def read(unit: Unit, options: Options) -> Iterator[Rows]:
     path = unit.files[0]
-    found = lines(path, dialect_of(path, head(path), options, has_header=options.columns is None))
+    found = lines(path, unit.detail)
     if options.columns is not None:
         yield from batches(found, options.columns)
     elif first := next(found, None):

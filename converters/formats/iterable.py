@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from converters.audio import Clip, is_audio
+from converters.reading import roles, times
 from converters.reading.reader import Reader, Source, Unit
-from converters.reading.rows import BATCH_BYTES, BATCH_ROWS, Rows, cells
+from converters.reading.rows import BATCH_BYTES, BATCH_ROWS, BadRow, Rows, cells
 from jaxdata.configuration import resolve
 from jaxdata.errors import ConfigError
 
@@ -17,10 +18,15 @@ _MAX_SAMPLED_BATCHES = 32
 
 
 class IterableReader(Reader):
+    """A row's paths of audio files are opened, and its times make a segment of the first such file."""
+
     name = "iterable"
+    Options = times.Options
 
     def __init__(self, source: Source, records: Iterable[Any]) -> None:
         super().__init__(Source((), source.folder, source.options))
+        if not source.encodes_audio:
+            self.refuse_options(times.Options.model_fields, "no field is made from audio")
         self._batches = _batches(iter(records))
         self._sampled: list[list[Any]] = []
         self._finds_audio, self._audio_columns = source.encodes_audio, source.audio_columns
@@ -41,6 +47,8 @@ class IterableReader(Reader):
             rows = Rows.from_dicts(batch, range(first, first + len(batch)))
             if self._finds_audio:
                 rows.clips = self._clips(rows)
+                if rows.clips and self.options.segments:
+                    self._cut(rows, batch)
             yield rows
             first += len(batch)
 
@@ -57,6 +65,16 @@ class IterableReader(Reader):
                     Clip(resolve(cell, folder)) if isinstance(cell, str | os.PathLike) else cell for cell in values
                 ]
         return clips
+
+    def _cut(self, rows: Rows, records: list[Any]) -> None:
+        column = roles.find(roles.AUDIO, rows.clips) or next(iter(rows.clips))
+        columns, clips = times.TimeColumns.among(records, column, self.options.times_per_second), rows.clips[column]
+        for row, record in enumerate(records):
+            if isinstance(clips[row], Clip) and clips[row] == Clip(clips[row].source) and columns.is_segment(record):
+                try:
+                    clips[row] = Clip(clips[row].source, *columns.stretch_of(record))
+                except BadRow as fault:
+                    rows.reject(row, fault.reason, fault.detail)
 
     def _keeping(self) -> Iterator[list[Any]]:
         while len(self._sampled) < _MAX_SAMPLED_BATCHES and (batch := next(self._batches, None)):

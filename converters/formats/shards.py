@@ -14,6 +14,8 @@ from converters.reading.rows import SPLIT, Rows
 from converters.reading.splits import TRAIN, named_splits
 from jaxdata.errors import ConfigError
 
+_OPTIONS = {"csv": tuple(delimited.Options.model_fields), "tar": ("dotted_keys",), "text": ("separator",)}
+
 
 class Shards(Reader):
     """The splits that the files' names tell are the column `__split__`."""
@@ -22,8 +24,12 @@ class Shards(Reader):
     sized = True
 
     class Options(delimited.Options):
+        """The `options` of plain shards. Each is for the files of one format."""
+
         dotted_keys: bool = False
+        """For tars: whether a sample's key may hold dots, as in `22.05.npy`. By default it ends at the first dot."""
         separator: Annotated[str, pydantic.Field(min_length=1)] | Literal[False] | None = None
+        """For text files: the text between documents. The default is `<|endoftext|>`, and false keeps files whole."""
 
     def __init__(self, source: Source, format: str | None = None) -> None:
         super().__init__(source)
@@ -35,6 +41,8 @@ class Shards(Reader):
             if self._format_of(path) is None:
                 known = ", ".join(listing.SUFFIXES)
                 raise ConfigError(f"{path}: cannot tell its format from its name. Set `format`: {known}.")
+        for format in _OPTIONS.keys() - set(map(self._format_of, self._names)):
+            self.refuse_options(_OPTIONS[format], f"the source has no {format} file")
         self._held_out = {path: split for path, split in self._named_splits().items() if split != TRAIN}
 
     def _choose(self, paths: list[str]) -> list[str]:
@@ -81,8 +89,10 @@ class Shards(Reader):
         for kind, paths in itertools.groupby((path for path in self._names if path not in converted), self._format_of):
             if kind == "text":
                 found += text.units({path: self._names[path] for path in paths})
+            elif kind == "csv":
+                found += [unit for path in paths for unit in delimited.units(path, self._names[path], self.options)]
             else:
-                module: Any = {"tar": tar, "parquet": parquet, "jsonl": jsonl, "csv": delimited}[str(kind)]
+                module: Any = {"tar": tar, "parquet": parquet, "jsonl": jsonl}[str(kind)]
                 found += [unit for path in paths for unit in module.units(path, self._names[path])]
         return found
 
@@ -103,7 +113,7 @@ class Shards(Reader):
             case "parquet":
                 return parquet.read(unit, columns)
             case "csv":
-                return delimited.read(unit, columns, self.options)
+                return delimited.read(unit, self.options)
             case "text":
                 return text.read(unit, columns, self.options.separator)
             case _:

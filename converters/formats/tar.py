@@ -29,6 +29,7 @@ _UNWANTED, _ENDS_LIKE_WANTED = -1, -2
 """In place of a suffix's number. The second may be a dot in a key, as `22.05.npy` has the suffix `05.npy`."""
 _METADATA = re.compile(r"(\./)?__[^/]*__($|/)")
 """Members about the archive itself, such as those in `__meta__/`, which webdataset skips too."""
+_FOR_PEOPLE = re.compile(r"readme|licen[cs]e|copying|notice", re.I)
 
 
 def units(path: str, name: str) -> list[Unit]:
@@ -64,6 +65,7 @@ class _Index:
         self._members = array.array("q")  # sample, suffix, offset and size of each
         self._span = 0  # the bytes of the archive that have been walked
         self._names_of = functools.cache(self._column_names)
+        self._without_suffix: set[str] = set()
         self._suspects: dict[int, str] = {}  # samples with a member whose key may hold a dot
 
     @property
@@ -85,9 +87,14 @@ class _Index:
                 return
             consumed, self._span = False, offset + size
             base = name.rfind("/") + 1
-            if (dot := name.find(".", base)) <= base or files.is_leftover(name):
+            if (dot := name.find(".", base)) == base or files.is_leftover(name):
                 continue
             if "__" in name and _METADATA.match(name):
+                continue
+            if dot < 0:
+                if not _FOR_PEOPLE.fullmatch(name, base):
+                    self._without_suffix.add(key := name.removeprefix("./"))
+                    keys.setdefault(key, len(keys))
                 continue
             if self._dotted_keys:
                 dot = self._last_dot(name, dot)
@@ -233,6 +240,9 @@ class _Index:
         rows = Rows(columns, keys, place=lambda row: f"sample {keys[row]}")
         for row, each in faults.items():
             rows.reject(row, each.reason, each.detail)
+        if self._without_suffix:
+            unnamed = [row for row, key in enumerate(keys) if key in self._without_suffix]
+            rows.reject(unnamed, "no_suffix", "its member has no suffix, such as .txt, to name its column")
         yield rows
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 TEXT = (
     *("text", "txt", "transcript", "transcription", "sentence", "content"),
     *("normalized_text", "normalised_text", "text_normalized", "normalized_transcription", "normalized_txt"),
-    *("raw_text", "raw_transcription", "text_original", "lab", "caption", "utterance"),
+    *("raw_text", "raw_transcription", "text_original", "lab", "caption", "utterance", "wrd"),
 )
 SPEAKER = ("speaker", "speaker_id", "client_id", "spk", "spk_id", "spkid", "speaker_name")
 ID = ("id", "utt_id", "utterance_id", "segment_id", "uid", "key")
@@ -15,9 +15,6 @@ AUDIO = (
     *("audio", "audio_filepath", "file_name", "path", "audio_path", "audio_file", "wav", "wav_path"),
     *("wav_filename", "filename", "filepath", "file_path", "file"),
 )
-START = ("offset", "start", "start_time", "begin_time", "begin", "start_sec", "start_s")
-END = ("end", "end_time", "stop", "end_sec", "end_s")
-DURATION = ("duration", "duration_sec", "duration_s", "dur")
 WORDS = ("alignments", "words", "word_timestamps")
 CODES = re.compile(r"cod(e|es|ec|ebook)|snac|mimi|(audio|speech)_tok", re.I)
 

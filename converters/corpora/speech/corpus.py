@@ -8,6 +8,7 @@ from converters.corpora.speech import lhotse, lists, tarred
 from converters.corpora.speech.folder import CorpusFiles
 from converters.corpora.speech.options import Options
 from converters.corpora.speech.utterances import Utterance, assign_ids, by_recording, without_repeats
+from converters.formats import delimited
 from converters.reading import files, roles
 from converters.reading.reader import Reader, Source, Unit
 from converters.reading.rows import BATCH_BYTES, SPLIT, Rows
@@ -37,6 +38,7 @@ class SpeechCorpus(Reader):
         super().__init__(source)
         corpus = CorpusFiles(source, self.options)
         listed, self._audio_columns = lists.read(corpus)
+        self.refuse_options(Options.model_fields.keys() - corpus.options_used, "this corpus has no such list or file")
         self._files = list(dict.fromkeys(file for each in listed for file in _files_of(each)))
         self._utterances = without_repeats(listed)
         assign_ids(self._utterances, corpus.root)
@@ -48,6 +50,8 @@ class SpeechCorpus(Reader):
     @classmethod
     def detects(cls, source: Source) -> bool:
         known = {key: value for key, value in source.options.items() if key in Options.model_fields}
+        if known.keys() - delimited.Options.model_fields.keys() and source.paths:
+            return True  # no other format takes these options, so this one is to say what is wrong with the files
         return lists.is_speech_corpus(CorpusFiles(source, validate(Options, known, "options")))
 
     def identity(self) -> Any:
@@ -64,6 +68,12 @@ class SpeechCorpus(Reader):
             "groups_cross_splits": bool(speaker and held_out),
             "turns": lhotse.TURNS if lhotse.TURNS in columns else None,
         }
+
+    @property
+    def has_only_turns(self) -> bool:
+        """Whether its transcripts are subtitles or the like, so that a whole recording has no text to store."""
+        columns = {name for each in self._utterances[:100] for name in each.values}
+        return "turns" in columns and not roles.find(roles.TEXT, columns)
 
     def holds_rows(self, path: str) -> bool:
         return False

@@ -19,6 +19,8 @@ from jaxdata.errors import DataError
 
 
 class CorpusFiles:
+    """All files of a source, and what its lists share while they are read."""
+
     def __init__(self, source: Source, options: Options) -> None:
         self.source, self.options = source, options
         self.names = files.source_files(source)
@@ -27,6 +29,8 @@ class CorpusFiles:
         self.audio = [path for path in self.names if paths.names_audio(path)]
         self.tars = [path for path in self.names if listing.format_of(path) == "tar"]
         self.notes: list[str] = []
+        self.options_used: set[str] = set()
+        """The options that have a bearing on what has been read. The reader refuses any other that is set."""
 
     @functools.cached_property
     def by_stem(self) -> dict[str, str]:
@@ -38,6 +42,7 @@ class CorpusFiles:
         return split_of(path, self.names.get(path) or os.path.basename(path), by_file_name)
 
     def find_root(self, list_path: str, written: Sequence[str]) -> AudioRoot | None:
+        self.options_used |= {"audio_root"}
         stated = self.options.audio_root and resolve(self.options.audio_root, self.source.folder).rstrip("/")
         return paths.find_root(list_path, written, stated, self.by_stem)
 

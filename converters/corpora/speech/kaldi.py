@@ -5,11 +5,16 @@ import re
 
 from converters.corpora.speech import keyed
 from converters.corpora.speech.folder import CorpusFiles
-from converters.corpora.speech.utterances import Utterance, channel_number
-from converters.reading import files
+from converters.corpora.speech.utterances import Utterance
+from converters.reading import files, times
 
 RECORDINGS = "wav.scp"
 _COLUMNS = {"text": "text", "utt2spk": "speaker", "utt2lang": "language"}
+_DECODING_COMMAND = re.compile(
+    r"(?:\S*/)?(?:flac(?: +-[cds]+)+|sph2pipe +-f +wav(?: +-p| +-c +(?P<channel>[12]))*) +"
+    r"(?P<path>[^\s|;&$`<>-][^\s|;&$`<>]*) *\|"
+)
+"""Kaldi's recipes decode FLAC and Sphere files with these. The file is read, and the command is not run."""
 
 
 def utterances(recordings_path: str, corpus: CorpusFiles) -> list[Utterance]:
@@ -35,6 +40,9 @@ def utterances(recordings_path: str, corpus: CorpusFiles) -> list[Utterance]:
     split, read_from = corpus.split_of(recordings_path), (recordings_path, *paths.values())
     for each in found.values():
         each.split, each.other_files = split, read_from
+        if command := _DECODING_COMMAND.fullmatch(each.path or ""):
+            each.path = command["path"]
+            each.channel = int(command["channel"]) - 1 if command["channel"] else each.channel
         if each.path and re.search(r"\.ark:\d+$", each.path):
             each.path, each.audio_fault = None, ("bad_audio", f"{each.path:.120} is in an archive, which is not read")
     corpus.locate(recordings_path, list(found.values()))
@@ -50,7 +58,7 @@ def _segment(name: str, entry: keyed.Entry, path: str, recordings: dict[str, key
         utterance.audio_fault = "audio_missing", f"its recording {cells[0]} is not in {RECORDINGS}"
     else:
         utterance.path = recordings[cells[0]].value
-        utterance.set_times(cells[1], end=cells[2])
-        utterance.channel = channel_number(cells[3]) if len(cells) == 4 else None
+        utterance.cut(times.stretch, cells[1], None, cells[2])
+        utterance.channel = times.channel_number(cells[3]) if len(cells) == 4 else None
         utterance.values |= {"recording": cells[0], "start": utterance.offset}
     return utterance

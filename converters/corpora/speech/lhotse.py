@@ -10,7 +10,7 @@ from converters.corpora.schemas import Name, Schema
 from converters.corpora.speech.folder import CorpusFiles
 from converters.corpora.speech.tables import Table
 from converters.corpora.speech.utterances import Utterance
-from converters.reading import files
+from converters.reading import files, times
 from converters.reading.rows import BadRow
 from jaxdata.errors import DataError
 
@@ -93,8 +93,8 @@ def _turn(supervision: Supervision, cut: _Cut) -> dict[str, Any]:
     channel = dict(supervision).get("channel")
     sources = cut.recording.sources if cut.recording else []
     in_file = next((each.channels.index(channel) for each in sources if channel in each.channels), None)
-    times = {"start": max(supervision.start, 0), "duration": supervision.duration, "channel": in_file}
-    return {"text": supervision.transcript, "speaker": supervision.speaker, "language": supervision.language} | times
+    place = {"start": max(supervision.start, 0), "duration": supervision.duration, "channel": in_file}
+    return {"text": supervision.transcript, "speaker": supervision.speaker, "language": supervision.language} | place
 
 
 def _supervisions_as_cuts(path: str, recordings_path: str) -> Iterator[tuple[int, _Cut]]:
@@ -128,5 +128,5 @@ def _add_audio(utterance: Utterance, cut: _Cut) -> None:
     places = tuple(map(source.channels.index, channels))
     utterance.channel = places[0] if len(places) == 1 else places
     if cut.start or (cut.duration is not None and cut.duration != recording.duration):
-        utterance.set_times(cut.start, cut.duration)
+        utterance.cut(times.stretch, cut.start, cut.duration)
         utterance.values |= {"recording": recording.id, "start": cut.start}

@@ -1,6 +1,5 @@
 """Finding a corpus's lists, and reading each by its kind."""
 
-import codecs
 import functools
 import os
 from collections.abc import Iterator
@@ -10,13 +9,14 @@ from converters.corpora.speech.folder import CorpusFiles
 from converters.corpora.speech.tables import Table
 from converters.corpora.speech.utterances import Utterance
 from converters.corpora.turn_lists import find_turns
-from converters.formats import listing
-from converters.reading import files
+from converters.formats import delimited, listing
 from jaxdata.errors import ConfigError, DataError
 
 _PROBED_FILES = 32
 _NOT_VALIDATED = ("invalidated.tsv", "other.tsv")
 """Common Voice's clips that listeners refused, or have not heard yet."""
+_RECIPES = {".stm": "tedlium", "/txt.done.data": "cmu-arctic", ".phn": "timit", ".words.xml": "ami"}
+"""Lhotse's recipes for forms that only one corpus has, by how their files' names end."""
 
 
 def is_speech_corpus(corpus: CorpusFiles) -> bool:
@@ -52,14 +52,10 @@ def _tables(corpus: CorpusFiles) -> list[Table]:
     transcripts = pairs.transcript_files(corpus)
     found = [Table(path, corpus) for path in corpus.names if path not in transcripts and tables.format_of(path)]
     if not found and not corpus.audio and not corpus.tars and list(corpus.names) == corpus.source.paths:
-        return [Table(path, corpus, _by_contents(path)) for path in corpus.names if corpus.source.encodes_audio]
+        return [
+            Table(path, corpus, tables.format_by_contents(path)) for path in corpus.names if corpus.source.encodes_audio
+        ]
     return found
-
-
-def _by_contents(path: str) -> str:
-    with files.open_stream(path) as file:
-        start = file.read(8).removeprefix(codecs.BOM_UTF8)
-    return "parquet" if start.startswith(b"PAR1") else "jsonl" if start.startswith((b"{", b"[")) else "text"
 
 
 def _is_list(table: Table) -> bool:
@@ -72,7 +68,7 @@ def read(corpus: CorpusFiles) -> tuple[list[Utterance], list[str]]:
         return [each for path in recordings for each in kaldi.utterances(path, corpus)], []
     lists = _chosen(corpus)
     if not lists:
-        _refuse_unread_tables(corpus)
+        _refuse_unread_transcripts(corpus)
         return pairs.utterances(corpus), []
     return list(_listed(lists, corpus)), [table.audio_column for table in lists if table.audio_column]
 
@@ -94,18 +90,45 @@ def _chosen(corpus: CorpusFiles) -> list[Table]:
     return lists
 
 
-def _refuse_unread_tables(corpus: CorpusFiles) -> None:
+def _refuse_unread_transcripts(corpus: CorpusFiles) -> None:
     """Audio without transcripts is a corpus too, but not where the transcripts were only not understood."""
+    others = _tables(corpus)
     if not corpus.audio:
-        raise ConfigError(f"source: found no audio files in {corpus.root}, and no list that names any.")
+        cause = _why_no_list(others[0]) if others else ""
+        raise ConfigError(f"source: found no audio files in {corpus.root}, and no list that names any. {cause}".strip())
     if pairs.transcript_files(corpus) or corpus.source.fields.get("text", {}) is None:
         return
-    for table in _tables(corpus):
+    alone = "To convert the audio alone, set fields.text=null."
+    for path in corpus.names:
+        if recipe := next((name for ending, name in _RECIPES.items() if path.lower().endswith(ending)), None):
+            raise DataError(f"{path} is in a form that jaxdata does not read. {_by_lhotse(recipe)} {alone}")
+    for table in others:
         if table.format != "text" and not listing.is_index(table.path):
-            raise DataError(
-                f"{table.path} lies beside audio files, but no column of it names them, such as `file_name` or "
-                "`audio_filepath`. Add one, or convert the audio alone with fields.text=null."
-            )
+            way = _by_lhotse("gigaspeech") if "audios" in _columns(table) else _why_no_list(table)
+            raise DataError(f"{table.path} lies beside audio files, but no column of it names them. {way} {alone}")
+    if corpus.source.tokenizer and (path := pairs.namesake(corpus)):
+        raise DataError(
+            f"{path} is named like an audio file, but is no transcript that jaxdata reads. Expected one of "
+            f"{', '.join(pairs.SUFFIXES)}. {_by_lhotse('--help')} {alone}"
+        )
+
+
+def _by_lhotse(recipe: str) -> str:
+    return f"Run `lhotse prepare {recipe}`, and convert the folder of manifests that Lhotse's recipe writes."
+
+
+def _columns(table: Table) -> list[str]:
+    return list(table.first_rows) if table.format in ("jsonl", "parquet") else []
+
+
+def _why_no_list(table: Table) -> str:
+    if table.format in ("csv", "text"):
+        first_lines = delimited.head(table.path)
+        found = f"begins with {first_lines[0]!r:.120}" if first_lines else "is empty"
+    else:
+        found = f"has the columns {', '.join(_columns(table)):.200}" if _columns(table) else "is empty"
+    expected = "Expected rows with a column of audio files, such as `file_name`, and no title above them."
+    return f"{expected} {table.path} {found}."
 
 
 def _listed(lists: list[Table], corpus: CorpusFiles) -> Iterator[Utterance]:
@@ -121,5 +144,5 @@ def _listed(lists: list[Table], corpus: CorpusFiles) -> Iterator[Utterance]:
             else:
                 corpus.locate(table.path, found)
         if not table.has_text:
-            pairs.add_sidecars(found)
+            pairs.add_sidecars(found, corpus)
         yield from found

@@ -6,23 +6,23 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from converters.audio.paths import stem
-from converters.corpora.speech import keyed
+from converters.corpora.speech import keyed, transcripts
 from converters.corpora.speech.folder import CorpusFiles
 from converters.corpora.speech.utterances import Utterance
+from converters.corpora.turn_lists import find_turns
 from converters.formats import delimited
-from converters.formats.members import MAX_VALUE_BYTES, load_json, load_text
+from converters.formats.members import MAX_VALUE_BYTES, load_json
 from converters.reading import files
 from converters.reading.rows import BadRow
 
-_TEXTS = (".normalized.txt", ".txt", ".lab", ".TXT")
-"""In order of preference."""
-_SIDECAR = re.compile(r"\.(normalized\.txt|original\.txt|txt|lab|json)$", re.I)
+SUFFIXES = (".srt", ".vtt", ".normalized.txt", ".txt", ".lab", ".TextGrid")
+"""Of a recording's transcript, in order of preference. A `.json` is read beside the first of these."""
+_SPELLINGS = tuple(dict.fromkeys(spell(each) for each in SUFFIXES for spell in (str, str.lower, str.upper)))
+_SIDECAR = re.compile(rf"({'|'.join(map(re.escape, (*SUFFIXES, '.original.txt', '.json')))})$", re.I)
 _LINES = re.compile(r"(\.trans|transcript[^/]*)\.txt$")
 """LibriSpeech has 84-121123.trans.txt, MLS transcripts.txt, and AISHELL aishell_transcript_v0.8.txt."""
 _COMPANIONS = re.compile(r"\.(trans|book)\.tsv$|/(segments|handles)\.txt$")
 """LibriTTS has its transcripts a second time in tables, and MLS says where in its audiobooks each clip was."""
-_TIMED_TURN = re.compile(r"(\d+(?:\.\d+)?)\s+(\d+(?:\.\d+)?)\s+([AB])\d*:\s*(.*)")
-"""Fisher writes a line for each turn: `0.53 1.87 A: hello`."""
 _MICROPHONE = re.compile(r"_mic([12])$")
 """VCTK 0.92 has each utterance twice."""
 
@@ -35,6 +35,12 @@ def transcript_files(corpus: CorpusFiles) -> set[str]:
     sidecars = {path for path in corpus.names if _SIDECAR.sub("", os.path.basename(path), 1) in stems}
     found = sidecars.union(filter(_has_line_per_clip, corpus.names))
     return found and found.union(filter(_COMPANIONS.search, corpus.names))
+
+
+def namesake(corpus: CorpusFiles) -> str | None:
+    """A file that is no audio, and whose name begins with that of an audio file."""
+    audio, stems = set(corpus.audio), set(map(stem, corpus.audio))
+    return next((path for path in corpus.names if path not in audio and stem(path).partition(".")[0] in stems), None)
 
 
 def _has_line_per_clip(path: str) -> bool:
@@ -62,7 +68,7 @@ def utterances(corpus: CorpusFiles) -> list[Utterance]:
             utterance.file, entry = lines.pop(name)
             utterance.place, utterance.fault, utterance.values["text"] = entry.place, entry.fault, entry.value or None
         elif sidecars := _sidecars(path, exists) or apart.get(name):
-            _read_sidecars(utterance, sidecars)
+            _read_sidecars(utterance, sidecars, corpus)
             utterance.file = sidecars[0]
         if speaker := _speaker(corpus.names[path], utterance.file):
             utterance.values.setdefault("speaker", speaker)
@@ -74,12 +80,12 @@ def utterances(corpus: CorpusFiles) -> list[Utterance]:
     return found
 
 
-def add_sidecars(listed: list[Utterance]) -> None:
+def add_sidecars(listed: list[Utterance], corpus: CorpusFiles) -> None:
     """For a list of audio files alone: the transcripts beside them, if the first ones have any."""
     having = [each for each in listed if each.path and not each.archive and each.offset is None]
     if any(_sidecars(str(each.path), files.exists) for each in having[:12]):
         for each in having:
-            _read_sidecars(each, _sidecars(str(each.path), files.exists))
+            _read_sidecars(each, _sidecars(str(each.path), files.exists), corpus)
 
 
 def _lines(path: str) -> Iterator[tuple[str, keyed.Entry]]:
@@ -93,7 +99,7 @@ def _utterance_name(audio_path: str) -> str:
 def _sidecars(audio_path: str, exists: Callable[[str], bool]) -> list[str]:
     """The JSON and the best text that have the audio's name and folder."""
     base = f"{os.path.dirname(audio_path)}/{_utterance_name(audio_path)}"
-    text = next(filter(exists, (base + suffix for suffix in _TEXTS)), None)
+    text = next(filter(exists, (base + suffix for suffix in _SPELLINGS)), None)
     return [*filter(exists, [f"{base}.json"]), *filter(None, [text])]
 
 
@@ -105,35 +111,38 @@ def _texts_apart(corpus: CorpusFiles) -> dict[str, list[str]]:
         homes.setdefault(_utterance_name(path), set()).add(os.path.dirname(path))
     texts: dict[str, list[str]] = {}
     for path in corpus.names:
-        if path.endswith(_TEXTS) and os.path.dirname(path) not in audio_folders:
+        if path.endswith(_SPELLINGS) and os.path.dirname(path) not in audio_folders:
             texts.setdefault(_SIDECAR.sub("", os.path.basename(path)), []).append(path)
     return {name: paths for name, paths in texts.items() if len(paths) == 1 and len(homes.get(name, ())) == 1}
 
 
-def _read_sidecars(utterance: Utterance, paths: list[str]) -> None:
+def _read_sidecars(utterance: Utterance, paths: list[str], corpus: CorpusFiles) -> None:
     utterance.other_files += tuple(paths)
     for path in paths:
         with files.open_stream(path) as file:
             data = file.read(MAX_VALUE_BYTES)
         try:
-            values: Any = load_json(data) if path.endswith(".json") else _transcript(load_text(data))
-            utterance.values |= values if isinstance(values, dict) else {"json": values}
+            values = _columns(path, data, corpus)
         except BadRow as fault:
             utterance.fault = fault.reason, f"{path}: {fault.detail}"
+            continue
+        utterance.values |= values
+        if find_turns({name: [cell] for name, cell in values.items()}, has_audio=True):
+            return  # a recogniser's other files say the same with less
 
 
-def _transcript(text: str) -> dict[str, Any]:
-    """One text, or the turns of a call."""
-    lines = [line for line in map(str.strip, text.split("\n")) if line and not line.startswith("#")]
-    turns = list(filter(None, map(_TIMED_TURN.fullmatch, lines)))
-    if not turns or len(turns) < len(lines):
-        return {"text": text.strip() or None}
-    return {
-        "turns": [
-            {"start": float(start), "end": float(end), "speaker": side, "channel": side, "text": said}
-            for start, end, side, said in (turn.groups() for turn in turns)
-        ]
-    }
+def _columns(path: str, data: bytes, corpus: CorpusFiles) -> dict[str, Any]:
+    match suffix := path.rpartition(".")[2].lower():
+        case "json":
+            value = load_json(data)
+            return value if isinstance(value, dict) else {"json": value}
+        case "srt" | "vtt":
+            return transcripts.subtitles(data, suffix)
+        case "textgrid":
+            corpus.options_used |= {"tiers"}
+            return transcripts.textgrid(data, corpus.options.tiers)
+        case _:
+            return transcripts.plain_text(data)
 
 
 def _speaker(name: str, transcript: str) -> str | None:

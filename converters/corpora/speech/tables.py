@@ -1,5 +1,6 @@
 """Lists with a row for each clip: CSV, TSV, lines split at `|`, JSON lines and parquet."""
 
+import codecs
 import functools
 import itertools
 import os
@@ -12,9 +13,9 @@ from converters.audio import is_audio
 from converters.audio.paths import names_audio
 from converters.corpora.speech import headerless
 from converters.corpora.speech.folder import CorpusFiles
-from converters.corpora.speech.utterances import Utterance, channel_number
+from converters.corpora.speech.utterances import Utterance
 from converters.formats import delimited, jsonl, listing, parquet
-from converters.reading import files, roles
+from converters.reading import files, roles, times
 from converters.reading.reader import Unit
 from converters.reading.rows import BadRow, Rows, cells, first_values
 from converters.reading.splits import split_of_folders
@@ -26,8 +27,14 @@ _SWALLOWED_ROW = re.compile(r"[\r\n][^\r\n,;]*\.(wav|flac|mp3|ogg|opus|m4a)[,;]"
 
 def format_of(path: str) -> str | None:
     """Of a file that could be a list."""
-    found = "text" if path.lower().endswith((".list", ".lst")) else listing.format_of(path)
+    found = format_by_contents(path) if path.lower().endswith((".list", ".lst")) else listing.format_of(path)
     return None if found == "tar" or listing.is_for_people(path) else found
+
+
+def format_by_contents(path: str) -> str:
+    with files.open_stream(path) as file:
+        start = file.read(8).removeprefix(codecs.BOM_UTF8)
+    return "parquet" if start.startswith(b"PAR1") else "jsonl" if start.startswith((b"{", b"[")) else "text"
 
 
 class Table:
@@ -50,11 +57,15 @@ class Table:
         first_lines = delimited.head(self.path)
         return self._corpus.options.columns is None and bool(first_lines) and headerless.has_header(first_lines)
 
+    @functools.cached_property
+    def _dialect(self) -> delimited.Dialect:
+        return delimited.dialect_of(self.path, self._corpus.options, self.has_header)
+
     def _delimited(self) -> Iterator[Rows]:
-        options, first_lines = self._corpus.options, delimited.head(self.path)
-        if not first_lines:
+        if not delimited.head(self.path):
             return
-        lines = delimited.lines(self.path, delimited.dialect_of(self.path, first_lines, options, self.has_header))
+        options, lines = self._corpus.options, delimited.lines(self.path, self._dialect)
+        self._corpus.options_used |= set(delimited.Options.model_fields)
         first = list(itertools.islice(lines, 1000))
         if self.has_header:
             names = delimited.header(self.path, first.pop(0))
@@ -142,22 +153,25 @@ class Table:
             in_path = split_of_folders(re.split(r"[/\\]", utterance.path or "")[-3:-1])
             utterance.split = own if isinstance(own, str) and own[:1].isalpha() else list_split or in_path
             found.append(utterance)
+        channel = roles.find(["channel"], dict.fromkeys(name for each in found for name in each.values))
+        self._corpus.options_used |= {"segments"}
         if self._corpus.options.segments:
+            for each in found if channel else ():
+                each.channel = times.channel_number(each.values.get(channel or ""))
             self._add_segments(found)
         self._add_other_audio(found)
         return found
 
     def _add_segments(self, utterances: list[Utterance]) -> None:
         """A duration alone only describes a file. It cuts one that other rows have segments of."""
-        columns = dict.fromkeys(name for each in utterances for name in each.values)
-        start, duration, end, channel = (
-            roles.find(role, columns) or "" for role in (roles.START, roles.DURATION, roles.END, ["channel"])
-        )
-        cut = {each.path for each in utterances if each.values.get(start) is not None}
+        rows = [each.values for each in utterances]
+        columns = times.TimeColumns.among(rows, self.audio_column or "", self._corpus.options.times_per_second)
+        if columns.start or columns.end:
+            self._corpus.options_used |= {"times_per_second"}
+        cut = {each.path for each in utterances if columns.is_segment(each.values)}
         for each in utterances:
-            each.channel = channel_number(each.values.get(channel))
             if each.path in cut:
-                each.set_times(each.values.get(start) or 0, each.values.get(duration), each.values.get(end))
+                each.cut(columns.stretch_of, each.values)
         whole = {(each.path, each.channel, str(each.text)) for each in utterances if each.path not in cut}
         counts = Counter((path, channel) for path, channel, _ in whole if path)
         if counts and counts.total() >= 2 * len(counts):

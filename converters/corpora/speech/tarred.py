@@ -84,11 +84,14 @@ def read(archive: str, utterances: list[Utterance]) -> Iterator[tuple[list[Utter
         waiting.setdefault(each.path if each.path in names else _SEGMENT_MARK.sub("", str(each.path)), []).append(each)
     with files.open_stream(archive) as stream:
         members: Any = tar_headers.members(stream, archive)
-        consumed = None
+        consumed, given = None, set[str]()
         while member := _next(members, consumed):
             name, _, size, kind = member
             found = waiting.pop(name.removeprefix("./"), None) if kind == tar_headers.FILE else None
             consumed = found is not None
+            if name in given:
+                raise DataError(f"{archive} has two members named {name}. Remove either.")
+            given.update([name] if found else [])
             if found and size > MAX_VALUE_BYTES:
                 raise DataError(f"{archive}: {name} has {size} bytes; the limit is {MAX_VALUE_BYTES >> 20} MiB.")
             if found:

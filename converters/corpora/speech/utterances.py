@@ -2,16 +2,14 @@
 
 import dataclasses
 import functools
-import math
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from converters.fields.scalars import parse_number, shown
-from converters.reading import roles
+from converters.reading import roles, times
 from converters.reading.rows import BadRow
-from converters.reading.splits import TRAIN
+from converters.reading.splits import TRAIN, is_held_out
 
 
 @dataclasses.dataclass(slots=True)
@@ -40,16 +38,10 @@ class Utterance:
     audio_fault: tuple[str, str] | None = None
     """Why it is rejected if its audio is needed."""
 
-    def set_times(self, start: Any, duration: Any = None, end: Any = None) -> None:
-        """From a list's cells, in seconds. An end of -1 is that of the recording, as in Kaldi."""
+    def cut(self, read: Callable[..., times.Stretch], *cells: Any) -> None:
+        """Makes it the stretch of its recording that `read` finds in these cells."""
         try:
-            self.offset = seconds(start, "its start")
-            if duration is not None:
-                self.duration = seconds(duration, "its duration")
-            elif end is not None and (parse_number(end) if isinstance(end, str) else end) != -1:
-                self.duration = round(seconds(end, "its end") - self.offset, 9)
-            if self.duration is not None and self.duration <= 0:
-                raise BadRow("bad_segment", f"it starts at {self.offset:g} s, and lasts {self.duration:g} s")
+            self.offset, self.duration = read(*cells)
         except BadRow as fault:
             self.audio_fault = fault.reason, fault.detail
 
@@ -64,24 +56,12 @@ def _text_column(columns: tuple[str, ...]) -> str | None:
     return roles.find(roles.TEXT, columns)
 
 
-def seconds(cell: Any, what: str) -> float:
-    number = parse_number(cell) if isinstance(cell, str) else cell
-    if isinstance(number, bool) or not isinstance(number, int | float) or not 0 <= number < math.inf:
-        raise BadRow("bad_segment", f"expected {what} in seconds, such as 12.5, found {shown(cell)}")
-    return float(number)
-
-
-def channel_number(cell: Any) -> int | None:
-    """From 0, or A and B as telephone corpora write them. Anything else, such as a broadcaster, is no channel."""
-    number = {"A": 0, "B": 1}.get(cell, parse_number(cell)) if isinstance(cell, str) else cell
-    return number if type(number) is int and 0 <= number < 64 else None
-
-
 def without_repeats(utterances: list[Utterance]) -> list[Utterance]:
-    """Each clip once, from the list that says most about its split. A clip with two transcripts stays twice.
+    """Each clip once, from the list that says most about its split. A clip is never in two splits.
 
     Many corpora have a list of everything beside the lists of their splits. What only that list has becomes a
-    split of its name, since it may share speakers and sentences with the held-out ones.
+    split of its name, since it may share speakers and sentences with the held-out ones. Within one split, a
+    clip with two transcripts stays twice.
     """
     by_clip: dict[Any, list[Utterance]] = {}
     for each in utterances:
@@ -89,16 +69,17 @@ def without_repeats(utterances: list[Utterance]) -> list[Utterance]:
             by_clip.setdefault((each.archive, each.path, each.offset, each.duration, each.channel), []).append(each)
     dropped, complete_lists = set(), set()
     for namings in (namings for namings in by_clip.values() if len(namings) > 1):
-        firsts: dict[str, Utterance] = {}
-        for each in sorted(namings, key=lambda each: (each.split is None, each.split == TRAIN)):
-            first = firsts.setdefault(str(each.text), each)
-            if first is each:
+        first, *others = sorted(namings, key=lambda each: (each.split is None, not is_held_out(each.split or TRAIN)))
+        by_text = {str(first.text): first}
+        for each in others:
+            same = by_text.setdefault(str(each.text), each) if each.split == first.split else first
+            if same is each:
                 continue
-            if first.file == each.file or each.split not in (None, first.split):
-                each.fault = "repeated_clip", f"{first.file}, {first.place} has the same audio and text"
+            if same.file == each.file or each.split not in (None, same.split):
+                each.fault = "repeated_clip", f"{same.file}, {same.place} has the same audio"
             else:
                 dropped.add(id(each))
-                if each.split is None and first.split == TRAIN:
+                if each.split is None and same.split == TRAIN:
                     complete_lists.add(each.file)
     kept = [each for each in utterances if id(each) not in dropped]
     for each in kept:

@@ -46,7 +46,36 @@ def as_csm(clip):
     return {"role": clip.speaker, "content": content}
 
 
+def cues(pattern):
+    return "".join(pattern.format(n=n, **turn) for n, turn in enumerate(TIMED, 1))
+
+
+def textgrid(tiers):
+    """In Praat's short form."""
+    head = f'File type = "ooTextFile"\nObject class = "TextGrid"\n\n0\n{STARTS[-1]}\n<exists>\n{len(tiers)}\n'
+    return head + "".join(
+        f'"IntervalTier"\n"{name}"\n0\n{STARTS[-1]}\n{len(turns)}\n'
+        + "".join('{start}\n{end}\n"{}"\n'.format(turn["text"].replace('"', '""'), **turn) for turn in turns)
+        for name, turns in tiers.items()
+    )
+
+
 FORMS = {
+    "srt": {
+        "talk.wav": joined(),
+        "talk.srt": "\ufeff" + cues("{n}\r\n00:00:0{start:.3f} --> 00:00:0{end:.3f}\r\n<i>{text}</i>\r\n\r\n"),
+        "talk.txt": cues("{text}\n"),
+    },
+    "vtt": {
+        "talk.wav": joined(),
+        "talk.vtt": "WEBVTT\n\n" + cues("NOTE a\n\nc{n}\n00:0{start:.3f} --> 00:0{end:.3f}\n<v {speaker}>{text}\n\n"),
+    },
+    "textgrid": {"talk.wav": joined(), "talk.TextGrid": textgrid({"said": TIMED}).encode("utf-16")},
+    "whisperx": {
+        "talk.wav": joined(),
+        "talk.json": json.dumps({"segments": TIMED}),
+        "talk.txt": cues("[SPEAKER_00]: {text}\n"),
+    },
     "timed": {"talk.wav": joined(), "a.jsonl": [{"id": "talk", "audio": "talk.wav", "turns": TIMED[::-1]}]},
     "embedded": {"a.parquet": parquet([{"id": "talk", "audio": {"bytes": joined()}, "segments": TIMED}])},
     "tar": {"a.tar": tar_bytes({"talk.wav": joined(), "talk.json": json.dumps({"turns": TIMED}).encode()})},
@@ -94,6 +123,23 @@ def test_each_turn_is_an_example_with_its_conversation_and_order(tmp_path, form)
     assert (column(report, "conversation"), column(report, "turn")) == ([name] * 4, [0, 1, 2, 3])
     again = converters.convert(tmp_path / "out/config.yaml", [f"output={tmp_path / 'again'}"])
     assert again.fingerprint == report.fingerprint
+
+
+def test_the_tiers_of_a_textgrid_are_asked_for_unless_an_aligner_wrote_it(tmp_path):
+    source = put(tmp_path / "a", {"a.wav": joined(), "a.TextGrid": textgrid({"bob": TIMED[2:], "ann": TIMED[:2]})})
+    with pytest.raises(jaxdata.DataError, match=r"options\.tiers"):
+        convert(source, tmp_path / "out")
+    report = convert(source, tmp_path / "out", "options.tiers=[ann, bob]")
+    assert (stored(report), column(report, "speaker")) == (EXPECTED, [clip.speaker for clip in CLIPS])
+    put(source, {"a.TextGrid": textgrid({"words": TIMED[2:], "phones": TIMED})})
+    assert [text for text, _ in stored(convert(source, tmp_path / "aligned"))] == ["Número 3 NA"]
+
+
+def test_a_turns_words_are_timed_from_its_own_start(tmp_path):
+    turns = [turn | {"words": [{"word": "a", "start": turn["start"] + 0.01, "end": turn["end"]}]} for turn in TIMED]
+    source = put(tmp_path / "a", {"a.wav": joined(), "a.json": json.dumps({"segments": turns})})
+    found = [words[0][1:3] for words in column(convert(source, tmp_path / "out"), "words")]
+    assert found == [pytest.approx([0.01, clip.seconds]) for clip in CLIPS]
 
 
 def test_turns_with_codes_keep_their_conversations_values_and_split(tmp_path):

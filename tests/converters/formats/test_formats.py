@@ -1,5 +1,7 @@
 """Parquet, JSON, text, iterables and custom readers; finding files; ids and splits; inference."""
 
+import contextlib
+import csv
 import gzip
 import io
 import json
@@ -16,7 +18,8 @@ from hypothesis import strategies as st
 
 import converters
 import jaxdata
-from converters.formats import jsonl, parquet
+from converters.formats import delimited, jsonl, parquet
+from converters.reading import files
 from tests.converters.sources import (
     CODES,
     SPEECH,
@@ -28,6 +31,7 @@ from tests.converters.sources import (
     examples,
     file_states,
     ledger,
+    tar_bytes,
     write,
 )
 
@@ -130,6 +134,39 @@ def test_a_generator_may_reuse_its_buffers(tmp_path):
     assert column(convert(rows(), tmp_path, {"t": "tokens"}), "t") == [[i, i] for i in range(3000)]
 
 
+class Lines(converters.Reader):
+    def units(self):
+        return [converters.Unit(name, (path,), 1) for path, name in files.source_files(self.source).items()]
+
+    def read(self, unit, columns):
+        with files.open_stream(unit.files[0]) as file:
+            lines = file.read().decode().splitlines()
+        yield converters.Rows({"text": lines}, range(len(lines)))
+
+
+def test_a_config_names_a_reader_of_ones_own(tmp_path):
+    source = write(tmp_path / "a.log", b"one\ntwo\n")
+    report = convert(source, tmp_path / "out", {"text": "string"}, format=f"{__name__}:Lines", workers=1)
+    assert examples(report) == [{"id": "a.log/0", "text": "one"}, {"id": "a.log/1", "text": "two"}]
+    assert converters.convert(tmp_path / "out/config.yaml").status == "unchanged"
+
+
+@given(st.lists(st.text('ab"\t\n ,', min_size=1).filter(str.strip), min_size=1, max_size=5))
+def test_a_table_that_a_writer_has_quoted_reads_back_or_is_asked_about(tmp_path_factory, texts):
+    path, rows = tmp_path_factory.getbasetemp() / "quoted.tsv", [["id", "text"], *(["x", text] for text in texts)]
+    with open(path, "w", newline="") as file:
+        csv.writer(file, delimiter="\t", lineterminator="\n").writerows(rows)
+    with mock.patch.object(delimited, "_HEAD_CHARACTERS", 1), contextlib.suppress(jaxdata.ConfigError):
+        dialect = delimited.dialect_of(str(path), delimited.Options())
+        assert [line.cells for line in delimited.lines(str(path), dialect)] == rows
+
+
+def test_a_member_without_a_suffix_is_a_counted_rejection(tmp_path):
+    source = write(tmp_path / "a.tar", tar_bytes({"a.txt": b"one", "b": b"two", "README": b"About"}))
+    report = convert(source, tmp_path / "out", {"txt": "string"}, max_rejected=1)
+    assert (column(report, "txt"), report.reasons) == (["one"], {"no_suffix": 1})
+
+
 def test_a_reader_of_ones_own_rejects_counts_and_keeps_references(tmp_path):
     class Squares(converters.Reader):
         deliberate = frozenset({"odd"})
@@ -219,6 +256,10 @@ MISTAKES = [
     ({"split": {"val": 0.6, "test": 0.6}}, "add up to 1.2"),
     ({"task": "2/2"}, "from 0 to N-1"),
     ({"source": "nothing/*.tar"}, "no source files"),
+    ({"options": {"delimiter": ";"}}, "options.delimiter has no effect"),
+    ({"options": {"dotted_keys": True}}, "options.dotted_keys has no effect"),
+    ({"source": ROWS, "format": "csv"}, "format: the source is a Python iterable"),
+    ({"format": "os:getcwd"}, "format: expected .* subclass"),
     ({"source": None}, "source: expected"),
 ]
 

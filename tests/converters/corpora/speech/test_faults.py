@@ -93,6 +93,16 @@ def test_a_bad_row_is_counted_and_no_command_runs(tmp_path, monkeypatch, files, 
         ("path,words\nann_1.wav,a\n", "found no text", "fields.text={kind: text, from: words}", "a"),
         ("path,text\nann_1.wav,a\n".encode("utf-16"), "UTF-16", None, None),
         ("name,text\nfirst,a\n", "no column of it names them", None, None),
+        ("ann_1.wav|Hi there|1.05\n", "options.columns", "options.columns=[path, text, seconds]", "Hi there"),
+        ("ann_1.wav|Hi there|haɪ ðɛə\n", "options.columns", "options.columns=[path, text, ipa]", "Hi there"),  # noqa: RUF001
+        (
+            "path,start,stop,dur,text\nann_1.wav,0,400,0.05,a\n",
+            "times_per_second",
+            "options.times_per_second=8000",
+            "a",
+        ),
+        ("path,start_sample,text\nann_1.wav,0,a\n", "times_per_second", "options.times_per_second=8000", "a"),
+        ("path,start,end,text\nann_1.wav,,0.01,a\n", "it has no start", "options.segments=false", "a"),
     ],
 )
 def test_what_a_list_does_not_tell_is_asked_for(tmp_path, text, message, remedy, first):
@@ -101,6 +111,63 @@ def test_what_a_list_does_not_tell_is_asked_for(tmp_path, text, message, remedy,
         convert(source, tmp_path / "out")
     if first:
         assert stored(convert(source, tmp_path / "out", remedy))[0] == (first, CLIPS[0].codes)
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"ann_1.TXT": "0 16000 She had your suit.\n"}, "markup.*lhotse prepare timit"),
+        ({"ann_1.lab": "#\n0.21 125 pau\n0.31 125 dh\n"}, "markup"),
+        ({"ann_1.txt": "[SPEAKER_00]: Hello.\n"}, "markup"),
+        ({"ann_1.txt": "0.00\t1.50\tHello\n"}, "markup"),
+        ({"ann_1.txt": "[00:00] Hello\n[00:04] there\n"}, "markup"),
+        ({"ann_1.srt": "1\n00:00:00,000 --> 00:00:00,020\nHi\n\n2\n00:00:00 --> 00:00:01\nthere\n"}, "1 of its 2 cues"),
+        ({"ann_1.TextGrid": "no grid"}, "not a valid TextGrid"),
+        ({"stm/ann_1.stm": "ann_1 1 ann 0 1 <o> hi\n"}, "lhotse prepare tedlium"),
+        ({"ann_1.eaf": "<xml/>"}, r"ann_1\.eaf is named like an audio file"),
+    ],
+)
+def test_markup_is_never_a_transcript(tmp_path, files, message):
+    with pytest.raises(DataError, match=f"(?s){message}"):
+        convert(put(tmp_path / "corpus", audio_in("{name}.wav", CLIPS[:1]) | files), tmp_path / "out")
+
+
+@pytest.mark.parametrize("text", ["1999 2000 were good years.", "It was 10:30.\n12 men came.", "3 2 1 go"])
+def test_numbers_that_are_spoken_are_no_markup(tmp_path, text):
+    source = put(tmp_path / "corpus", audio_in("{name}.wav", CLIPS[:1]) | {"ann_1.txt": text})
+    assert stored(convert(source, tmp_path / "out")) == [(text, CLIPS[0].codes)]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("", "is empty"), ("Our clips\n\nMade in May\nby us\nfor you\npath\ttext\n", "no title")]
+)
+def test_a_list_that_cannot_be_read_is_named_beside_audio_root(tmp_path, text, message):
+    with pytest.raises(ConfigError, match=message):
+        convert(put(tmp_path, {"a.tsv": text}) / "a.tsv", tmp_path / "out", f"options.audio_root={tmp_path}")
+
+
+@pytest.mark.parametrize("option", ["audio_root=.", "segments=false", "delimiter=tab", "tiers=a", "times_per_second=9"])
+def test_an_option_without_effect_is_refused(tmp_path, option):
+    source = put(tmp_path / "pairs", WAVS | {f"{clip.name}.txt": clip.text for clip in CLIPS})
+    with pytest.raises(ConfigError, match=f"options.{option.partition('=')[0]} has no effect"):
+        convert(source, tmp_path / "out", f"options.{option}")
+
+
+def test_a_clip_is_in_one_split_however_the_lists_spell_its_text(tmp_path):
+    lists = {
+        "metadata.csv": lines("{name}|{text} indeed"),
+        "metadata_train.csv": lines("{name}|{text}", CLIPS[:2]) + "bob_1|other words\n",
+        "metadata_val.csv": lines("{name}|{text}", CLIPS[2:]),
+    }
+    report = convert(put(tmp_path / "corpus", WAVS | lists), tmp_path / "out", "max_rejected=1")
+    assert (stored(report, "train"), stored(report, "val")) == (EXPECTED[:2], EXPECTED[2:])
+    assert report.reasons == {"repeated_clip": 1}
+
+
+def test_the_times_in_an_iterables_rows_cut_its_audio(tmp_path):
+    path = str(put(tmp_path, {"talk.wav": joined()}) / "talk.wav")
+    rows = [{"audio": path, "text": CLIPS[1].text, "start": 0.05, "end": 0.15}]
+    assert stored(convert(iter(rows), tmp_path / "out")) == EXPECTED[1:2]
 
 
 def test_audio_that_lies_elsewhere_needs_its_folder(tmp_path):

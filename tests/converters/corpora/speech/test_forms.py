@@ -148,6 +148,22 @@ WITHOUT_SPEAKERS = {
     "two formats": audio_in("{name}.wav", CLIPS[:3])
     | audio_in("{name}.flac", CLIPS[3:])
     | {"metadata.csv": lines("{name}|{text}")},
+    "text first": WAVS | {"metadata.txt": lines("{text}|{name}.wav")},
+    "wenet": WAVS | {"data.list": [{"key": c.name, "wav": f"wavs/{c.name}.wav", "txt": c.text} for c in CLIPS]},
+    "kaldi, with commands that only decode": audio_in("{name}.flac")
+    | {"wav.scp": lines("{name} flac -c -d -s {name}.flac |"), "text": lines("{name} {text}")},
+    "times beside the path": {
+        "talk.wav": joined(),
+        "a.jsonl": [
+            {"audio": {"path": "talk.wav", "start_time": start, "end_time": end}, "text": clip.text, "duration": 9}
+            for clip, start, end in TIMES
+        ],
+    },
+    "milliseconds": {
+        "talk.wav": joined(),
+        "a.csv": "path|Start (ms)|End (ms)|text\n"
+        + "".join(f"talk.wav|{1000 * start}|{1000 * end}|{clip.text}\n" for clip, start, end in TIMES),
+    },
     "moved": WAVS | {"list.txt": lines("DUMMY1/{name}.wav|{text}")},
     "pairs": audio_in("{name}.wav") | {f"{clip.name}.txt": f"\ufeff{clip.text}\r\n" for clip in CLIPS},
     "list of pairs": WAVS

@@ -1,0 +1,182 @@
+"""Reads where a row's segment lies in its recording. Lists, turns and Python iterables all ask this module."""
+
+import contextlib
+import functools
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import pydantic
+
+from converters.reading.rows import BadRow
+from jaxdata.configuration import Strict
+from jaxdata.errors import ConfigError
+
+_ROLES = {"start": ("offset", "start", "begin", "onset"), "end": ("end", "stop"), "duration": ("duration", "dur")}
+_PER_SECOND = {
+    **dict.fromkeys(("", "s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("ms", "msec", "millis", "millisecond", "milliseconds"), 1000),
+    **dict.fromkeys(("sample", "samples", "frame", "frames"), None),
+}
+_FILLER = "(?:timestamp|time|t|segment|seg|audio|clip|utterance|utt|speech|in|at)*"
+_NAME = re.compile(
+    f"{_FILLER}(?P<before>sample|frame|)(?P<word>offset|start|begin|onset|end|stop|duration|dur){_FILLER}"
+    f"(?P<unit>{'|'.join(_PER_SECOND)})"
+)
+"""A column's name without all but its letters, such as that of `start_time`, `segment.end` or `duration[ms]`."""
+_ROUNDING = 0.02
+"""Seconds by which a duration may differ from the end less the start, since lists round all three."""
+_NOT_SEGMENTS = "If each row is a whole file, set options.segments=false"
+
+
+class Options(Strict):
+    """What a user can state about the times in a list of audio files."""
+
+    segments: bool = True
+    """Whether a row with a start is a segment of its recording. Set it to false if the clips are cut already, and
+    their times only say where they came from."""
+    times_per_second: float | None = pydantic.Field(None, gt=0, allow_inf_nan=False)
+    """How many units of the list's starts and ends make a second: 1000 for milliseconds, or the sample rate for
+    samples. By default they are seconds, or milliseconds in a column such as `start_ms`."""
+
+
+class Stretch(NamedTuple):
+    """Some of a recording, in seconds."""
+
+    offset: float
+    duration: float | None
+    """None reaches to the end."""
+
+
+def stretch(start: Any, duration: Any = None, end: Any = None) -> Stretch:
+    """From cells that hold seconds. An end of -1 is that of the recording, as in Kaldi. Raises `BadRow`.
+
+    >>> stretch("1.5", end=4)
+    Stretch(offset=1.5, duration=2.5)
+    """
+    offset = _seconds(start, "its start")
+    length = None if duration is None else _seconds(duration, "its duration")
+    if end is not None and _number(end) != -1:
+        to_end = round(_seconds(end, "its end") - offset, 9)
+        if length is not None and to_end > length + _ROUNDING:
+            raise BadRow(
+                "bad_segment",
+                f"it lasts {length:g} s, yet runs from {offset:g} to {offset + to_end:g}. If those count samples or "
+                "milliseconds, set options.times_per_second to the sample rate or to 1000",
+            )
+        if length is None or to_end < length - _ROUNDING:  # such a duration is that of the whole recording
+            length = to_end
+    if length is not None and length <= 0:
+        raise BadRow("bad_segment", f"it starts at {offset:g} s, and lasts {length:g} s")
+    return Stretch(offset, length)
+
+
+class _Column(NamedTuple):
+    name: str
+    word: str
+    per_second: float
+
+    def seconds(self, values: Mapping[str, Any]) -> Any:
+        """The row's cell in seconds, or as it is if it holds no number."""
+        parent, _, key = self.name.rpartition(".")
+        inside = values.get(parent)
+        cell = inside.get(key) if isinstance(inside, Mapping) else values.get(self.name)
+        number = _number(cell)
+        return cell if number is None or number == -1 else number / self.per_second
+
+
+class TimeColumns(NamedTuple):
+    """The columns of a source that hold its rows' times.
+
+    >>> row = {"path": "a.wav", "start_ms": 500, "end_ms": 2000}
+    >>> TimeColumns.among([row]).stretch_of(row)
+    Stretch(offset=0.5, duration=1.5)
+    """
+
+    start: _Column | None
+    duration: _Column | None
+    end: _Column | None
+
+    @classmethod
+    def among(
+        cls, rows: Iterable[Mapping[str, Any]], audio_column: str = "", times_per_second: float | None = None
+    ) -> "TimeColumns":
+        """Finds them by their names. Times that lie in one struct with the audio's path come before any others."""
+        names = tuple(dict.fromkeys(name for values in rows for name in _names(values)))
+        return _find(names, audio_column.rpartition(".")[0], times_per_second)
+
+    def is_segment(self, values: Mapping[str, Any]) -> bool:
+        """Whether the row has a start or an end. A duration alone only describes a file."""
+        return any(column and column.seconds(values) is not None for column in (self.start, self.end))
+
+    def stretch_of(self, values: Mapping[str, Any]) -> Stretch:
+        """Raises `BadRow`. Only an `offset` may be left out, as NeMo does for the first segment of a recording."""
+        start, duration, end = (column and column.seconds(values) for column in self)
+        if start is None and (self.start is None or self.start.word != "offset"):
+            raise BadRow("bad_segment", f"it has no start. {_NOT_SEGMENTS}")
+        return stretch(0 if start is None else start, duration, end)
+
+
+def is_time(column: str) -> bool:
+    """Whether a column of this name holds a start, an end or a duration."""
+    return _parsed(column) is not None
+
+
+def start_column(columns: Iterable[str]) -> str | None:
+    return next((name for name in columns if (match := _parsed(name)) and match["word"] in _ROLES["start"]), None)
+
+
+@functools.lru_cache(4096)
+def _parsed(column: str) -> re.Match[str] | None:
+    return _NAME.fullmatch(re.sub("[^a-z0-9]", "", column.lower())) if len(column) < 64 else None
+
+
+def _names(values: Mapping[str, Any]) -> Iterator[str]:
+    for name, cell in values.items():
+        yield from (f"{name}.{key}" for key in cell) if isinstance(cell, Mapping) else [str(name)]
+
+
+@functools.lru_cache(256)
+def _find(names: tuple[str, ...], audio_struct: str, times_per_second: float | None) -> TimeColumns:
+    found: dict[str, list[tuple[Any, _Column]]] = {role: [] for role in _ROLES}
+    for name in names:
+        own_name = name.removeprefix(f"{audio_struct}.")
+        if match := _parsed(own_name):
+            role = next(role for role, words in _ROLES.items() if match["word"] in words)
+            per_second = _PER_SECOND[match["before"] or match["unit"]]
+            rank = per_second is None, own_name == name, per_second != 1, _ROLES[role].index(match["word"]), len(name)
+            found[role].append((rank, _Column(name, match["word"], per_second or 0)))
+    start, duration, end = (min(found[role])[1] if found[role] else None for role in ("start", "duration", "end"))
+    if times_per_second:
+        start, end = (column and column._replace(per_second=times_per_second) for column in (start, end))
+        duration = None if end else duration and duration._replace(per_second=times_per_second)
+    if not start and not end:
+        return TimeColumns(None, None, None)
+    for column in filter(None, (start, end or duration)):
+        if not column.per_second:
+            raise ConfigError(
+                f"The column {column.name!r} does not count seconds. Say how many of its units make one, as in "
+                f"options.times_per_second=16000. {_NOT_SEGMENTS}."
+            )
+    return TimeColumns(start, duration if duration and duration.per_second else None, end)
+
+
+def _number(cell: Any) -> float | None:
+    if isinstance(cell, str | int | float) and not isinstance(cell, bool):
+        with contextlib.suppress(ValueError, OverflowError):
+            return float(cell)
+    return None
+
+
+def _seconds(cell: Any, what: str) -> float:
+    number = _number(cell)
+    if number is None or not 0 <= number < math.inf:
+        raise BadRow("bad_segment", f"expected {what} in seconds, such as 12.5, found {cell!r:.60}")
+    return number
+
+
+def channel_number(cell: Any) -> int | None:
+    """From 0, or A and B as telephone corpora write them. Anything else, such as a broadcaster, is no channel."""
+    number = {"A": 0, "B": 1}.get(cell, _number(cell)) if isinstance(cell, str) else _number(cell)
+    return int(number) if number is not None and number in range(64) else None
