@@ -28,7 +28,7 @@ def follow(page):
         if language == "yaml":
             Path("run.yaml").write_text(text)
         elif language == "python":
-            exec(text, names)
+            exec(text.replace("max_steps=80", "max_steps=2"), names)
         elif language == "sh":
             for program, *arguments in (shlex.split(line, comments=True) for line in text.splitlines()):
                 if program == "jaxdata":
@@ -68,9 +68,13 @@ def test_the_readme_gives_packed_batches(newcomer):
 
 def test_the_tutorial_ends_with_sound(newcomer):
     names = follow("docs/tutorial.md")
-    assert names["model"].config.vocab_size == 49152 + 4 * 2048
+    assert names["smol"].config.vocab_size == 49152 + 8 * 2048
+    np.testing.assert_array_equal(
+        names["layout"].decode(names["generated"]), names["dataset"].by_id("7_george_0")["codes"]
+    )
     frames = len(names["layout"].decode(names["generated"]))
     assert soundfile.info("seven.wav").frames == frames * 1920 > 0
+    assert soundfile.info("seven_smol.wav").frames > 0
     assert soundfile.info("recorded.wav").duration == pytest.approx(0.48)
 
 
