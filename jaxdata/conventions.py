@@ -44,19 +44,22 @@ class HuggingFace(Convention):
 
     def map(self, element: dict[str, np.ndarray]) -> dict[str, Any]:
         segments = element["segment_ids"]
-        counts = segments.max(axis=1)
-        documents = int(counts.sum())
+        starts = np.diff(segments, axis=1, prepend=0) > 0
+        rows, numbers = np.nonzero(starts)[0], segments[starts] - 1
+        documents = len(rows)
         out, ends = np.empty((3, 1, segments.size + documents), np.int64), np.zeros(max(documents, 1) + 1, np.int32)
         if documents:
             _flatten(element[self._tokens], element[self._labels], segments, self._description.shifted, out[:, 0], ends)
         else:
             # A model cannot take an empty sequence, and a rank whose rows are all padding must still take the step.
-            out[:, 0, 0], ends[1], counts[0] = (element[self._tokens][0, 0], IGNORED, 0), 1, 1
+            out[:, 0, 0], ends[1] = (element[self._tokens][0, 0], IGNORED, 0), 1
+            starts[0, 0], rows, numbers = True, np.zeros(1, int), np.zeros(1, int)
         lengths = np.diff(ends)
         longest, (ids, labels, positions) = int(lengths.max()), out[:, :, : ends[-1]]
-        values = {name: self._by_document(element[name], counts) for name in self._description.values}
+        where = (rows, numbers) if self._description.max_segments else rows
+        values = {name: element[name][where] for name in self._description.values}
         if "source_ids" in element:
-            values["source_ids"] = np.repeat(_sources_of_documents(element), lengths)[None]
+            values["source_ids"] = np.repeat(element["source_ids"][starts], lengths)[None]
         return values | {
             "input_ids": ids,
             "labels": labels,
@@ -67,12 +70,6 @@ class HuggingFace(Convention):
             "max_length_k": longest,
             "use_cache": False,
         }
-
-    def _by_document(self, values: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        """`counts` are the documents of each row."""
-        if self._description.max_segments:
-            return values[np.arange(values.shape[1]) < counts[:, None]]
-        return values[counts > 0]
 
 
 class HuggingFacePadded(HuggingFace):
@@ -90,12 +87,6 @@ class HuggingFacePadded(HuggingFace):
                 batch[name] = np.full(filled.shape, padding, flat[name].dtype)
                 batch[name][filled] = flat[name][0]
         return batch | {"attention_mask": filled.astype(np.int64), "use_cache": False}
-
-
-def _sources_of_documents(batch: dict[str, np.ndarray]) -> np.ndarray:
-    """A batch of padding alone counts as one document, of source -1."""
-    starts = np.diff(batch["segment_ids"], axis=1, prepend=0) > 0
-    return batch["source_ids"][starts] if starts.any() else batch["source_ids"][0, :1]
 
 
 class MaxText(Convention):
@@ -131,10 +122,13 @@ def _flatten(
     at = document = 0
     for row in range(len(segments)):
         first, own = 0, segments[row]
-        while first < len(own) and own[first]:
+        while first < len(own):
             end = first + 1
             while end < len(own) and own[end] == own[first]:
                 end += 1
+            if not own[first]:  # padding, which is amid a row where a damaged example was
+                first = end
+                continue
             ids, targets, positions = out[0, at:], out[1, at:], out[2, at:]
             count = end - first
             for i, token in enumerate(tokens[row, first:end]):

@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxdata.errors import ConfigError
 from jaxdata.pipeline.batcher import Batch, Batcher
+from jaxdata.pipeline.batchers import batcher_of
 from jaxdata.pipeline.buffers import Buffers
 from jaxdata.plan.examples import PlannedExamples, concatenate
 
@@ -78,20 +79,15 @@ class ExampleReader:
 
 def prepare_for_fork(pipeline: "Pipeline", integers: Any) -> None:
     """Loads the index columns that batches need, which a forked worker could not. Reads no record."""
-    _load_index(pipeline, pipeline.run.batcher(integers), blocks=bool(pipeline.config.shuffle.block))
+    _load_index(pipeline, batcher_of(pipeline.run, integers), blocks=bool(pipeline.config.shuffle.block))
 
 
 def _load_index(pipeline: "Pipeline", batcher: Batcher, blocks: bool) -> None:
-    """Plans the first example of each version of each source, and then loads none."""
+    """Plans the first example of each source, and then loads none."""
     first = np.zeros(1, np.int64)
     block_bounds = (first, first + 1) if blocks else None
-    planner = pipeline.run.planner
-    for number, history in enumerate(planner.histories):
-        if number in planner.deleted:
-            continue
-        for version in history:
-            if version.source.count:
-                planned = version.source.draw(first, first, block_bounds, ())
-                batcher.load_examples(planned.take(slice(0)), first[:0])
+    for source in filter(None, pipeline.run.planner.sources):
+        if source.count:
+            batcher.load_examples(source.draw(first, first, block_bounds, ()).take(slice(0)), first[:0])
         if pipeline.run.sources.transform is not None:
-            planner.sources[number].snapshot.ids(first)
+            source.snapshot.ids(first)

@@ -7,11 +7,12 @@ import numpy as np
 
 from jaxdata.audio.crops import locate_samples
 from jaxdata.layouts.engine.binder import value_type
-from jaxdata.layouts.engine.examples import Allocate, ExampleSizes, Turns
+from jaxdata.layouts.engine.examples import NO_DATA, Allocate, ExampleSizes, Turns
 from jaxdata.layouts.engine.renderer import Group
+from jaxdata.pipeline.damage import DamagedExamplesError
 from jaxdata.plan.examples import PlannedExamples
 from jaxdata.plan.source import BoundSource
-from jaxdata.store.format.records import FieldRanges, Read
+from jaxdata.store.format.records import DamagedRecordsError, FieldRanges, Read
 from jaxdata.store.reading.snapshot import Snapshot
 
 _ALIGNMENT = 64
@@ -44,41 +45,24 @@ class _Destination(NamedTuple):
 _Request = tuple[FieldRanges, _Destination]
 
 
-def by_source(sources: Sequence[BoundSource], planned: PlannedExamples, length: int) -> list[Wanted]:
-    """Finds what each source is to read. `length` is a row's, by which long examples are cut into pieces."""
+def by_source(sources: Sequence[BoundSource], planned: PlannedExamples) -> list[Wanted]:
+    """Finds what each source is to read."""
     if len(sources) == 1:
-        return [_wanted(sources[0], 0, slice(None), planned, length)]
-    places = {number: np.flatnonzero(planned.source == number) for number in np.unique(planned.source).tolist()}
-    return [_wanted(sources[number], number, which, planned.take(which), length) for number, which in places.items()]
-
-
-def _wanted(
-    source: BoundSource, number: int, which: np.ndarray | slice, planned: PlannedExamples, length: int
-) -> Wanted:
-    sizes = planned.sizes[:, : len(source.layout.slots)].astype(np.int64, order="C")
-    pieces = (planned.piece, length) if source.splits else None
-    firsts = [source.sizes.crop(sizes, planned.epoch, planned.record, planned.reference, pieces)]
-    streams = source.layout.stream_slots
-    examples = ExampleSizes(
-        sizes,
-        np.zeros_like(sizes),
-        noise=source.sizes.choices(planned.epoch, planned.record),
-        first_frames=firsts[0].get(streams[0]) if streams else None,
-    )
-    turns = source.turns(planned)
-    if turns is not None:
-        sizes, epochs = source.sizes.own(turns.records), np.repeat(planned.epoch, turns.counts)
-        firsts.append(source.sizes.crop(sizes, epochs, turns.records))
-        first_frames = firsts[1].get(streams[0]) if streams else None
-        earlier = ExampleSizes(sizes, np.zeros_like(sizes), loss=turns.loss, first_frames=first_frames)
-        examples = examples._replace(loss=turns.own_loss, earlier=earlier, earlier_counts=turns.counts)
-    return Wanted(number, which, planned, examples, turns, firsts)
+        return [Wanted(0, slice(None), planned, *sources[0].reads(planned))]
+    wanted = []
+    for number in np.unique(planned.source).tolist():
+        own = planned.take(which := np.flatnonzero(planned.source == number))
+        wanted.append(Wanted(number, which, own, *sources[number].reads(own)))
+    return wanted
 
 
 def fetch(
     sources: Sequence[BoundSource], wanted: Sequence[Wanted], cuts: np.ndarray | None, allocate: Allocate
 ) -> tuple[np.ndarray, list[Group]]:
-    """Reads into one buffer. With `cuts`, a text is read only from each example's first to its end position."""
+    """Reads into one buffer. With `cuts`, a text is read only from each example's first to its end position.
+
+    A damaged record raises `DamagedExamplesError`.
+    """
     reads, size = [], 0
     for each in wanted:
         source = sources[each.number]
@@ -86,36 +70,46 @@ def fetch(
         for own, read in _locate(source.snapshot, requests):
             for (_, (table, rows, slot, bytes_before)), starts in zip(own, read.starts, strict=True):
                 table[rows, slot] = starts + (size - bytes_before)
-            reads.append((read, size))
+            reads.append((each, read, size))
             size += read.size + -read.size % _ALIGNMENT
     data = allocate(size, np.dtype(np.uint8))
-    for read, first in reads:
-        read.read_into(data[first : first + read.size])
+    for each, read, first in reads:
+        try:
+            read.read_into(data[first : first + read.size])
+        except DamagedRecordsError as error:
+            places = np.arange(sum(other.planned.size for other in wanted))[each.which]
+            raise DamagedExamplesError.among(each.planned, places, sources[each.number].snapshot, error) from None
     data.flags.writeable = False
     return data, [Group(each.number, each.which, each.examples.with_data(data)) for each in wanted]
 
 
 def _locate(snapshot: Snapshot, requests: list[_Request]) -> Iterator[tuple[list[_Request], Read]]:
     """One read for the fields that are used as they are stored, and one for each waveform, which is decoded."""
-    if as_stored := [each for each in requests if snapshot.fields[each[0].field].kind != "audio"]:
+    if as_stored := [each for each in requests if not snapshot.fields[each[0].field].is_waveform]:
         yield as_stored, snapshot.locate([ranges for ranges, _ in as_stored])
     for request in requests:
-        if snapshot.fields[request[0].field].kind == "audio":
+        if snapshot.fields[request[0].field].is_waveform:
             yield [request], locate_samples(snapshot, request[0])
 
 
-def stand_in(sources: Sequence[BoundSource], wanted: Sequence[Wanted]) -> tuple[np.ndarray, list[Group]]:
-    """As `fetch`, with made-up values that all fields share. No frame repeats, so each part gets all its positions."""
+def stand_in(
+    sources: Sequence[BoundSource], wanted: Sequence[Wanted], after: np.ndarray = NO_DATA
+) -> tuple[np.ndarray, list[Group]]:
+    """As `fetch`, with made-up values that all fields share. They follow the bytes `after`.
+
+    No frame repeats, so each part gets all its positions.
+    """
     size = 0
     for each in wanted:
         layout = sources[each.number].layout
         for examples in filter(None, (each.examples, each.examples.earlier)):
             examples.sizes[:, layout.with_role("words")] = 0
+            examples.starts[:] = len(after)
             for slot, most in enumerate(examples.sizes.max(axis=0, initial=0).tolist()):
                 field = layout.field(slot)
-                size = max(size, (most + 1) * value_type(field, wide=False).itemsize * (field.width or 1))
+                size = max(size, (most + 1) * value_type(field, wide=True).itemsize * (field.width or 1))
     # A prime, and so small that the values are positive and finite as integers and floats of either width.
-    data = np.resize(np.arange(31013, dtype=np.uint16), size // 8 * 4 + 4).view(np.uint8)
+    data = np.concatenate([after, np.resize(np.arange(31013, dtype=np.uint16), size // 8 * 4 + 4).view(np.uint8)])
     data.flags.writeable = False
     return data, [Group(each.number, each.which, each.examples.with_data(data)) for each in wanted]
 

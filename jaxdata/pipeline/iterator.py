@@ -16,15 +16,15 @@ from jaxdata.layouts import LatentStats
 from jaxdata.machine import cores
 from jaxdata.pipeline import reports, tasks
 from jaxdata.pipeline.batcher import Batch
+from jaxdata.pipeline.batchers import batcher_of
 from jaxdata.pipeline.buffers import Buffers, aligned_bytes
 from jaxdata.pipeline.checkpointable import CheckpointableDataset, CheckpointableIterator
+from jaxdata.pipeline.damage import SkippedExamples
 from jaxdata.pipeline.hosts import Job
 from jaxdata.pipeline.prefetch import Prefetch
+from jaxdata.pipeline.stats import Meter, Stats
 from jaxdata.plan.cursor import Cursor
-
-
-def _as_it_is(batch: Batch, rows: int) -> Batch:
-    return batch
+from jaxdata.store.io.retries import RequestError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Options:
     """Default: one more than there are cores, up to four. With 0, all work happens inside `next`."""
     prefetch: int | None = None
     """Batches made ahead; small ones count several to one. Default: one more than `threads`."""
-    finish: Callable[[Batch, int], Any] = _as_it_is
+    finish: Callable[[Batch, int], Any] | None = None
     """Runs on the threads, with the host's batch and the global number of rows."""
     integers: Any = np.int32
     memory: Callable[[int], np.ndarray] = aligned_bytes
@@ -86,7 +86,10 @@ class BatchIterator(CheckpointableIterator):
         self._offset, self._stride = start.step + stride[0], stride[1]
         self._buffers = Buffers(options.memory)
         self._ready: collections.deque[tasks.Delivery] = collections.deque()
-        self._totals, self._last = reports.Stats(), (0, 0)
+        self._meter, self._totals, self._last = Meter(), Stats(), (0, 0)
+        self._skipped = SkippedExamples(run.config.damaged.skip if run.config.damaged else 0)
+        self._starting = True
+        """No batch has been taken since the iterator was made or given a state."""
         self._singly_until, self._checked = 0, False
 
     def __next__(self) -> Any:
@@ -98,12 +101,18 @@ class BatchIterator(CheckpointableIterator):
             self._checked = self._options.job.check(self.get_state)
         while not self._ready:
             self._refill()
+        if self._ready[0].damaged:
+            self._skip_damaged(self._ready[0])
         delivery, totals = self._ready.popleft(), self._totals
         totals.batches += 1
         totals.bytes_read += delivery.bytes_read
         totals.positions += delivery.filled
         totals.capacity += delivery.capacity
-        totals.wait_seconds += time.perf_counter() - began
+        if self._starting:
+            totals.startup_seconds += time.perf_counter() - began
+            self._starting = False
+        else:
+            totals.wait_seconds += time.perf_counter() - began
         self._last, self._cursor = (delivery.filled, delivery.capacity), delivery.after
         return delivery.batch
 
@@ -120,7 +129,7 @@ class BatchIterator(CheckpointableIterator):
         run, cursor = self.run.restored(state)
         self._stop()
         self.run, self._cursor = run, cursor
-        self._singly_until, self._checked = 0, False
+        self._singly_until, self._checked, self._starting = 0, False, True
         if self._on_run:
             self._on_run(run)
 
@@ -129,8 +138,11 @@ class BatchIterator(CheckpointableIterator):
         """What this run's latents are normalised with."""
         return self.run.statistics
 
-    def stats(self) -> reports.Stats:
-        return dataclasses.replace(self._totals)
+    def stats(self) -> Stats:
+        """What this iterator has done and waited for on this host, as flat numbers."""
+        totals, made_ahead = self._totals, self._prefetch.finished() if self._prefetch else []
+        queued, fill = len(self._ready) + sum(map(len, made_ahead)), totals.positions / max(totals.capacity, 1)
+        return dataclasses.replace(totals, queued_batches=queued, fill=fill, **self._meter.totals())
 
     def shares(self) -> list[reports.Share]:
         """Of the whole run so far. Costs the planning of one window at most."""
@@ -142,17 +154,18 @@ class BatchIterator(CheckpointableIterator):
         self._stop()
         options, planner, offset, stride = self._options, self.run.planner, self._offset, self._stride
         maker = tasks.ReadScheduler(
-            batcher=self.run.batcher(options.integers),
+            batcher=batcher_of(self.run, options.integers),
             host_rows=options.host_rows,
             allocate=self._buffers,
             finish=options.finish,
-            record_bytes=max(population.bytes_per_example for population in planner.sources),
+            record_bytes=max(source.bytes_per_example for source in planner.sources if source),
             blocks=self.run.config.shuffle.block is not None,
             singly_until=self._singly_until,
         )
-        steps = (step for step in planner.steps(self._cursor) if (step.number - offset) % stride == 0)
+        steps = (step for step in self.run.steps(self._cursor) if (step.number - offset) % stride == 0)
         threads = min(cores() + 1, 4) if options.threads is None else options.threads
-        self._prefetch = Prefetch(functools.partial(maker.tasks, steps), threads, options.prefetch or threads + 1)
+        depth = options.prefetch or threads + 1
+        self._prefetch = Prefetch(functools.partial(maker.tasks, steps), threads, depth, self._meter.context())
         self._close_prefetch = weakref.finalize(self, self._prefetch.close)
 
     def close(self) -> None:
@@ -167,7 +180,8 @@ class BatchIterator(CheckpointableIterator):
         except BaseException as error:
             self._stop()
             # The fault may lie in a later step that shares this one's read. Take the next ones singly.
-            if isinstance(error, Error) and self.step >= self._singly_until:
+            has_waited = isinstance(error, RequestError) and error.transient
+            if isinstance(error, Error) and not has_waited and self.step >= self._singly_until:
                 self._singly_until = self.step + tasks.SHARED_STEPS * self._stride
                 return
             if isinstance(error, Exception):
@@ -176,12 +190,24 @@ class BatchIterator(CheckpointableIterator):
         self._options.job.report(None)
         if deliveries is None:
             self._stop()
+            if next_stage := self.run.following(self._cursor):
+                self.run, self._cursor = next_stage
+                return
             if self._totals.capacity > self._last[1]:
                 self._totals.positions -= self._last[0]
                 self._totals.capacity -= self._last[1]
                 self._last = 0, 0
             raise StopIteration
         self._ready.extend(deliveries)
+
+    def _skip_damaged(self, delivery: tasks.Delivery) -> None:
+        try:
+            self._skipped.add(delivery.damaged, delivery.after.step - 1)
+        except Error as error:
+            self._stop()  # so that the next `next` reads the record again
+            self._options.job.report(error)
+            raise
+        self._totals.damaged_examples = len(self._skipped)
 
     def _stop(self) -> None:
         if self._prefetch is not None:

@@ -1,6 +1,9 @@
 """Runs an iterator of tasks ahead of its consumer, on threads, and gives their results in order."""
 
 import collections
+import contextvars
+import functools
+import itertools
 import os
 import queue
 import threading
@@ -9,11 +12,13 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
+from jaxdata.pipeline.stats import timed
 from jaxdata.store.io.transfers import stop_reading
 
 Result = TypeVar("Result")
 Tasks = Iterator[Callable[[], Result]]
-Submit = Callable[..., Future[Any]]
+Submit = Callable[..., Callable[[], Any]]
+"""Starts a function with some arguments, and gives a function that waits for its result."""
 
 READ_THREADS = 3
 _NAME = "jaxdata"
@@ -23,8 +28,8 @@ _CLOSING_SECONDS = 5.0
 class _Threads:
     """Like a `ThreadPoolExecutor`, but a thread that waits for a dead disk or server cannot keep Python alive."""
 
-    def __init__(self, most: int, stop: threading.Event) -> None:
-        self._most, self._stop = most, stop
+    def __init__(self, most: int, stop: threading.Event, context: contextvars.Context) -> None:
+        self._most, self._stop, self._context = most, stop, context
         self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[..., Any], tuple[Any, ...]] | None]
         self._calls = queue.SimpleQueue()
         self.started: list[threading.Thread] = []
@@ -33,7 +38,7 @@ class _Threads:
         future: Future[Any] = Future()
         self._calls.put((future, function, arguments))
         if len(self.started) < self._most and not self._stop.is_set():
-            thread = threading.Thread(target=self._serve, name=_NAME, daemon=True)
+            thread = threading.Thread(target=self._context.copy().run, args=[self._serve], name=_NAME, daemon=True)
             thread.start()
             self.started.append(thread)
         if self._stop.is_set():
@@ -51,7 +56,10 @@ class _Threads:
             if self._stop.is_set():
                 future.cancel()
             if future.set_running_or_notify_cancel():
-                _settle(future, function, arguments, BaseException)
+                try:
+                    future.set_result(function(*arguments))
+                except BaseException as error:
+                    future.set_exception(error)
             del call, future, function, arguments  # an idle thread must not hold on to a batch
         self.dismiss()
 
@@ -71,17 +79,22 @@ class Demand:
 class Prefetch(Generic[Result]):
     """The workers also advance the tasks, one at a time, so that planning never holds the consumer up.
 
-    `tasks` is given a way to start reads, which run on threads of their own, and the consumer's `Demand`.
+    `tasks` is given a way to start reads, which run on threads of their own, and the consumer's `Demand`. All
+    work runs in `context`.
     """
 
-    def __init__(self, tasks: Callable[[Submit, Demand], Tasks[Result]], threads: int, depth: int) -> None:
+    def __init__(
+        self, tasks: Callable[[Submit, Demand], Tasks[Result]], threads: int, depth: int, context: contextvars.Context
+    ) -> None:
         self._lock, self._process, self._threaded = threading.Lock(), os.getpid(), threads > 0
         self._results: collections.deque[Future[Result | None]] = collections.deque()
         self._unclaimed: collections.deque[Future[Result | None]] = collections.deque()
         self._stop = threading.Event()
-        self._readers, self._workers = _Threads(READ_THREADS, self._stop), _Threads(threads, self._stop)
+        self._context = context
+        self._readers = _Threads(READ_THREADS, self._stop, context)
+        self._workers = _Threads(threads, self._stop, context)
         self._demand = Demand()
-        self._tasks = tasks(self._readers.submit if threads else _at_once, self._demand)
+        self._tasks = tasks(functools.partial(_read_on, self._readers) if threads else _read_when_asked, self._demand)
         for _ in range(depth if threads else 0):
             self._request()
 
@@ -89,12 +102,17 @@ class Prefetch(Generic[Result]):
         """The next result, or None after the last. After an exception, close it."""
         self._demand.note(waited=not self._threaded or not self._results[0].done())
         if not self._threaded:
-            task = next(self._tasks, None)
-            return task and task()
+            task = self._context.run(self._next_task)
+            return task and self._context.run(task)
         result = self._results[0].result()
         self._results.popleft()
         self._request()
         return result
+
+    def finished(self) -> list[Result]:
+        """The results that `get` would give without waiting."""
+        done = itertools.takewhile(lambda each: each.done() and not each.exception(), self._results.copy())
+        return [result for each in done if (result := each.result()) is not None]
 
     @property
     def inherited(self) -> bool:
@@ -116,6 +134,10 @@ class Prefetch(Generic[Result]):
                 for thread in pool.started:
                     thread.join(max(deadline - time.monotonic(), 0))
 
+    def _next_task(self) -> Callable[[], Result] | None:
+        with timed("plan"):
+            return next(self._tasks, None)
+
     def _request(self) -> None:
         self._results.append(Future())
         self._unclaimed.append(self._results[-1])
@@ -125,23 +147,16 @@ class Prefetch(Generic[Result]):
         try:
             with self._lock:
                 future = self._unclaimed.popleft()
-                task = next(self._tasks, None)
+                task = self._next_task()
             future.set_result(task and task())
         except BaseException as error:
             future.set_exception(error)
 
 
-def _at_once(function: Callable[..., Any], *arguments: Any) -> Future[Any]:
-    """`submit` without a thread. An error waits for whoever asks for the result."""
-    future: Future[Any] = Future()
-    _settle(future, function, arguments, Exception)
-    return future
+def _read_when_asked(function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
+    """A `Submit` without a thread."""
+    return functools.cache(functools.partial(function, *arguments))
 
 
-def _settle(
-    future: Future[Any], function: Callable[..., Any], arguments: tuple[Any, ...], caught: type[BaseException]
-) -> None:
-    try:
-        future.set_result(function(*arguments))
-    except caught as error:
-        future.set_exception(error)
+def _read_on(threads: _Threads, function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
+    return threads.submit(function, *arguments).result

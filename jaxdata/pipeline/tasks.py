@@ -12,14 +12,15 @@ that memory follows the host's rows.
 import collections
 import functools
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxdata.pipeline.batcher import Batch, Batcher, Loaded, concatenate
 from jaxdata.pipeline.buffers import ReadBuffers
+from jaxdata.pipeline.damage import DamagedExample
 from jaxdata.pipeline.prefetch import READ_THREADS, Demand, Submit, Tasks
+from jaxdata.pipeline.stats import timed
 from jaxdata.plan.cursor import Cursor
 from jaxdata.plan.window import Segments, Step, gather
 
@@ -34,11 +35,15 @@ SHARED_STEPS = _TASK_STEPS
 
 
 class Delivery(NamedTuple):
+    """A finished batch, with what the iterator counts of it."""
+
     batch: Any
     after: Cursor
+    """Where the run stands once this batch is taken."""
     filled: int
     capacity: int
     bytes_read: int
+    damaged: list[DamagedExample]
 
 
 class _Share(NamedTuple):
@@ -62,7 +67,7 @@ class ReadScheduler(NamedTuple):
     host_rows: Callable[[int], np.ndarray]
     """This host's ascending rows of a global batch with so many."""
     allocate: Callable[[int, np.dtype], np.ndarray]
-    finish: Callable[[Batch, int], Any]
+    finish: Callable[[Batch, int], Any] | None
     """Takes the host's batch and the global number of rows."""
     record_bytes: float
     """About what an example reads."""
@@ -135,8 +140,8 @@ class ReadScheduler(NamedTuple):
         while True:
             ahead = min(done // 16, (READ_THREADS - 1) * longest)
             while len(waiting) <= ahead and (shares := next(windows, None)):
-                read: Future[Loaded] = submit(self.batcher.load_examples, *_take_rows(shares), buffers)
-                waiting += _sharing(read.result, shares)
+                read = submit(self.batcher.load_examples, *_take_rows(shares), buffers)
+                waiting += _sharing(read, shares)
                 longest = max(longest, len(shares))
             if not waiting:
                 return
@@ -149,18 +154,30 @@ class ReadScheduler(NamedTuple):
         return len(self.host_rows(step.rows)) * step.length * self.batcher.position_bytes
 
     def _deliver_all(self, steps: list[list[_LoadedShare]]) -> list[Delivery]:
-        return [self._deliver(shares) for shares in steps]
+        for shares in steps:
+            for each in shares:
+                each.loaded()  # so that reading does not count as layout
+        with timed("layout"):
+            deliveries = [self._deliver(shares) for shares in steps]
+        if self.finish is None:
+            return deliveries
+        with timed("transfer"):
+            return [
+                each._replace(batch=self.finish(each.batch, shares[0].share.step.rows))
+                for each, shares in zip(deliveries, steps, strict=True)
+            ]
 
     def _deliver(self, shares: list[_LoadedShare]) -> Delivery:
-        step, pieces, bytes_read = shares[0].share.step, [], 0
+        step, pieces, damaged = shares[0].share.step, [], []
+        filled = rows = bytes_read = 0
         for share, load, first_row in shares:
-            loaded = load()
-            pieces.append(self.batcher.render(loaded, first_row, len(share.rows), step.length, self.allocate))
-            if first_row == 0 and len(share.rows):
+            loaded, count = load(), len(share.rows)
+            pieces.append(self.batcher.render_unchecked(loaded, first_row, count, step.length, self.allocate))
+            filled, rows = filled + loaded.placed.filled(first_row, count), rows + count
+            damaged += loaded.damaged_in(first_row, count)
+            if first_row == 0 and count:
                 bytes_read += len(loaded.placed.data)
-        batch = concatenate(pieces)
-        filled, capacity = int(np.count_nonzero(batch["segment_ids"])), batch["segment_ids"].size
-        return Delivery(self.finish(batch, step.rows), step.after, filled, capacity, bytes_read)
+        return Delivery(concatenate(pieces), step.after, filled, rows * step.length, bytes_read, damaged)
 
 
 def _most_steps(step_bytes: float, demand: Demand) -> int:

@@ -14,7 +14,6 @@ from jaxdata.layouts.engine.dicts import ExampleCodec, joined
 from jaxdata.layouts.engine.examples import ExampleSizes
 from jaxdata.layouts.engine.renderer import Group
 from jaxdata.pipeline.fetch import Wanted
-from jaxdata.plan import hashing
 from jaxdata.plan.source import BoundSource
 from jaxdata.store.index.columns import look_up
 
@@ -54,8 +53,8 @@ class Transformer:
             return read, []
         names = list(source.layout.values)
         places = np.arange(len(values[names[0]]))[wanted.which] if names else planned.record
-        keys = (source.sizes.key(f"transform {word}") for word in range(_Seed.WORDS))
-        seeds = np.stack([hashing.hashes(key, planned.epoch, planned.record) for key in keys], axis=1).view(np.uint64)
+        words = [source.example_hashes(f"transform {word}", planned) for word in range(_Seed.WORDS)]
+        seeds = np.stack(words, axis=1).view(np.uint64)
         ids, results = source.snapshot.ids(planned.record), []
         for example, id, seed, place in zip(self._unpack(wanted, read), ids, seeds, places, strict=True):
             example |= {"id": id} | {name: values[name][place] for name in names}

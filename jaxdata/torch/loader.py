@@ -15,6 +15,7 @@ from jaxdata.pipeline.examples import prepare_for_fork
 from jaxdata.pipeline.hosts import Host, State
 from jaxdata.pipeline.iterator import BatchIterator, Options
 from jaxdata.pipeline.pipeline import Pipeline
+from jaxdata.pipeline.stats import Stats
 from jaxdata.torch import ranks, wrappers
 from jaxdata.torch.tensors import Transfer, transfer_to
 
@@ -135,6 +136,10 @@ class Loader(IterableDataset):
             self._copies.state_loaded()
             prepare_for_fork(self._resumed, np.int64)
             self._job.join(self._latest.get_state())
+
+    def stats(self) -> Stats:
+        """What the latest pass has done and waited for in this process, as flat numbers."""
+        return self._latest.stats()
 
     def set_epoch(self, epoch: int) -> None:
         """Changes nothing, since the config holds the epochs. Accelerate calls it on every rank before it iterates."""

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import jaxdata
+from jaxdata.pipeline.batchers import batcher_of
 from jaxdata.pipeline.buffers import Buffers
 from jaxdata.pipeline.prefetch import Demand
 from jaxdata.pipeline.tasks import ReadScheduler
@@ -128,10 +129,8 @@ def test_tasks_that_wait_hold_on_to_no_planning_window(run, shuffle):
             yield step
 
     numbers = set()
-    scheduler = ReadScheduler(
-        endless.batcher(np.int32), np.arange, np.empty, lambda *_: None, 100, shuffle is not True, 0
-    )
-    waiting = list(itertools.islice(tasks := scheduler.tasks(steps(), lambda *_: Future(), Demand()), 200))
+    scheduler = ReadScheduler(batcher_of(endless), np.arange, np.empty, lambda *_: None, 100, shuffle is not True, 0)
+    waiting = list(itertools.islice(tasks := scheduler.tasks(steps(), lambda *_: Future().result, Demand()), 200))
     assert len(waiting) == 200 and len(numbers) > 5 and len(windows) <= 2
     tasks.close()
 

@@ -55,6 +55,13 @@ def test_values_are_written_read_listed_and_deleted_under_any_name(location):
     assert list(location.sizes_below()) == ["x/100%20 #1?.bin"]
 
 
+@pytest.mark.parametrize("key", ["../beside", "parts/../../beside", "/beside"])
+def test_no_key_leads_outside(location, key):
+    for use in (location.read, location.size_of, location.open, lambda key: location.write(key, b"x")):
+        with pytest.raises(DataError, match="lies outside it"):
+            use(key)
+
+
 def test_ranges_come_in_order_and_a_missing_or_cut_file_is_named(location):
     values, rng = {"a": DATA, "b": DATA[::-1]}, random.Random(1)
     for key, value in values.items():

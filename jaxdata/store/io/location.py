@@ -54,7 +54,19 @@ class Location:
         return Location, (self.url,)
 
     def url_of(self, key: str) -> str:
+        key = self._inside(key)
         return with_secrets(self / (quote(key) if is_http(self._public) else key), self._secrets)
+
+    def path(self, key: str) -> Path:
+        """The file of a key in a local folder."""
+        assert self.folder is not None
+        return self.folder / self._inside(key)
+
+    def _inside(self, key: str) -> str:
+        """Keys come from manifests and other files of a dataset, which may be anyone's."""
+        if key.startswith("/") or ".." in key.split("/") or "\0" in key:
+            raise DataError(f"{self} names the file {key!r}, which lies outside it. A dataset may name only its own.")
+        return key
 
     def read(self, key: str, byte_range: slice | None = None) -> bytes | None:
         """The value, or None where there is no such key. Any other failure raises."""
@@ -66,7 +78,7 @@ class Location:
             found = remote.read(self.url_of(key))
             return None if found is None else found.value
         with self.naming(key, "read"), contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            return (self.folder / key).read_bytes()
+            return self.path(key).read_bytes()
         return None
 
     def read_ranges(
@@ -82,7 +94,7 @@ class Location:
             return remote.read_ranges([(urls[key], int(start), int(end)) for key, start, end in ranges], stop)
         pieces = []
         for key, start, end in ranges:
-            with self.naming(key, "read"), (self.folder / key).open("rb") as file:
+            with self.naming(key, "read"), self.path(key).open("rb") as file:
                 file.seek(start)
                 pieces.append(memoryview(file.read(end - start)))
                 if len(pieces[-1]) != end - start:
@@ -94,14 +106,14 @@ class Location:
         if self.folder is None:
             return io.BufferedReader(remote.RemoteFile(self.url_of(key)), 8 << 20)
         with self.naming(key, "read"):
-            return (self.folder / key).open("rb")
+            return self.path(key).open("rb")
 
     def size_of(self, key: str) -> int | None:
         """None where there is no such key."""
         if self.folder is None:
             return self.sizes_of([key])[0]
         with self.naming(key, "read"):
-            return (self.folder / key).stat().st_size if (self.folder / key).is_file() else None
+            return self.path(key).stat().st_size if self.path(key).is_file() else None
 
     def sizes_of(self, keys: Iterable[str]) -> list[int | None]:
         """Like `size_of`, with many requests in flight."""
@@ -115,7 +127,7 @@ class Location:
         if self.folder is None:
             return {prefix + key: size for key, size in remote.list_below(self.url_of(folder)).items()}
         sizes, root_length = {}, len(os.path.join(self.folder, ""))
-        for parent, _, names in os.walk(self.folder / folder):
+        for parent, _, names in os.walk(self.path(folder)):
             for path in (os.path.join(parent, name) for name in names):
                 with contextlib.suppress(FileNotFoundError):  # another process has just moved it
                     sizes[path[root_length:]] = os.stat(path).st_size
@@ -164,7 +176,7 @@ class Location:
             return
         for key in keys:
             with self.naming(key, "write"):
-                (self.folder / key).unlink(missing_ok=True)
+                self.path(key).unlink(missing_ok=True)
 
     def copy_in(self, key: str, source: "Location", source_key: str) -> None:
         """Gives `key` the value of another location's key, atomically. It outlives the original.
@@ -175,12 +187,12 @@ class Location:
             if source.folder is None:
                 remote.copy(source.url_of(source_key), self.url_of(key))
             else:
-                remote.write(self.url_of(key), source.folder / source_key)
+                remote.write(self.url_of(key), source.path(source_key))
             return
         with self._replacing(key) as draft:
             if source.folder is not None:
                 with contextlib.suppress(OSError):  # another file system, or one without links
-                    os.link(source.folder / source_key, draft)
+                    os.link(source.path(source_key), draft)
             if not draft.exists():
                 with source.open(source_key) as original, draft.open("wb") as file:
                     shutil.copyfileobj(original, file, 8 << 20)
@@ -197,9 +209,9 @@ class Location:
         assert self.folder is not None
         for key, file in files.items():
             with self.naming(key, "write"):
-                (self.folder / key).parent.mkdir(parents=True, exist_ok=True)
+                self.path(key).parent.mkdir(parents=True, exist_ok=True)
                 _sync(file)
-                file.replace(self.folder / key)
+                file.replace(self.path(key))
         for folder in {folder for key in files for folder in Path(key).parents}:
             with self.naming(str(folder), "write"):
                 _sync(self.folder / folder)
@@ -208,7 +220,7 @@ class Location:
     def _replacing(self, key: str) -> Iterator[Path]:
         """Yields a new path beside the key's. The file that the block leaves there becomes the key's value."""
         assert self.folder is not None
-        draft = self.folder / f"{key}.{secrets.token_hex(8)}{DRAFT_SUFFIX}"
+        draft = self.path(f"{key}.{secrets.token_hex(8)}{DRAFT_SUFFIX}")
         with self.naming(key, "write"):
             draft.parent.mkdir(parents=True, exist_ok=True)
             try:
