@@ -103,7 +103,7 @@ def _new_bytes_and_parts(change: dict[str, Any]) -> tuple[float, int, int]:
             {status.st_ino: status.st_size for status in map(Path.stat, filter(Path.is_file, Path(folder).rglob("*")))}
             for folder in (source, output)
         )
-        before, after = (Snapshot(each).manifest.parts for each in (source, output))
+        before, after = (Snapshot(each).manifest.shards for each in (source, output))
     rewritten = sum(one.records != other.records for one, other in zip(before, after, strict=True))
     return sum(size for inode, size in new.items() if inode not in old) / sum(old.values()), rewritten, len(after)
 

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from converters.auditing.table import audit
     from converters.conversion import convert
     from converters.dry_runs import dry_run
     from converters.exports.writer import export
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
     from converters.report import Report
     from converters.verification import verify
 
-__all__ = ["Reader", "Report", "Rows", "Source", "Unit", "convert", "dry_run", "export", "verify"]
+__all__ = ["Reader", "Report", "Rows", "Source", "Unit", "audit", "convert", "dry_run", "export", "verify"]
 
 # Names load on first use, so that a worker imports only what converts rows.
 _HOMES = {
@@ -21,6 +22,7 @@ _HOMES = {
     "Rows": "reading.rows",
     "Source": "reading.reader",
     "Unit": "reading.reader",
+    "audit": "auditing.table",
     "convert": "conversion",
     "dry_run": "dry_runs",
     "export": "exports.writer",

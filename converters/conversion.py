@@ -1,5 +1,6 @@
 """A conversion from start to end: it is planned, and then carried out."""
 
+import contextlib
 import dataclasses
 from collections.abc import Iterable
 from pathlib import Path
@@ -45,18 +46,23 @@ def _convert(config: Config, source: Source, progress: bool | None) -> Report:
     location = Location(config.output)
     previous = output.existing(location, config.overwrite)
     planner = Planner(config, source)
-    starts_early = previous is None and config.executor == "local" and not source.encodes_audio
-    with processes.started_early(planner.origin.source_bytes if starts_early else 0, config.workers) as run_locally:
-        execute = cluster.run if config.executor == "ray" else run_locally
-        while (report := _attempt(config, planner, previous, execute, progress)) is None:
+    starts_early = previous is None and not source.encodes_audio
+    with _executor(config, planner.origin.source_bytes if starts_early else 0) as executor:
+        while (report := _attempt(config, planner, previous, executor, progress)) is None:
             previous = output.existing(location, config.overwrite)
     if report.status != "partial":
         planner.origin.keep_listening_samples()
     return dataclasses.replace(report, warnings=report.warnings + planner.origin.warnings)
 
 
+def _executor(config: Config, source_bytes: int) -> contextlib.AbstractContextManager[Executor]:
+    if config.executor == "ray":
+        return contextlib.closing(cluster.RayCluster(config.workers))
+    return contextlib.closing(processes.LocalProcesses(config.workers, source_bytes))
+
+
 def _attempt(
-    config: Config, planner: Planner, previous: Manifest | None, execute: Executor, progress: bool | None
+    config: Config, planner: Planner, previous: Manifest | None, executor: Executor, progress: bool | None
 ) -> Report | None:
     """Plans and runs the job on the dataset that the output holds. None if another job has replaced that meanwhile."""
     location = planner.location
@@ -64,7 +70,7 @@ def _attempt(
         finish_for_killed_job(location, previous, commit.complete)
     plan = planner.plan(previous)
     if plan is not None:
-        return Job(config, plan, previous, execute, progress).run()
+        return Job(config, plan, previous, executor, progress).run()
     assert previous is not None
     if location.sizes_below(f"{JOBS}/{notes_of(previous).job}"):  # the last thing that a job deletes
         finish_for_killed_job(location, previous, output.sweep)

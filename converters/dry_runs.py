@@ -18,8 +18,9 @@ from converters.recipes.recipe import Recipe
 from converters.report import listed
 from jaxdata.configuration import ConfigLike
 from jaxdata.errors import Error, printable
+from jaxdata.fields import Ragged
 from jaxdata.store.format.column_groups import padded
-from jaxdata.store.format.examples import ExampleColumns, Ragged
+from jaxdata.store.format.examples import ExampleColumns
 
 SUSPECT_UNKNOWN_RATE = 0.05
 _UNITS = 16

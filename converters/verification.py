@@ -13,6 +13,8 @@ from jaxdata.urls import is_http
 
 @dataclasses.dataclass
 class Verification:
+    """What `verify` found. The dataset is `ok` if there are no `problems`."""
+
     problems: list[str] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
     """What was found in order, and what could not be checked."""
@@ -23,16 +25,25 @@ class Verification:
 
 
 def verify(path: str | os.PathLike[str], deep: bool = False, tokenizer: str | None = None) -> Verification:
-    """Checks structure and sizes, or with `deep` every checksum. A changed source is a problem too.
+    """Checks that a dataset's files are whole, and that its sources have not changed since the conversion.
 
-    With `tokenizer`, the dataset must have been made with that one.
+    ```python
+    result = converters.verify("data/speech", deep=True)
+    assert result.ok, result.problems
+    ```
+
+    By default it compares sizes, and the checksums of the small files. `deep` reads everything, and names the example
+    of each damaged record. With `tokenizer`, the dataset must have been made with that one. Sources that are missing
+    or on a web server are only noted.
     """
     snapshot, result = Snapshot(path), Verification()
     manifest = snapshot.manifest
     result.problems += damage.problems(snapshot.location, manifest, deep)
+    if deep and result.problems:
+        result.problems += list(damage.damaged_examples(snapshot, result.problems))
     if result.ok:
         checked = "every checksum matches" if deep else "all files have their sizes"
-        result.notes.append(f"{snapshot}: {manifest.count:,} examples in {len(manifest.parts):,} parts; {checked}.")
+        result.notes.append(f"{snapshot}: {manifest.count:,} examples in {len(manifest.shards):,} shards; {checked}.")
     _check_tokenizers(snapshot, tokenizer, result)
     result.problems += damage.caught(lambda: _check_sources(snapshot, deep, result))
     # A damaged list of sources is found twice.

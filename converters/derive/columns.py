@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 
 from converters.config import FieldSpec
-from converters.derive.join import Table
+from converters.derive.join import JoinedTable
 from converters.derive.parent import TOKENISED_KINDS
 from converters.derive.reader import DatasetReader, Supply, units_of
-from converters.derive.request import Request, joined_name
+from converters.derive.request import DerivationRequest, joined_name
 from converters.derive.stored_columns import GROUP, ID, StoredColumns
 from converters.reading.reader import Source, Unit
 from converters.reading.rows import SPLIT, Rows
@@ -27,11 +27,16 @@ _FILLED_KINDS = (*TOKENISED_KINDS, "string", "number", "category")
 """Where a table has no value, these keep the stored one. Stored codes must not stand in for those of another codec."""
 
 
-class Columns:
+class ColumnFinder:
     """Reads the joined table, and sets up the reader that gives the columns. `records` are those that may be kept."""
 
     def __init__(
-        self, source: Source, parent: Snapshot, request: Request, table: Table | None, records: np.ndarray
+        self,
+        source: Source,
+        parent: Snapshot,
+        request: DerivationRequest,
+        table: JoinedTable | None,
+        records: np.ndarray,
     ) -> None:
         self._parent, self._request, self._table, self._records = parent, request, table, records
         self._stored = StoredColumns(parent, remade=request.fields)
@@ -75,7 +80,7 @@ class Columns:
     def index_values(self, recipe: Recipe) -> dict[str, pa.Array] | None:
         """All that the recipe makes, if it is only numbers and categories of the table, and no example is rejected.
 
-        They lie in the index alone, so making them for the whole dataset at once spares reading any part.
+        They lie in the index alone, so making them for the whole dataset at once spares reading any shard.
         """
         supplies = {name: each for name, each in self.reader.supplies.items() if name not in (ID, GROUP, SPLIT)}
         replaced = [field for name, field in self._parent.fields.items() if name in recipe.fields]

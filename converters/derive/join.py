@@ -18,13 +18,13 @@ from converters.reading.rows import KEY, Column, Rows, cells, take
 from converters.recipes.kinds import Keys, LeftOut, kind_of
 from converters.recipes.sample import Sample, batches_of, first_batches, require_readable_row
 from jaxdata.errors import ConfigError, DataError, suggest
-from jaxdata.store.format.shard_table import hash_texts
+from jaxdata.fields.ragged import hash_texts
 from jaxdata.store.reading.snapshot import Snapshot
 
 _SHOWN = 5
 
 
-class Table:
+class JoinedTable:
     """The files of a `join`, in any format that holds rows."""
 
     def __init__(self, spec: JoinSpec, folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""The parent's parts as units of source rows, with the joined table's columns beside its own."""
+"""The parent's shards as units of source rows, with the joined table's columns beside its own."""
 
 import dataclasses
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -10,22 +10,22 @@ import pyarrow.compute as pc
 
 from converters.derive.join import Matches
 from converters.derive.parent import FORMAT
-from converters.derive.stored_columns import Origin, StoredColumns, StoredPart
+from converters.derive.stored_columns import StoredColumn, StoredColumns, StoredShard
 from converters.reading.reader import Reader, Source, Unit
 from converters.reading.rows import BATCH_BYTES, Column, Rows, cells, take
-from jaxdata.store.format.manifest import PartInfo
+from jaxdata.store.format.manifest import ShardInfo
 from jaxdata.store.reading.snapshot import Snapshot
 from jaxdata.store.writing.derive import read_examples
 
 _SAMPLED_ROWS = 1000
 
 
-class PartSelection(NamedTuple):
+class ShardSelection(NamedTuple):
     """The `detail` of a unit."""
 
     first_record: int
     rows: np.ndarray | None
-    """The part's rows that pass the filter. None: all."""
+    """The shard's rows that pass the filter. None: all."""
     joined: Mapping[str, Column]
     """For those rows."""
 
@@ -35,14 +35,14 @@ class Supply:
     """Where one column comes from. With both, the parent fills the table's gaps."""
 
     joined: str | None
-    stored: Origin | None
+    stored: StoredColumn | None
 
 
-class PartRows(Rows):
+class ShardRows(Rows):
     """A batch that knows where in the parent it lies."""
 
-    part: StoredPart
-    part_rows: np.ndarray
+    shard: StoredShard
+    shard_rows: np.ndarray
 
 
 class DatasetReader(Reader):
@@ -69,17 +69,17 @@ class DatasetReader(Reader):
     def sample(self, unit: Unit, columns: Collection[str] | None) -> Iterator[Rows]:
         return self._batches(unit, columns, _SAMPLED_ROWS)
 
-    def read(self, unit: Unit, columns: Collection[str] | None) -> Iterator[PartRows]:
+    def read(self, unit: Unit, columns: Collection[str] | None) -> Iterator[ShardRows]:
         return self._batches(unit, columns, None)
 
-    def _batches(self, unit: Unit, columns: Collection[str] | None, most_rows: int | None) -> Iterator[PartRows]:
-        selection: PartSelection = unit.detail
-        info = self.parent.manifest.parts[unit.piece]
+    def _batches(self, unit: Unit, columns: Collection[str] | None, most_rows: int | None) -> Iterator[ShardRows]:
+        selection: ShardSelection = unit.detail
+        info = self.parent.manifest.shards[unit.piece]
         rows = np.arange(info.count) if selection.rows is None else selection.rows
         if not len(rows):
             return
         (labels,) = read_examples(self.parent, unit.piece, fields=[])
-        part = StoredPart(self.parent, unit.piece, selection.first_record, labels)
+        shard = StoredShard(self.parent, unit.piece, selection.first_record, labels)
         supplies = {name: each for name, each in self.supplies.items() if columns is None or name in columns}
         reads_fields = any(each.stored and each.stored.field for each in supplies.values())
         step = rows_per_batch(info) if reads_fields else len(rows)
@@ -87,48 +87,48 @@ class DatasetReader(Reader):
         for first in range(0, len(rows), step):
             some = range(len(rows))[first : first + step]
             joined = {name: take(column, some) for name, column in selection.joined.items()}
-            yield self._batch(part, rows[first : first + step], supplies, joined, unit.size * len(some) // len(rows))
+            yield self._batch(shard, rows[first : first + step], supplies, joined, unit.size * len(some) // len(rows))
 
     def _batch(
         self,
-        part: StoredPart,
+        shard: StoredShard,
         rows: np.ndarray,
         supplies: Mapping[str, Supply],
         joined: Mapping[str, Column],
         size: int,
-    ) -> PartRows:
+    ) -> ShardRows:
         columns = {}
         for name, supply in supplies.items():
             new = None if supply.joined is None else joined[supply.joined]
-            old = None if supply.stored is None else self._stored.read(supply.stored, part, rows)
+            old = None if supply.stored is None else self._stored.read(supply.stored, shard, rows)
             columns[name] = _filled(new, old)
-        batch = PartRows(
+        batch = ShardRows(
             columns,
             range(len(rows)),
-            place=lambda row: f"record {part.first_record + rows[row]}",
-            reference_only=part.labels.splits.is_null().to_numpy(zero_copy_only=False)[rows],
+            place=lambda row: f"record {shard.first_record + rows[row]}",
+            reference_only=shard.labels.splits.is_null().to_numpy(zero_copy_only=False)[rows],
             size=size,
             untyped=self.untyped,
         )
-        batch.part, batch.part_rows = part, rows
+        batch.shard, batch.shard_rows = shard, rows
         return batch
 
 
 def units_of(parent: Snapshot, kept: np.ndarray, joined: Matches | None) -> Sequence[Unit]:
-    """A unit for each part. `kept` marks the records that pass the filter."""
+    """A unit for each shard. `kept` marks the records that pass the filter."""
     units, first = [], 0
-    for number, part in enumerate(parent.manifest.parts):
-        rows = np.flatnonzero(kept[first : first + part.count])
+    for number, shard in enumerate(parent.manifest.shards):
+        rows = np.flatnonzero(kept[first : first + shard.count])
         columns = {} if joined is None else joined.of(first + rows)
-        selection = PartSelection(first, None if len(rows) == part.count else rows, columns)
-        units.append(Unit(part.name, (str(parent),), part.size or part.count, number, selection))
-        first += part.count
+        selection = ShardSelection(first, None if len(rows) == shard.count else rows, columns)
+        units.append(Unit(shard.name, (str(parent),), shard.size or shard.count, number, selection))
+        first += shard.count
     return units
 
 
-def rows_per_batch(part: PartInfo) -> int:
+def rows_per_batch(shard: ShardInfo) -> int:
     """So many that all their fields take a few megabytes."""
-    return max(1, 2 * BATCH_BYTES * part.count // max(part.size, 1))
+    return max(1, 2 * BATCH_BYTES * shard.count // max(shard.size, 1))
 
 
 def _filled(new: Column | None, old: Column | None) -> Column:

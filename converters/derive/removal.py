@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from converters.derive.reader import DatasetReader
 from converters.jobs.listening import REFERENCE
-from converters.jobs.work import write_parts
+from converters.jobs.work import write_shards
 from converters.reading.reader import Unit
 from converters.recipes.recipe import Recipe
 from jaxdata.errors import ConfigError
@@ -20,7 +20,7 @@ from jaxdata.store.format.manifest import REFERENCE_ONLY
 from jaxdata.store.io.location import Location
 from jaxdata.store.reading.snapshot import Snapshot
 from jaxdata.store.writing.publish import build_snapshot
-from jaxdata.store.writing.shard import PartWriter
+from jaxdata.store.writing.shard import ShardWriter
 
 
 def passing(snapshot: Snapshot, conditions: Conditions, is_reference: np.ndarray) -> np.ndarray:
@@ -56,8 +56,10 @@ def passing_once_made(
             for unit in units
             for rows in reader.read(unit, tested.columns)
         )
-        parts = write_parts(((folder, each) for each in batches), lambda: PartWriter(location, "array_record", fields))
-        preview = Snapshot.for_one_pass(location, build_snapshot(location, "array_record", fields, parts, {}))
+        shards = write_shards(
+            ((folder, each) for each in batches), lambda: ShardWriter(location, "array_record", fields)
+        )
+        preview = Snapshot.for_one_pass(location, build_snapshot(location, "array_record", fields, shards, {}))
         try:
             return passing(preview, conditions, references_of(reader.parent))
         except ConfigError as error:

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from converters.config import Config, FieldSpec
-from converters.derive.join import Table
+from converters.derive.join import JoinedTable
 from converters.derive.parent import TOKENISED_KINDS, essentials, stored_specs
 from converters.derive.stored_columns import GROUP, StoredColumns
 from converters.fields import text
@@ -19,7 +19,7 @@ from jaxdata.store.reading.snapshot import Snapshot
 
 
 @dataclasses.dataclass
-class Request:
+class DerivationRequest:
     fields: dict[str, Keys]
     """Those that are made in this job, whether new or in place of stored ones."""
     dropped: list[str]
@@ -37,17 +37,17 @@ class Request:
 class Interpreter:
     """Completes a config from the parent's fields and the joined table's columns."""
 
-    def __init__(self, config: Config, parent: Snapshot, table: Table | None) -> None:
+    def __init__(self, config: Config, parent: Snapshot, table: JoinedTable | None) -> None:
         self._config, self._parent, self._specs, self._table = config, parent, stored_specs(parent.manifest), table
         self._stored = StoredColumns(parent, remade=())
 
-    def request(self) -> Request:
+    def request(self) -> DerivationRequest:
         config, given = self._config, self._given_fields()
         dropped = [name for name, keys in given.items() if keys is None]
         for name in dropped:
             if name not in self._parent.fields and not self._is_joined(name):
                 raise ConfigError(f"fields.{name}: {self._parent} has no such field. {suggest(name, self._specs)}")
-        request = Request(
+        request = DerivationRequest(
             {name: self._completed(name, keys) for name, keys in given.items() if keys is not None},
             dropped,
             config.group if "group" in config.model_fields_set else GROUP,
@@ -160,7 +160,7 @@ class Interpreter:
             "`overwrite: true`, which keeps the other encoded fields. A field of `kind: audio` there keeps the audio."
         )
 
-    def _add_joined_columns(self, table: Table, request: Request) -> None:
+    def _add_joined_columns(self, table: JoinedTable, request: DerivationRequest) -> None:
         """If the config names some of the table's columns, it gets just those. If it names none, it gets all."""
         columns = {name: self._joined_columns(name, keys) for name, keys in request.fields.items()}
         labels = {label for label in (request.group, request.split) if isinstance(label, str) and table.has(label)}
@@ -186,7 +186,7 @@ class Interpreter:
         if left_out:
             request.notes.append(f"Not named under `fields`, and so left out of {table}: {', '.join(left_out)}.")
 
-    def _remake_corrected_text(self, taken: set[str], request: Request) -> None:
+    def _remake_corrected_text(self, taken: set[str], request: DerivationRequest) -> None:
         """A joined column takes effect in each text field that reads it or is named like it, or else it is refused."""
         for name, stored in self._specs.items():
             if stored["kind"] not in TOKENISED_KINDS or name in request.dropped:
@@ -206,7 +206,7 @@ class Interpreter:
         info = self._parent.fields[name].tokenizer
         return "tokenizer" in keys and (info is None or load_tokenizer(keys["tokenizer"])[1].identity != info.identity)
 
-    def _refuse_stale_timings(self, request: Request) -> None:
+    def _refuse_stale_timings(self, request: DerivationRequest) -> None:
         remade = [
             name for name in request.fields if self._specs.get(name, {}).get("kind") in ("text", "tokens", "codes")
         ]
@@ -236,7 +236,7 @@ class Interpreter:
         return [source] if isinstance(source, str) else list(source)
 
 
-def joined_name(column: str, table: Table | None, stored: StoredColumns, fields: list[str]) -> str | None:
+def joined_name(column: str, table: JoinedTable | None, stored: StoredColumns, fields: list[str]) -> str | None:
     """The table's column that stands for a column, if any. One named like a text field replaces that field's text."""
     if table is None:
         return None

@@ -6,21 +6,23 @@ it, and all others are made from the rows.
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from converters.audio.levels import Levels
+from converters.auditing.levels import read_levels, with_levels
 from converters.jobs import ledger
 from converters.jobs.work import Batches, Work
 from converters.reading.reader import Unit
 from converters.reading.rows import Rows, cells
 from converters.recipes.recipe import Recipe, printable
 from converters.recipes.request import is_from_audio
+from jaxdata.fields.ragged import hash_texts, offsets
 from jaxdata.store.format.examples import ExampleColumns
 from jaxdata.store.format.notes import notes_of
-from jaxdata.store.format.shard_table import hash_texts
 from jaxdata.store.io.location import Location
 from jaxdata.store.reading.snapshot import Snapshot
 
@@ -64,15 +66,23 @@ class StoredCodes:
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
-    def look_up(self, recipe: Recipe, unit: Unit, rows: Rows) -> dict[str, list[np.ndarray | None]]:
-        """For each field, a row's stored array, or None where it has to be encoded."""
-        if not unit.files or any(path not in self.earlier_paths for path in unit.files):
-            return {}
-        records = self._records(recipe, unit, rows)
+    def values(self, records: np.ndarray) -> dict[str, list[np.ndarray | None]]:
+        """For each field, the stored array of each record, or None where the record is -1."""
         return {name: self._read(stored, records) for name, stored in self.fields.items()}
 
-    def _records(self, recipe: Recipe, unit: Unit, rows: Rows) -> np.ndarray:
-        """Each row's record, or -1."""
+    def levels(self, records: np.ndarray) -> dict[str, list[Levels | None]]:
+        """Like `values`, for what was measured of the audio."""
+        numbers = np.searchsorted(self._shard_starts, records, side="right") - 1
+        places = list(zip(numbers.tolist(), (records - self._shard_starts[numbers]).tolist(), strict=True))
+        return {
+            name: [None if number < 0 else self._levels_in(number, stored)[row] for number, row in places]
+            for name, stored in self.fields.items()
+        }
+
+    def records_of(self, recipe: Recipe, unit: Unit, rows: Rows) -> np.ndarray:
+        """Each row's record, or -1 where it has to be encoded."""
+        if not unit.files or any(path not in self.earlier_paths for path in unit.files):
+            return np.full(len(rows), -1)
         # On a copy of the rows, so that one without an old id is not rejected for that.
         ids = dataclasses.replace(recipe, id=self.id_column).ids(unit, rows.slice(0, len(rows)))
         hashes = hash_texts(ids)
@@ -82,8 +92,8 @@ class StoredCodes:
         if self.id_column is None:
             # Default ids begin with a file's name below the sources' common folder, which may be another one now.
             own = {printable(self.earlier_paths[path]) for path in unit.files}
-            parts = np.searchsorted(self._part_ends, records, side="right")
-            records[[self._snapshot.manifest.parts[part].source not in own for part in parts]] = -1
+            shards = np.searchsorted(self._shard_starts[1:], records, side="right")
+            records[[self._snapshot.manifest.shards[shard].source not in own for shard in shards]] = -1
         if not self.changed_audio.isdisjoint(recipe.audio_files(rows)):
             named = (recipe.audio_files(rows.slice(row, row + 1)) for row in range(len(rows)))
             records[[not self.changed_audio.isdisjoint(paths) for paths in named]] = -1
@@ -102,8 +112,14 @@ class StoredCodes:
         return Snapshot(self.location.url, self.fingerprint)
 
     @functools.cached_property
-    def _part_ends(self) -> np.ndarray:
-        return np.cumsum([part.count for part in self._snapshot.manifest.parts])
+    def _shard_starts(self) -> np.ndarray:
+        return offsets(np.array([shard.count for shard in self._snapshot.manifest.shards]))
+
+    @functools.cached_property
+    def _levels_in(self) -> Callable[[int, str], list[Levels | None]]:
+        """By the number of a shard and a field's name. Rows come in stored order, so it keeps only a few shards."""
+        shards = self._snapshot.manifest.shards
+        return functools.lru_cache(8)(lambda number, name: read_levels(self.location, shards[number], name))
 
     @functools.cached_property
     def _rejected_ids(self) -> np.ndarray:
@@ -125,4 +141,9 @@ class Reconversion(Work):
         return batches  # decoding ahead would also decode the clips whose codes are stored
 
     def _apply_recipe(self, unit: Unit, rows: Rows) -> tuple[ExampleColumns, dict[str, Any]]:
-        return self.recipe.apply(self.reader, unit, rows, self.stored.look_up(self.recipe, unit, rows))
+        records = self.stored.records_of(self.recipe, unit, rows)
+        examples, counted = self.recipe.apply(self.reader, unit, rows, self.stored.values(records))
+        levels = self._levels_of(rows)
+        for name, kept in self.stored.levels(records).items():
+            levels[name] = [old or new for old, new in zip(kept, levels[name], strict=True)]
+        return with_levels(examples, levels), counted

@@ -23,7 +23,7 @@ ID, GROUP = "__id__", "__group__"
 """With `SPLIT`, the names under which the parent's ids, groups and splits are never hidden by a field."""
 
 
-class Origin(NamedTuple):
+class StoredColumn(NamedTuple):
     """Where a column's values are: in a field, in the raw text of one, or with no field among the labels."""
 
     field: str | None
@@ -31,13 +31,13 @@ class Origin(NamedTuple):
     """Of the raw text, or the attribute of `ExampleColumns` that holds the labels."""
 
 
-class StoredPart:
-    """One part of the parent. Its raw text is read once, however many batches take from it."""
+class StoredShard:
+    """One shard of the parent. Its raw text is read once, however many batches take from it."""
 
     def __init__(self, parent: Snapshot, number: int, first_record: int, labels: ExampleColumns) -> None:
         self.first_record, self.labels = first_record, labels
-        part = parent.manifest.parts[number]
-        self.raw_text = functools.cache(lambda field: read_raw_text(parent.location, part, field))
+        shard = parent.manifest.shards[number]
+        self.raw_text = functools.cache(lambda field: read_raw_text(parent.location, shard, field))
 
 
 class StoredColumns:
@@ -50,23 +50,23 @@ class StoredColumns:
         self._parent, specs = parent, stored_specs(parent.manifest)
         self._specs = {name: FieldSpec(**keys) for name, keys in specs.items() if keys["kind"] in TOKENISED_KINDS}
         self._recoveries: dict[str, TextRecovery] = {}
-        self._origins: dict[str, list[Origin]] = {}
+        self._origins: dict[str, list[StoredColumn]] = {}
         """By a column's name, best first."""
         self._add_raw_text(name for name in self._specs if name in remade)
         for name in parent.fields:
             if name not in self._specs:
-                self._add(name, Origin(name))
+                self._add(name, StoredColumn(name))
             elif column := self.only_column(name):
-                self._add(name, Origin(name, column))
+                self._add(name, StoredColumn(name, column))
         for name, keys in specs.items():
             if keys["kind"] in ("string", "number", "category") and "from" in keys:
-                self._add(keys["from"], Origin(name))
+                self._add(keys["from"], StoredColumn(name))
         self._add_raw_text(self._specs)
         used = notes_of(parent.manifest).config
         for key, reserved in (("id", ID), ("group", GROUP), ("split", SPLIT)):
             for name in (reserved, key, used.get(key)):
                 if isinstance(name, str):
-                    self._add(name, Origin(None, f"{key}s"))
+                    self._add(name, StoredColumn(None, f"{key}s"))
 
     def __getstate__(self) -> dict[str, object]:
         return self.__dict__ | {"_recoveries": {}}
@@ -84,7 +84,7 @@ class StoredColumns:
         columns = [each for each in self._raw_columns(field) if each != spec.language_from] if spec else []
         return columns[0] if len(columns) == 1 else None
 
-    def origin(self, name: str) -> Origin:
+    def origin(self, name: str) -> StoredColumn:
         """The first that can be read. Refuses text that is neither stored nor exactly recoverable."""
         problems = []
         for origin in self._origins[name]:
@@ -100,28 +100,28 @@ class StoredColumns:
             "source again with `overwrite: true`, which keeps the encoded audio."
         )
 
-    def read(self, origin: Origin, part: StoredPart, rows: np.ndarray) -> Column:
-        """The values of some of a part's rows."""
+    def read(self, origin: StoredColumn, shard: StoredShard, rows: np.ndarray) -> Column:
+        """The values of some of a shard's rows."""
         if origin.field is None:
-            return getattr(part.labels, str(origin.column)).take(rows)
-        records = part.first_record + rows
+            return getattr(shard.labels, str(origin.column)).take(rows)
+        records = shard.first_record + rows
         if origin.column is None:
             column = read_columns(self._parent, [origin.field], records)[origin.field]
             if self._parent.fields[origin.field].kind == "audio":
                 return [None if record is None else record.tobytes() for record in cells(column)]
             return column
-        table: pa.Table | None = part.raw_text(origin.field)
+        table: pa.Table | None = shard.raw_text(origin.field)
         if table is None:
             return self._recovery(origin.field).read(records)
         return table[origin.column].take(rows).combine_chunks()
 
-    def _add(self, name: str, origin: Origin) -> None:
+    def _add(self, name: str, origin: StoredColumn) -> None:
         self._origins.setdefault(name, []).append(origin)
 
     def _add_raw_text(self, fields: Iterable[str]) -> None:
         for field in fields:
             for column in self._raw_columns(field):
-                self._add(column, Origin(field, column))
+                self._add(column, StoredColumn(field, column))
 
     def _raw_columns(self, field: str) -> list[str]:
         spec = self._specs[field]
@@ -130,7 +130,7 @@ class StoredColumns:
         return [*spec.columns(field), *([spec.tools] if spec.tools else [])]
 
     def _has_raw_text(self, field: str) -> bool:
-        return all(field in part.raw_text for part in self._parent.manifest.parts)
+        return all(field in shard.raw_text for shard in self._parent.manifest.shards)
 
     def _recovery(self, field: str) -> TextRecovery:
         if field not in self._recoveries:

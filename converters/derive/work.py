@@ -1,4 +1,4 @@
-"""Doing the tasks of a derivation. Each part of the parent is shared as it is, edited, or written anew."""
+"""Doing the tasks of a derivation. Each shard of the parent is shared as it is, edited, or written anew."""
 
 import dataclasses
 import itertools
@@ -9,20 +9,20 @@ import numpy as np
 import pyarrow as pa
 
 from converters.derive.join import Unmatched
-from converters.derive.reader import DatasetReader, PartRows, rows_per_batch
+from converters.derive.reader import DatasetReader, ShardRows, rows_per_batch
 from converters.jobs import sources
 from converters.jobs.tasks import Task
-from converters.jobs.work import Outcome, Tally, Work, write_parts
+from converters.jobs.work import Executor, Outcome, Tally, Work, write_shards
 from converters.reading.reader import Unit
-from jaxdata.fields import Field
-from jaxdata.store.format.examples import ExampleColumns, Ragged
-from jaxdata.store.format.manifest import REFERENCE_ONLY, Manifest, PartInfo, digest
+from jaxdata.fields import Field, Ragged
+from jaxdata.store.format.examples import ExampleColumns
+from jaxdata.store.format.manifest import REFERENCE_ONLY, Manifest, ShardInfo, digest
 from jaxdata.store.format.notes import ConversionNotes, Parent
 from jaxdata.store.reading.snapshot import Snapshot
-from jaxdata.store.writing.derive import PartEditor, read_columns
-from jaxdata.store.writing.lineage import keep_ancestors
+from jaxdata.store.writing.derive import ShardEditor, read_columns
+from jaxdata.store.writing.lineage import with_ancestors
 from jaxdata.store.writing.publish import build_snapshot
-from jaxdata.store.writing.shard import PartWriter
+from jaxdata.store.writing.shard import ShardWriter
 from jaxdata.store.writing.sharing import share_files
 
 _SHARED_AT_ONCE = 64
@@ -36,8 +36,8 @@ class Derivation(Work):
     _: dataclasses.KW_ONLY
     fields: dict[str, Field]
     """All those of the new dataset."""
-    edits_parts: bool
-    """False if a part changes only by losing records, so that the others need not even be read."""
+    edits_shards: bool
+    """False if a shard changes only by losing records, so that the others need not even be read."""
     index_values: dict[str, pa.Array]
     """Numbers and categories of all records, which go straight into the index."""
     specs: dict[str, Any]
@@ -61,21 +61,21 @@ class Derivation(Work):
         }  # only publishing needs them
 
     def tasks_for(self, units: Sequence[Unit]) -> list[Task]:
-        """A task for each part, but one for many neighbours that are shared, which is quick."""
-        portions: list[tuple[Unit, ...]] = []
+        """A task for each shard, but one for many neighbours that are shared, which is quick."""
+        inputs: list[tuple[Unit, ...]] = []
         for is_shared, neighbours in itertools.groupby(units, self._is_shared):
             # Sharing reads no record, so progress counts a byte for each, and no worker is started for it.
             some = [
                 dataclasses.replace(unit, size=self._original(unit).count) if is_shared else unit for unit in neighbours
             ]
             step = _SHARED_AT_ONCE if is_shared else 1
-            portions += [tuple(some[first : first + step]) for first in range(0, len(some), step)]
-        return [Task(portion, digest([unit.piece for unit in portion])) for portion in portions]
+            inputs += [tuple(some[first : first + step]) for first in range(0, len(some), step)]
+        return [Task(task_input, digest([unit.piece for unit in task_input])) for task_input in inputs]
 
-    def make_parts(self, tasks: Sequence[Task], tallies: Sequence[Tally]) -> Generator[list[PartInfo], None, None]:
-        yield from map(self._parts_of, tasks, tallies)
+    def make_shards(self, tasks: Sequence[Task], tallies: Sequence[Tally]) -> Generator[list[ShardInfo], None, None]:
+        yield from map(self._shards_of, tasks, tallies)
 
-    def _parts_of(self, task: Task, tally: Tally) -> list[PartInfo]:
+    def _shards_of(self, task: Task, tally: Tally) -> list[ShardInfo]:
         if self._is_shared(task.units[0]):
             return self._share(task.units, tally)
         (unit,), parent = task.units, self.reader.parent
@@ -87,7 +87,12 @@ class Derivation(Work):
         return self._rewrite(unit, batches)
 
     def build_snapshot(
-        self, parts: Sequence[PartInfo], notes: ConversionNotes, base: Manifest | None, outcomes: Sequence[Outcome]
+        self,
+        shards: Sequence[ShardInfo],
+        notes: ConversionNotes,
+        base: Manifest | None,
+        outcomes: Sequence[Outcome],
+        executor: Executor,
     ) -> Manifest:
         parent = self.reader.parent
         conversion = self._completed(notes).model_dump(mode="json", exclude_none=True)
@@ -95,18 +100,16 @@ class Derivation(Work):
             self.location,
             self.store,
             self.fields | self._with_stable_classes(outcomes),
-            parts,
+            shards,
             conversion,
             base,
             parent=None if base else parent,
             column_groups=self.column_groups,
             groups_cross_splits=self.recipe.groups_cross_splits,
             values=self.index_values,
+            run=executor.map,
         )
-        ancestors = list(manifest.ancestors)
-        for snapshot in filter(None, (parent if base else None, self.replaces)):
-            ancestors += keep_ancestors(self.location, snapshot, manifest.fingerprint, set())
-        return manifest.model_copy(update={"ancestors": tuple(dict.fromkeys(ancestors))})
+        return with_ancestors(self.location, manifest, [*filter(None, (parent if base else None, self.replaces))])
 
     def _completed(self, notes: ConversionNotes) -> ConversionNotes:
         parent = self.reader.parent
@@ -134,59 +137,59 @@ class Derivation(Work):
                 fields[name] = self.fields[name].model_copy(update={"classes": classes})
         return fields
 
-    def _original(self, unit: Unit) -> PartInfo:
-        return self.reader.parent.manifest.parts[unit.piece]
+    def _original(self, unit: Unit) -> ShardInfo:
+        return self.reader.parent.manifest.shards[unit.piece]
 
     def _is_shared(self, unit: Unit) -> bool:
-        return not (self.edits_parts or self.appends) and unit.detail.rows is None
+        return not (self.edits_shards or self.appends) and unit.detail.rows is None
 
-    def _share(self, units: Sequence[Unit], tally: Tally) -> list[PartInfo]:
+    def _share(self, units: Sequence[Unit], tally: Tally) -> list[ShardInfo]:
         parent = self.reader.parent
-        parts = [self._original(unit).model_copy(update={"inherits": unit.piece}) for unit in units]
-        share_files(self.location, parent.location, [key for part in parts for key in part.files])
-        first, count = units[0].detail.first_record, sum(part.count for part in parts)
+        shards = [self._original(unit).model_copy(update={"inherits": unit.piece}) for unit in units]
+        share_files(self.location, parent.location, [key for shard in shards for key in shard.files])
+        first, count = units[0].detail.first_record, sum(shard.count for shard in shards)
         tally.references = int(np.count_nonzero(parent.index["split"][first : first + count] == REFERENCE_ONLY))
         tally.written = count - tally.references
         tally.advance(0, count)
-        return parts
+        return shards
 
-    def _apply(self, unit: Unit, rows: PartRows, tally: Tally) -> tuple[PartRows, ExampleColumns]:
+    def _apply(self, unit: Unit, rows: ShardRows, tally: Tally) -> tuple[ShardRows, ExampleColumns]:
         """The batch without its columns, and its examples that are not rejected, with only the fields that change."""
-        made = tally.add(unit, rows, self.recipe.apply(self.reader, unit, rows)[0])
+        made = tally.add(unit, rows, self._apply_recipe(unit, rows)[0])
         for name in self.open_categories:
             tally.classes.setdefault(name, set()).update(_labels(made.columns[name]))
         rows.columns = {}
         return rows, made
 
-    def _edit(self, unit: Unit, batches: list[ExampleColumns]) -> PartInfo:
+    def _edit(self, unit: Unit, batches: list[ExampleColumns]) -> ShardInfo:
         """Writes the files that change, and shares the others."""
         parent, changed = self.reader.parent, list(self.recipe.fields)
-        with PartEditor(parent, unit.piece, self.location, self.fields, self.column_groups or (), changed) as editor:
+        with ShardEditor(parent, unit.piece, self.location, self.fields, self.column_groups or (), changed) as editor:
             for examples in batches:
                 editor.write(examples)
             return editor.finish(self._original(unit).source)
 
-    def _rewrite(self, unit: Unit, batches: list[tuple[PartRows, ExampleColumns]]) -> list[PartInfo]:
+    def _rewrite(self, unit: Unit, batches: list[tuple[ShardRows, ExampleColumns]]) -> list[ShardInfo]:
         original = self._original(unit)
         step = rows_per_batch(original)
         whole = (examples for rows, made in batches for examples in self._with_kept_fields(rows, made, step))
-        return write_parts(
+        return write_shards(
             ((original.source, examples) for examples in whole),
-            lambda: PartWriter(self.location, self.store, self.fields, self.column_groups),
+            lambda: ShardWriter(self.location, self.store, self.fields, self.column_groups),
         )
 
-    def _with_kept_fields(self, rows: PartRows, made: ExampleColumns, step: int) -> Iterator[ExampleColumns]:
+    def _with_kept_fields(self, rows: ShardRows, made: ExampleColumns, step: int) -> Iterator[ExampleColumns]:
         """The examples with all their fields, so many at a time."""
-        part, part_rows = rows.part, rows.part_rows[rows.kept]
+        shard, shard_rows = rows.shard, rows.shard_rows[rows.kept]
         kept = [name for name in self.fields if name not in made.columns]
-        for first in range(0, len(part_rows), step):
-            chosen = np.zeros(len(part_rows), bool)
+        for first in range(0, len(shard_rows), step):
+            chosen = np.zeros(len(shard_rows), bool)
             chosen[first : first + step] = True
             some = made.select(chosen)
-            columns = read_columns(self.reader.parent, kept, part.first_record + part_rows[chosen])
+            columns = read_columns(self.reader.parent, kept, shard.first_record + shard_rows[chosen])
             for name, column in columns.items():
-                if isinstance(column, Ragged) and (raw_text := part.raw_text(name)) is not None:
-                    columns[name] = column._replace(raw_text=raw_text.take(part_rows[chosen]))
+                if isinstance(column, Ragged) and (raw_text := shard.raw_text(name)) is not None:
+                    columns[name] = column._replace(raw_text=raw_text.take(shard_rows[chosen]))
             columns |= some.columns
             yield dataclasses.replace(some, columns={name: columns[name] for name in self.fields})
 

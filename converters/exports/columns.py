@@ -8,8 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from converters.fields.text import parse_template
-from jaxdata.fields import Field
-from jaxdata.store.format.examples import Ragged
+from jaxdata.fields import Field, Ragged
 from jaxdata.store.format.notes import notes_of
 from jaxdata.store.format.raw_text import read_raw_text
 from jaxdata.store.format.records import offsets
@@ -108,9 +107,9 @@ class TextExport(TokensExport):
         self._spec = notes_of(snapshot.manifest).spec(name)
         self._raw: dict[str, str] = {}
         """For each column of the raw text, its name in the export."""
-        parts = snapshot.manifest.parts
-        if self._spec.get("kind") == "text" and all(name in part.raw_text for part in parts):
-            raw_text = read_raw_text(snapshot.location, parts[0], name)
+        shards = snapshot.manifest.shards
+        if self._spec.get("kind") == "text" and all(name in shard.raw_text for shard in shards):
+            raw_text = read_raw_text(snapshot.location, shards[0], name)
             assert raw_text is not None
             texts = [each for each in raw_text.column_names if each != self._spec.get("language_from")]
             main = texts[0] if len(texts) == 1 else name

@@ -6,6 +6,7 @@ import dataclasses
 import os
 import re
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -23,10 +24,9 @@ from jaxdata.store.format.records import offsets
 from jaxdata.store.io.location import Location
 from jaxdata.store.reading.snapshot import Snapshot
 from jaxdata.store.writing.derive import read_examples
-from jaxdata.store.writing.lineage import tokenizer_files
 
-_SHARD_BYTES = 128 << 20
-"""Of records. Small parts share a file up to this size."""
+_FILE_SET_BYTES = 128 << 20
+"""Of records. Small shards share a file up to this size."""
 _ROW_GROUP_BYTES = 32 << 20
 _MOST_THREADS = 8
 _BEGUN = f"{FOLDER}/begun"
@@ -37,25 +37,40 @@ _OURS = re.compile(rf"\w+-\d{{5,}}-of-\d{{5,}}\.parquet|{re.escape(FOLDER)}/.*|{
 
 @dataclasses.dataclass(frozen=True)
 class Exported:
+    """What `export` wrote."""
+
     output: str
     examples: int
     files: list[str]
     """The parquet files, by name."""
 
 
-def export(dataset: str | os.PathLike[str], output: str | os.PathLike[str], overwrite: bool = False) -> Exported:
-    """Writes a dataset to a new or empty folder, which may be in a bucket. `overwrite` replaces an earlier export.
+def export(
+    dataset: str | os.PathLike[str], output: str | os.PathLike[str], overwrite: bool = False, fields: Sequence[str] = ()
+) -> Exported:
+    """Writes a dataset as parquet files, into a new or empty folder, which may be in a bucket.
 
-    converters.export("data/speech", "speech-parquet")
+    ```python
+    converters.export("data/speech", "speech-parquet", fields=["text", "speaker"])
+    ```
+
+    `fields` chooses some fields, and the others are then not read. Ids, splits and groups are always written.
+    `overwrite` replaces an earlier export.
     """
     snapshot, location = Snapshot(dataset), Location(output)
+    chosen = {
+        name: snapshot.field(name) for name in ([fields] if isinstance(fields, str) else fields)
+    } or snapshot.fields
+    for name, field in chosen.items():
+        if field.per is not None and field.per not in chosen:
+            raise ConfigError(f"fields: {name} has a value for each unit of {field.per}, so export that field too.")
     _clear(location, overwrite)
     location.write(_BEGUN, b"")
-    writer = _Writer(snapshot, location)
+    writer = _ParquetExport(snapshot, location, list(chosen))
     with concurrent.futures.ThreadPoolExecutor(min(cores(), _MOST_THREADS)) as threads:
-        shards = list(threads.map(writer.write_shard, range(len(writer.shards))))
+        shards = list(threads.map(writer.write_file_set, range(len(writer.file_sets))))
 
-    for key in tokenizer_files(snapshot.manifest):
+    for key in {field.tokenizer.file for field in chosen.values() if field.tokenizer}:
         location.copy_in(f"{FOLDER}/{key}", snapshot.location, key)
     splits = [{"split": stem, "path": f"{stem}-*.parquet"} for split, stem in writer.stems.items() if split is not None]
     location.write(
@@ -82,18 +97,18 @@ def _clear(location: Location, overwrite: bool) -> None:
     location.delete(key for key in keys if key != _BEGUN)
 
 
-class _Writer:
-    def __init__(self, snapshot: Snapshot, location: Location) -> None:
+class _ParquetExport:
+    def __init__(self, snapshot: Snapshot, location: Location, fields: Sequence[str]) -> None:
         self._snapshot, self._location = snapshot, location
         names = Names(snapshot.fields)
         self._split, self._group, self.order = map(names.new, ("split", "group", "record"))
-        self._fields = [field_export(snapshot, name, names) for name in snapshot.fields]
+        self._fields = [field_export(snapshot, name, names) for name in fields]
 
-        parts = snapshot.manifest.parts
-        self._first_records = offsets(np.array([part.count for part in parts]))
-        starts = offsets(np.array([part.size for part in parts]))[:-1]
-        self.shards = np.split(np.arange(len(parts)), np.flatnonzero(np.diff(starts // _SHARD_BYTES)) + 1)
-        """The parts of each."""
+        shards = snapshot.manifest.shards
+        self._first_records = offsets(np.array([shard.count for shard in shards]))
+        starts = offsets(np.array([shard.size for shard in shards]))[:-1]
+        self.file_sets = np.split(np.arange(len(shards)), np.flatnonzero(np.diff(starts // _FILE_SET_BYTES)) + 1)
+        """The numbers of the shards that go into each set of files. A set has a file for each split."""
         stems = Names(())
         self.stems = {
             split: stems.new(re.sub(r"\W", "_", split or "references", flags=re.ASCII))
@@ -111,21 +126,23 @@ class _Writer:
             config["groups_cross_splits"] = True
         return config
 
-    def write_shard(self, number: int) -> list[str]:
+    def write_file_set(self, number: int) -> list[str]:
         """Returns the names of its files."""
         scratch = self._location.folder and self._location.folder / FOLDER
         with self._location.naming(FOLDER, "write"), tempfile.TemporaryDirectory(dir=scratch) as folder:
-            files: dict[str, _File] = {}
+            files: dict[str, _ParquetFile] = {}
             with contextlib.ExitStack() as stack:
-                for part in self.shards[number].tolist():
-                    record = int(self._first_records[part])
-                    for examples in read_examples(self._snapshot, part, list(self._snapshot.fields)):
+                for shard in self.file_sets[number].tolist():
+                    record = int(self._first_records[shard])
+                    for examples in read_examples(self._snapshot, shard, [each.name for each in self._fields]):
                         table = self._table(examples, record)
                         record += len(table)
                         for split in examples.splits.unique().to_pylist():
-                            name = f"{self.stems[split]}-{number:05}-of-{len(self.shards):05}.parquet"
+                            name = f"{self.stems[split]}-{number:05}-of-{len(self.file_sets):05}.parquet"
                             if name not in files:
-                                files[name] = stack.enter_context(contextlib.closing(_File(Path(folder, name), table)))
+                                files[name] = stack.enter_context(
+                                    contextlib.closing(_ParquetFile(Path(folder, name), table))
+                                )
                             own = examples.splits.is_null() if split is None else pc.equal(examples.splits, split)
                             files[name].write(table.filter(own))
             self._location.move_in({name: Path(folder, name) for name in files})
@@ -139,7 +156,7 @@ class _Writer:
         return pa.table(columns)
 
 
-class _File:
+class _ParquetFile:
     """A parquet file that gathers small tables into row groups of a useful size."""
 
     def __init__(self, path: Path, like: pa.Table) -> None:

@@ -1,17 +1,20 @@
 """Finding the files of a dataset that are missing, cut or changed."""
 
 import concurrent.futures
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
+import numpy as np
 import xxhash
 
 from converters.jobs import sources
 from jaxdata.errors import DataError
 from jaxdata.store.format.manifest import LEDGER, FileInfo, Manifest, checksum, read_manifest
 from jaxdata.store.format.notes import LedgerFile, SourceNotes, notes_of
-from jaxdata.store.index.columns import check_column, column_folder
 from jaxdata.store.io.location import Location
+from jaxdata.store.reading.checks import damaged_records, index_checks
+from jaxdata.store.reading.snapshot import Snapshot
 from jaxdata.store.writing.commit import companion_key
 
 _THREADS = 8
@@ -29,7 +32,7 @@ def problems(location: Location, manifest: Manifest, deep: bool, with_index: boo
     """A message for each damaged file. `deep` compares checksums, and not only sizes."""
     notes = notes_of(manifest)
     stated: dict[str, FileInfo | LedgerFile] = {
-        key: info for part in manifest.parts for key, info in part.files.items()
+        key: info for shard in manifest.shards for key, info in shard.files.items()
     }
     for ledger in (notes.ledger, *notes.later_ledgers) if with_index and notes.ledger else ():
         stated[ledger.key or companion_key(location, manifest, LEDGER)] = ledger
@@ -43,6 +46,16 @@ def problems(location: Location, manifest: Manifest, deep: bool, with_index: boo
     return [problem for some in found for problem in some]
 
 
+def damaged_examples(snapshot: Snapshot, problems: Sequence[str]) -> Iterator[str]:
+    """A message for each damaged record of the shards whose files these problems name."""
+    for number, shard in enumerate(snapshot.manifest.shards):
+        if any(f"parts/{files.name}." in problem for files in shard.records.values() for problem in problems):
+            with contextlib.suppress(DataError):  # a missing or cut file has been named as a whole
+                records = damaged_records(snapshot, number)
+                for record, id in zip(records, snapshot.ids(np.array(records)) if records else (), strict=True):
+                    yield f"The example {id!r} (record {record:,} of {snapshot}, from {shard.source}) is damaged."
+
+
 def _check_source_lists(location: Location, notes: SourceNotes) -> None:
     for key in sources.keys_of(location, notes):
         sources.read_list(location, key)
@@ -51,8 +64,7 @@ def _check_source_lists(location: Location, notes: SourceNotes) -> None:
 def _index_checks(location: Location, manifest: Manifest, deep: bool, columns: bool) -> list[Callable[[], object]]:
     used = {(each.tokenizer.file, each.tokenizer.identity) for each in manifest.fields.values() if each.tokenizer}
     checks: list[Callable[[], object]] = [partial(_check_tokenizer, location, each) for each in used]
-    stored = {column_folder(name, info): name for name, info in manifest.columns.items() if columns}
-    return checks + [partial(check_column, location, name, manifest.columns[name], deep) for name in stored.values()]
+    return checks + (index_checks(location, manifest, deep) if columns else [])
 
 
 def _check_ancestor(location: Location, fingerprint: str, deep: bool) -> None:

@@ -8,24 +8,32 @@ from pathlib import Path
 
 import yaml
 
+from converters.auditing.duplicates import leak_warning
 from converters.jobs import ledger, sources
 from converters.jobs.lock import Lock
 from converters.jobs.plan import JobPlan
 from converters.jobs.sources import SourceFile, SourceList
-from converters.jobs.work import Outcome, add_numbers
+from converters.jobs.work import Executor, Outcome, add_numbers
 from jaxdata.errors import DataError, printable
 from jaxdata.store.format.manifest import LEDGER, Manifest
 from jaxdata.store.format.notes import ConversionNotes, notes_of
 from jaxdata.store.io.location import Location
 from jaxdata.store.io.remote import Version
+from jaxdata.store.reading.snapshot import Snapshot
 from jaxdata.store.writing.commit import commit
 from jaxdata.store.writing.shard import SCRATCH
 
 CONFIG = "config.yaml"
+_COMPARED_AT_AN_APPEND = 10_000_000
 
 
 def finish(
-    plan: JobPlan, outcomes: Sequence[Outcome], previous: Manifest | None, version: Version | None, lock: Lock
+    plan: JobPlan,
+    outcomes: Sequence[Outcome],
+    previous: Manifest | None,
+    version: Version | None,
+    lock: Lock,
+    executor: Executor,
 ) -> Manifest:
     """Publishes in place of `previous`, whose manifest has this version. Until then, readers see that dataset."""
     work, location = plan.work, plan.work.location
@@ -41,10 +49,24 @@ def finish(
         ledger.check_share(plan, outcomes, rejects, lock)
         for key, text in work.recipe.tokenizers.items():
             location.write(key, text)
-        parts = [*(plan.base.parts if plan.base else ()), *(part for each in outcomes for part in each.parts)]
-        manifest = work.build_snapshot(parts, _conversion_notes(plan, outcomes, rejects), plan.base, outcomes)
+        shards = [*(plan.base.shards if plan.base else ()), *(shard for each in outcomes for shard in each.shards)]
+        manifest = work.build_snapshot(
+            shards, _conversion_notes(plan, outcomes, rejects), plan.base, outcomes, executor
+        )
+        manifest = _with_leak_warning(location, manifest, plan.base)
         companions = {path.name: path for path in (rejects, config) if path.exists()}
         return commit(location, manifest, companions, previous, version, lock.confirm)
+
+
+def _with_leak_warning(location: Location, manifest: Manifest, base: Manifest | None) -> Manifest:
+    """An append to a large dataset compares only its own examples, so that its time follows what it adds."""
+    first_shard = len(base.shards) if base and base.count > _COMPARED_AT_AN_APPEND else 0
+    warning = leak_warning(Snapshot.for_one_pass(location, manifest), first_shard)
+    if warning is None:
+        return manifest
+    notes = notes_of(manifest)
+    notes = notes.model_copy(update={"warnings": (*notes.warnings, warning)})
+    return manifest.model_copy(update={"conversion": notes.model_dump(mode="json", exclude_none=True)})
 
 
 def _scratch_folder(location: Location) -> tempfile.TemporaryDirectory[str]:
@@ -98,7 +120,7 @@ def _repeated_files(plan: JobPlan, files: Sequence[SourceFile]) -> tuple[str, ..
     copies = [
         (each.path, original)
         for each in files
-        if each.path in plan.kept.named and each.size and each.contents
+        if each.path in plan.kept.named and each.size and each.contents and plan.work.reader.holds_rows(each.path)
         if (original := originals.setdefault((each.size, each.contents), each.path)) != each.path
     ]
     if not copies:

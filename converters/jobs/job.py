@@ -27,10 +27,10 @@ class Job:
     """`previous` is the dataset that the output held when the plan was made."""
 
     def __init__(
-        self, config: Config, plan: JobPlan, previous: Manifest | None, execute: Executor, show: bool | None
+        self, config: Config, plan: JobPlan, previous: Manifest | None, executor: Executor, show: bool | None
     ) -> None:
         self._config, self._plan, self._previous, self._show = config, plan, previous, show
-        self._location, self._execute = plan.work.location, execute
+        self._location, self._executor = plan.work.location, executor
         self._ran = 0
 
     def run(self) -> Report | None:
@@ -74,7 +74,8 @@ class Job:
                         lock.confirm()
                     advance(size, rows, rejected)
 
-                outcomes |= self._execute(work, waiting, self._config.workers, progress)
+                done = self._executor.run(work, waiting, progress)
+            outcomes.update(zip((task.key for task in waiting), done, strict=True))
             self._ran += len(waiting)
         return [outcomes[task.key] for task in tasks]
 
@@ -88,16 +89,16 @@ class Job:
             return self._compare_iterable(previous, outcomes, lock)
         if plan.repairs:
             output.remove(location, "index", lock.confirm)  # a damaged column would be taken for the same one, and kept
-        manifest = finish(plan, outcomes, previous, version, lock)
+        manifest = finish(plan, outcomes, previous, version, lock, self._executor)
         output.sweep(location, manifest, lock.confirm)
         return Report.of(location, manifest, "appended" if plan.base else "converted", len(plan.tasks) - self._ran)
 
     def _compare_iterable(self, previous: Manifest, outcomes: list[Outcome], lock: Lock) -> Report:
         """An iterable has no files to compare, so it was converted again, and its fingerprint decides."""
-        parts = [part for each in outcomes for part in each.parts]
+        shards = [shard for each in outcomes for shard in each.shards]
         try:
             same = (
-                self._plan.work.build_snapshot(parts, ConversionNotes(), None, outcomes).fingerprint
+                self._plan.work.build_snapshot(shards, ConversionNotes(), None, outcomes, self._executor).fingerprint
                 == previous.fingerprint
             )
         finally:

@@ -15,18 +15,18 @@ from converters.jobs import output
 from converters.jobs.lock import locked
 from converters.reading.reader import Reader, Unit
 from converters.reading.rows import BadRow, Rows
+from converters.reading.splits import is_held_out
 from converters.recipes.recipe import Recipe
 from converters.recipes.request import requested_keys
 from converters.recipes.resolve import resolve_schema
 from jaxdata.audio.wav import wav_bytes
 from jaxdata.dataset import Dataset
 from jaxdata.errors import DataError
-from jaxdata.store.index.columns import hash_text
+from jaxdata.fields.ragged import hash_text
 from jaxdata.store.io.location import Location
 from jaxdata.store.reading.snapshot import Snapshot
 
 FOLDER, INDEX = "listening", "listening/index.json"
-SPLITS = ("val", "validation", "dev", "test")
 REFERENCE = "ref_id"
 
 
@@ -73,7 +73,7 @@ def _chosen(snapshot: Snapshot, count: int) -> Iterator[dict[str, Any]]:
     order, dataset = snapshot.index["id.hash_order"], Dataset(snapshot)
     numbers, named = snapshot.index["split"][order], REFERENCE in snapshot.fields
     for number, split in enumerate(snapshot.manifest.splits):
-        for name in snapshot.ids(order[numbers == number][:count]) if split in SPLITS else ():
+        for name in snapshot.ids(order[numbers == number][:count]) if is_held_out(split) else ():
             reference = dataset.by_id(name)[REFERENCE] if named else None
             stored = isinstance(reference, str) and snapshot.record_of(reference) >= 0
             yield {"id": name, "split": split, "reference": reference if stored else None}

@@ -43,7 +43,7 @@ def locked(location: Location) -> Iterator[Lock]:
 
 @contextlib.contextmanager
 def shared(location: Location) -> Iterator[None]:
-    """For the tasks of a job array, which write parts side by side. In a bucket, it only marks the output as ours."""
+    """For the tasks of a job array, which write shards side by side. In a bucket, it only marks the output as ours."""
     if location.folder is not None:
         with _flock(location, fcntl.LOCK_SH):
             yield

@@ -6,19 +6,18 @@ at 60 to 75% of this pool's rate, and it leaves a process of its own running.
 """
 
 import collections
-import contextlib
-import functools
 import os
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from multiprocessing.connection import Pipe
+from typing import Any
 
 import cloudpickle
 
 from converters.jobs.tasks import Task
-from converters.jobs.work import Executor, Outcome, Progress, Work
+from converters.jobs.work import Calls, Outcome, Progress, Work
 from converters.reading.reader import UNIT_BYTES
 from jaxdata.errors import DataError
 from jaxdata.machine import cores
@@ -33,31 +32,41 @@ _WORKER = (
 )
 
 
-@contextlib.contextmanager
-def started_early(source_bytes: int, workers: int | None) -> Iterator[Executor]:
-    """Like `run`, with workers that do their imports while the job is planned: one for each unit's worth of bytes."""
-    count = workers or cores()
-    with contextlib.ExitStack() as stack:
-        early = [
-            stack.enter_context(contextlib.closing(_Worker(_share_of_cores(count))))
-            for _ in range(min(count - 1, source_bytes // UNIT_BYTES))
+class LocalProcesses:
+    """The executor for this machine. `workers` counts the calling process too, and the first failure ends all work.
+
+    For each unit's worth of `source_bytes`, a worker starts at once, and does its imports while the job is planned.
+    """
+
+    def __init__(self, workers: int | None, source_bytes: int = 0) -> None:
+        self._workers = workers
+        count = workers or cores()
+        self._early = [
+            _WorkerProcess(_share_of_cores(count)) for _ in range(min(count - 1, source_bytes // UNIT_BYTES))
         ]
-        yield functools.partial(run, early=early)
 
+    def close(self) -> None:
+        while self._early:
+            self._early.pop().close()
 
-def run(
-    work: Work, tasks: Sequence[Task], workers: int | None, progress: Progress, early: list["_Worker"] | None = None
-) -> dict[str, Outcome]:
-    """The outcomes by key. The first failure ends it. Nothing is written once it has returned or raised."""
-    gpus = _gpus() if work.codec_devices & {"auto", "cuda"} else []
-    # A codec uses every core, or a GPU, by itself.
-    count = workers or (max(len(gpus), 1) if work.recipe.encodes_audio else cores())
-    count = min(count, len(tasks)) if all(task.file for task in tasks) else 1
-    environments = [_share_of_cores(count) for _ in range(1, count)]
-    for number, environment in enumerate(environments if gpus else (), 1):
-        environment["CUDA_VISIBLE_DEVICES"] = gpus[number % len(gpus)]  # the calling process has the first
-    eager = workers or sum(task.size for task in tasks) >= _LARGE_BYTES
-    return _Pool(work, tasks, progress, early or []).run(environments, delay=0 if eager else _PATIENCE)
+    def run(self, work: Work, tasks: Sequence[Task], progress: Progress) -> list[Outcome]:
+        gpus = _gpus() if work.codec_devices & {"auto", "cuda"} else []
+        # A codec uses every core, or a GPU, by itself.
+        count = self._workers or len(gpus) or (1 if work.recipe.encodes_audio else cores())
+        count = min(count, len(tasks)) if all(task.file for task in tasks) else 1
+        environments = [_share_of_cores(count) for _ in range(1, count)]
+        for number, environment in enumerate(environments if gpus else (), 1):
+            environment["CUDA_VISIBLE_DEVICES"] = gpus[number % len(gpus)]  # the calling process has the first
+        if gpus:
+            self.close()  # the early workers see all GPUs
+        eager = self._workers or sum(task.size for task in tasks) >= _LARGE_BYTES
+        pool = _Pool(work, tasks, progress, self._early, several_at_once=work.recipe.encodes_audio)
+        return pool.run(environments, delay=0 if eager else _PATIENCE)
+
+    def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+        count = min(self._workers or cores(), len(items))
+        environments = [_share_of_cores(count) for _ in range(1, count)]
+        return _Pool(Calls(function), items, lambda *step: None, []).run(environments, _PATIENCE) if items else []
 
 
 def _gpus() -> list[str]:
@@ -75,7 +84,7 @@ def _share_of_cores(count: int) -> dict[str, str]:
     return shares | {"TOKENIZERS_PARALLELISM": parallel}
 
 
-class _Worker:
+class _WorkerProcess:
     def __init__(self, environment: dict[str, str]) -> None:
         self._connection, theirs = Pipe()
         path = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "PYDANTIC_DISABLE_PLUGINS": "__all__"}
@@ -87,14 +96,14 @@ class _Worker:
                 env=os.environ | environment | path,
             )
 
-    def ask(self, request: Work | list[Task], progress: Progress) -> list[Outcome]:
+    def ask(self, request: Work | Calls | list[Any], progress: Progress) -> list[Any]:
         """Sends the work or some tasks, and waits for the answer."""
         try:
             self._connection.send_bytes(cloudpickle.dumps(request))
             while isinstance(answer := self._connection.recv(), tuple):
                 progress(*answer)
         except (EOFError, ConnectionError):
-            tasks = request if isinstance(request, list) else []
+            tasks = [each for each in request if isinstance(each, Task)] if isinstance(request, list) else []
             doing = f" on {tasks[0].file}" if tasks else ""
             if len(tasks) > 1:
                 doing += f" or one of the {len(tasks) - 1} tasks after it"
@@ -115,28 +124,34 @@ class _Worker:
 class _Pool:
     """The calling process takes tasks from one queue, and so does a thread for each worker."""
 
-    def __init__(self, work: Work, tasks: Sequence[Task], progress: Progress, early: list[_Worker]) -> None:
-        self._work, self._progress, self._early = work, progress, early
-        self._waiting = collections.deque(tasks)
-        self._total, self._processes = len(tasks), 1
-        self._outcomes: dict[str, Outcome] = {}
+    def __init__(
+        self,
+        work: Work | Calls,
+        tasks: Sequence[Any],
+        progress: Progress,
+        early: list[_WorkerProcess],
+        several_at_once: bool = False,
+    ) -> None:
+        self._work, self._tasks, self._progress, self._early = work, tasks, progress, early
+        self._several_at_once, self._processes = several_at_once, 1
+        self._waiting = collections.deque(range(len(tasks)))
+        self._outcomes: dict[int, Any] = {}
         self._failure: BaseException | None = None
-        self._workers: list[_Worker] = []
+        self._workers: list[_WorkerProcess] = []
         self._lock = threading.Lock()
         self._over = threading.Event()
 
-    def run(self, environments: Sequence[dict[str, str]], delay: float) -> dict[str, Outcome]:
+    def run(self, environments: Sequence[dict[str, str]], delay: float) -> list[Any]:
         self._processes, threads = 1 + len(environments), []
         try:
             for environment in environments:
                 thread = threading.Thread(target=self._drive, args=(environment, delay), daemon=True)
                 thread.start()
                 threads.append(thread)
-            while tasks := self._take():
-                self._finish(tasks, self._work.run(tasks, self._report))
+            self._serve(self._work.run)
             self._over.wait()
             self._report(0, 0, 0)
-            return self._outcomes
+            return [self._outcomes[number] for number in range(len(self._tasks))]
         finally:
             with self._lock:
                 self._over.set()
@@ -153,11 +168,10 @@ class _Pool:
             with self._lock:
                 if self._over.is_set() or not self._waiting:
                     return
-                worker = self._early.pop() if self._early else _Worker(environment)
+                worker = self._early.pop() if self._early else _WorkerProcess(environment)
                 self._workers.append(worker)
             worker.ask(self._work, self._report)
-            while tasks := self._take():
-                self._finish(tasks, worker.ask(tasks, self._report))
+            self._serve(worker.ask)
         except BaseException as error:
             with self._lock:
                 if not self._over.is_set():
@@ -167,19 +181,21 @@ class _Pool:
             if worker:
                 worker.close()
 
-    def _take(self) -> list[Task]:
+    def _serve(self, run: Callable[[list[Any], Progress], list[Any]]) -> None:
+        while numbers := self._take():
+            outcomes = run([self._tasks[number] for number in numbers], self._report)
+            with self._lock:
+                self._outcomes.update(zip(numbers, outcomes, strict=True))
+                if len(self._outcomes) == len(self._tasks):
+                    self._over.set()
+
+    def _take(self) -> list[int]:
         """One task, or several if they have audio to decode ahead. Few are taken near the end, so all end together."""
         with self._lock:
             if self._over.is_set() or not self._waiting:
                 return []
-            share = len(self._waiting) // (2 * self._processes - 1) if self._work.recipe.encodes_audio else 1
+            share = len(self._waiting) // (2 * self._processes - 1) if self._several_at_once else 1
             return [self._waiting.popleft() for _ in range(min(max(share, 1), _MOST_AT_ONCE))]
-
-    def _finish(self, tasks: list[Task], outcomes: list[Outcome]) -> None:
-        with self._lock:
-            self._outcomes.update(zip((task.key for task in tasks), outcomes, strict=True))
-            if len(self._outcomes) == self._total:
-                self._over.set()
 
     def _report(self, size: int, rows: int, rejected: int) -> None:
         """Passes progress on. A worker's failure is raised here, so that the calling process stops within a batch."""

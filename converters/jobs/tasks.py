@@ -13,7 +13,7 @@ from jaxdata.store.format.manifest import digest
 
 SHARED_BYTES = UNIT_BYTES // 4
 _SHARED_UNITS = 64
-"""Small units share a task, and so a part, of this size or number on average: tiny parts are slow."""
+"""Small units share a task, and so a shard, of this size or number on average: tiny shards are slow."""
 SMALLEST_STRETCH, _USUAL_STRETCH, _LARGEST_STRETCH = 1 << 18, 1 << 24, 1 << 30
 _FEWEST_STRETCHES, _ENOUGH_STRETCHES = 4, 64
 """A source of audio gives at least the fewest tasks. Where each still gets the usual size, it gives up to enough."""
@@ -26,7 +26,7 @@ class Stretch(NamedTuple):
     stop: int | None
 
 
-class Portion(NamedTuple):
+class TaskInput(NamedTuple):
     """What a task converts: whole units, or a stretch of a single one."""
 
     units: tuple[Unit, ...]
@@ -53,24 +53,24 @@ class Task:
         return next(iter(self.units[0].files), None)
 
 
-def one_each(units: Sequence[Unit]) -> list[Portion]:
-    return [Portion((unit,)) for unit in units]
+def one_each(units: Sequence[Unit]) -> list[TaskInput]:
+    return [TaskInput((unit,)) for unit in units]
 
 
-def small_ones_together(units: Sequence[Unit]) -> list[Portion]:
+def small_ones_together(units: Sequence[Unit]) -> list[TaskInput]:
     """A unit ends its task by a draw from its name, so mending or adding a file leaves most tasks as they were."""
-    portions, together, weight = [], list[Unit](), 0.0
+    inputs, together, weight = [], list[Unit](), 0.0
     for unit in units:
         chance = max(unit.size / SHARED_BYTES, 1 / _SHARED_UNITS)
         together.append(unit)
         weight += chance
         if int(digest([unit.name, unit.piece])[:8], 16) < chance * (1 << 32) or weight >= 4:
-            portions.append(Portion(tuple(together)))
+            inputs.append(TaskInput(tuple(together)))
             together, weight = [], 0.0
-    return [*portions, Portion(tuple(together))] if together else portions
+    return [*inputs, TaskInput(tuple(together))] if together else inputs
 
 
-def large_ones_cut(units: Sequence[Unit], with_codec: bool) -> list[Portion]:
+def large_ones_cut(units: Sequence[Unit], with_codec: bool) -> list[TaskInput]:
     """For audio, where a codec makes hours of work of one tar or row group. Without one, small sources stay whole.
 
     A stretch's size is a power of four, so adding or mending a file seldom changes the tasks of the others.
@@ -79,7 +79,7 @@ def large_ones_cut(units: Sequence[Unit], with_codec: bool) -> list[Portion]:
     least = min(max(total / _FEWEST_STRETCHES, SMALLEST_STRETCH), _USUAL_STRETCH) if with_codec else _USUAL_STRETCH
     even = max(total / _ENOUGH_STRETCHES, least)
     size = min(4 ** math.floor(math.log2(even) / 2), _LARGEST_STRETCH)
-    return [Portion((unit,), stretch) for unit in units for stretch in _stretches(unit, size)]
+    return [TaskInput((unit,), stretch) for unit in units for stretch in _stretches(unit, size)]
 
 
 def _stretches(unit: Unit, size: int) -> Iterator[Stretch | None]:
@@ -92,11 +92,11 @@ def _stretches(unit: Unit, size: int) -> Iterator[Stretch | None]:
 
 
 def tasks_for(
-    portions: Sequence[Portion], present: Mapping[str, SourceFile], new: Mapping[str, SourceFile]
+    inputs: Sequence[TaskInput], present: Mapping[str, SourceFile], new: Mapping[str, SourceFile]
 ) -> list[Task]:
     """`present` has every file of the units, and `new` those whose checksums the tasks are to compute."""
     tasks, seen = [], collections.Counter[str]()
-    for (units, stretch), blocks in zip(portions, _blocks_to_hash(portions, new), strict=True):
+    for (units, stretch), blocks in zip(inputs, _blocks_to_hash(inputs, new), strict=True):
         paths = (*(path for unit in units for path in unit.files), *(path for path, _ in blocks))
         states = [(path, present[path].size, present[path].stamp) for path in paths]
         key = digest([[(unit.name, unit.piece) for unit in units], stretch, blocks, states])
@@ -105,13 +105,13 @@ def tasks_for(
     return tasks
 
 
-def _blocks_to_hash(portions: Sequence[Portion], new: Mapping[str, SourceFile]) -> list[list[tuple[str, int]]]:
+def _blocks_to_hash(inputs: Sequence[TaskInput], new: Mapping[str, SourceFile]) -> list[list[tuple[str, int]]]:
     """The tasks that read a file share its blocks in order, so each hashes about what it has just read."""
     readers: dict[str, list[int]] = {path: [] for path in new}
-    for number, portion in enumerate(portions):
-        for path in (path for unit in portion.units for path in unit.files if path in readers):
+    for number, task_input in enumerate(inputs):
+        for path in (path for unit in task_input.units for path in unit.files if path in readers):
             readers[path].append(number)
-    blocks: list[list[tuple[str, int]]] = [[] for _ in portions]
+    blocks: list[list[tuple[str, int]]] = [[] for _ in inputs]
     for path, numbers in readers.items():
         numbers, count = numbers or [0], len(new[path].blocks)
         for block in range(count):

@@ -1,14 +1,16 @@
-"""Doing one task: its rows become parts, and a record of them is written last."""
+"""Doing one task: its rows become shards, and a record of them is written last."""
 
 import contextlib
 import dataclasses
 import json
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import pyarrow as pa
 
+from converters.audio.levels import Levels
+from converters.auditing.levels import with_levels
 from converters.jobs import audio_files, sources
 from converters.jobs.stretches import UnitCursor
 from converters.jobs.tasks import Task
@@ -18,11 +20,11 @@ from converters.recipes.recipe import Recipe, printable
 from jaxdata.configuration import Strict
 from jaxdata.store.format.column_groups import ColumnGroup
 from jaxdata.store.format.examples import ExampleColumns
-from jaxdata.store.format.manifest import Manifest, PartInfo, StoreName, checksum
+from jaxdata.store.format.manifest import Manifest, ShardInfo, StoreName, checksum
 from jaxdata.store.format.notes import ConversionNotes
 from jaxdata.store.io.location import Location
 from jaxdata.store.writing.publish import build_snapshot
-from jaxdata.store.writing.shard import PartWriter
+from jaxdata.store.writing.shard import ShardWriter
 from jaxdata.urls import scrub
 
 JOBS = "jobs"
@@ -39,7 +41,7 @@ Batches = Generator[tuple[Unit | None, Rows], None, None]
 class Outcome(Strict):
     """The record of a finished task."""
 
-    parts: list[PartInfo]
+    shards: list[ShardInfo]
     written: int
     references: int
     reasons: dict[str, int]
@@ -92,7 +94,7 @@ class Work:
     location: Location
     store: StoreName
     column_groups: tuple[ColumnGroup, ...] | None = None
-    """Those of the dataset that the parts are to join. None: the default ones."""
+    """Those of the dataset that the shards are to join. None: the default ones."""
 
     def __post_init__(self) -> None:
         self._cursor: UnitCursor | None = None
@@ -105,6 +107,10 @@ class Work:
         """The devices that the fields ask their codecs to run on."""
         return {each.device for each in self.recipe.audio.encoders.values() if hasattr(each, "device")}
 
+    def prepare(self) -> None:
+        """Loads the tokenizers, before a worker says that it is ready."""
+        self.recipe.texts  # noqa: B018
+
     def remarks(self) -> list[str]:
         """Sentences for the user on how the source was understood."""
         return self.reader.notes()
@@ -115,12 +121,12 @@ class Work:
     def run(self, tasks: Sequence[Task], progress: Progress) -> list[Outcome]:
         """Does the tasks in order. Each is stored, with its record, as soon as it is finished."""
         tallies = [Tally(task, progress) for task in tasks]
-        with contextlib.closing(self.make_parts(tasks, tallies)) as parts:
-            return list(map(self._record, tasks, tallies, parts))
+        with contextlib.closing(self.make_shards(tasks, tallies)) as shards:
+            return list(map(self._record, tasks, tallies, shards))
 
-    def _record(self, task: Task, tally: Tally, parts: list[PartInfo]) -> Outcome:
+    def _record(self, task: Task, tally: Tally, shards: list[ShardInfo]) -> Outcome:
         outcome = Outcome(
-            parts=parts,
+            shards=shards,
             written=tally.written,
             references=tally.references,
             reasons=tally.reasons,
@@ -145,7 +151,9 @@ class Work:
         outcome = Outcome.model_validate_json(text)
         if outcome.ledger and outcome.ledger != checksum(self.location.read(self.file(task, "jsonl")) or b""):
             return None
-        if any(self.location.size_of(key) != info.size for part in outcome.parts for key, info in part.files.items()):
+        if any(
+            self.location.size_of(key) != info.size for shard in outcome.shards for key, info in shard.files.items()
+        ):
             return None
         if (table := outcome.audio_files) is None:
             return outcome
@@ -154,7 +162,7 @@ class Work:
         audio = audio_files.compare(self.location, [table])
         return None if audio.changed or audio.gone else outcome
 
-    def make_parts(self, tasks: Sequence[Task], tallies: Sequence[Tally]) -> Generator[list[PartInfo], None, None]:
+    def make_shards(self, tasks: Sequence[Task], tallies: Sequence[Tally]) -> Generator[list[ShardInfo], None, None]:
         """Those of one task after another. Audio is decoded ahead, also past the end of a task."""
 
         def read() -> Batches:
@@ -171,18 +179,25 @@ class Work:
         batches = self._decoded_ahead(read())
         with contextlib.closing(batches):
             for tally in tallies:
-                yield write_parts(
+                yield write_shards(
                     converted(tally),
-                    lambda: PartWriter(self.location, self.store, self.recipe.fields, self.column_groups),
+                    lambda: ShardWriter(self.location, self.store, self.recipe.fields, self.column_groups),
                 )
 
     def build_snapshot(
-        self, parts: Sequence[PartInfo], notes: ConversionNotes, base: Manifest | None, outcomes: Sequence[Outcome]
+        self,
+        shards: Sequence[ShardInfo],
+        notes: ConversionNotes,
+        base: Manifest | None,
+        outcomes: Sequence[Outcome],
+        executor: "Executor",
     ) -> Manifest:
-        """Writes the index of all tasks' parts, and returns the manifest that would publish them."""
+        """Writes the index of all tasks' shards, and returns the manifest that would publish them."""
         fields, crossing = self.recipe.fields, self.recipe.groups_cross_splits
         conversion = notes.model_dump(mode="json", exclude_none=True)
-        return build_snapshot(self.location, self.store, fields, parts, conversion, base, groups_cross_splits=crossing)
+        return build_snapshot(
+            self.location, self.store, fields, shards, conversion, base, groups_cross_splits=crossing, run=executor.map
+        )
 
     def _batches(self, task: Task, tally: Tally) -> Iterator[tuple[Unit, Rows]]:
         for unit in task.units:
@@ -206,21 +221,47 @@ class Work:
         return self.recipe.audio.ahead(batches)
 
     def _apply_recipe(self, unit: Unit, rows: Rows) -> tuple[ExampleColumns, dict[str, Any]]:
-        return self.recipe.apply(self.reader, unit, rows)
+        examples, counted = self.recipe.apply(self.reader, unit, rows)
+        return with_levels(examples, self._levels_of(rows)), counted
+
+    def _levels_of(self, rows: Rows) -> dict[str, list[Levels | None]]:
+        """What was measured while the rows' audio was decoded, for each field that is made from audio."""
+        return {name: rows.levels.get(name) or [None] * len(rows) for name in self.recipe.audio.specs}
 
 
-Executor = Callable[[Work, Sequence[Task], int | None, Progress], dict[str, Outcome]]
-"""Does tasks with at most so many workers, and returns their outcomes by key."""
+class Executor(Protocol):
+    """Where a job's work is done: on this machine's processes, or on Ray."""
+
+    def run(self, work: Work, tasks: Sequence[Task], progress: Progress) -> list[Outcome]:
+        """Does the tasks, and returns their outcomes in order. Nothing is written once it has returned or raised."""
+
+    def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+        """Calls a picklable function on each item, and returns the results in order. The index is built that way."""
 
 
-def write_parts(batches: Iterable[tuple[str, ExampleColumns]], open_writer: Callable[[], PartWriter]) -> list[PartInfo]:
-    """Stores batches of examples, each with the name of its source, in as many parts as they need."""
-    parts, origins = [], Counter[str]()
-    writer: PartWriter | None = None
+@dataclasses.dataclass
+class Calls:
+    """What a worker gets in place of a `Work`, when it is only to call a function on some items."""
+
+    function: Callable[[Any], Any]
+
+    def prepare(self) -> None:
+        pass
+
+    def run(self, items: Sequence[Any], progress: Progress) -> list[Any]:
+        return list(map(self.function, items))
+
+
+def write_shards(
+    batches: Iterable[tuple[str, ExampleColumns]], open_writer: Callable[[], ShardWriter]
+) -> list[ShardInfo]:
+    """Stores batches of examples, each with the name of its source, in as many shards as they need."""
+    shards, origins = [], Counter[str]()
+    writer: ShardWriter | None = None
     with contextlib.ExitStack() as scratch:
 
-        def finish(full: PartWriter) -> None:
-            parts.append(full.seal(origins))
+        def finish(full: ShardWriter) -> None:
+            shards.append(full.seal(origins))
             full.store()
             origins.clear()
             scratch.close()
@@ -235,7 +276,7 @@ def write_parts(batches: Iterable[tuple[str, ExampleColumns]], open_writer: Call
                     writer = None
         if writer:
             finish(writer)
-    return parts
+    return shards
 
 
 def _origin(unit: Unit) -> str:

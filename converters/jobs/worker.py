@@ -17,7 +17,7 @@ from multiprocessing.connection import Connection
 import cloudpickle
 import pyarrow as pa
 
-from converters.jobs.work import Work
+from converters.jobs.work import Calls, Work
 
 READY = "ready"
 
@@ -42,8 +42,8 @@ def serve(descriptor: int) -> None:
     listener.start()
     _spare_pandas()
     try:
-        work: Work = pickle.loads(inbox.get())
-        work.recipe.texts  # noqa: B018  (tokenizers are loaded before the worker says that it is ready)
+        work: Work | Calls = pickle.loads(inbox.get())
+        work.prepare()
         send(READY)
         while True:
             send(work.run(pickle.loads(inbox.get()), lambda *step: send(step)))

@@ -9,11 +9,11 @@ import numpy as np
 
 from converters.config import Config
 from converters.derive import listening, removal
-from converters.derive.columns import Columns
-from converters.derive.join import Table, Unmatched
+from converters.derive.columns import ColumnFinder
+from converters.derive.join import JoinedTable, Unmatched
 from converters.derive.parent import stored_specs
 from converters.derive.reader import units_of
-from converters.derive.request import Interpreter, Request
+from converters.derive.request import DerivationRequest, Interpreter
 from converters.derive.stored_columns import GROUP
 from converters.derive.work import Derivation
 from converters.jobs import sources
@@ -60,7 +60,7 @@ class ParentDataset(Origin):
                 "write `join: {source: FILE, id: COLUMN}`."
             )
         self._config, self._source, self._parent, self._location = config, source, parent, location
-        self._table = None if config.join is None else Table(config.join, source.folder)
+        self._table = None if config.join is None else JoinedTable(config.join, source.folder)
         self._files = sources.stat_all(self._table.files if self._table else ())
         self._conditions = with_files(validate(_Filter, {"filter": config.filter}, "config").filter, source.folder)
         self.is_the_output = _is_same_place(parent.location, location)
@@ -133,7 +133,7 @@ class ParentDataset(Origin):
         now = {name: each for name, each in self._conditions.items() if name not in later}
         is_reference = removal.references_of(parent)
         kept = removal.passing(parent, now, is_reference)
-        columns = Columns(self._source, parent, request, self._table, np.flatnonzero(kept))
+        columns = ColumnFinder(self._source, parent, request, self._table, np.flatnonzero(kept))
         recipe = columns.recipe(bool(self._config.groups_cross_splits))
         matches = columns.matches
         unmatched = None if matches is None else matches.unmatched(str(self._table), parent, kept & ~is_reference)
@@ -179,7 +179,12 @@ class ParentDataset(Origin):
         )
 
     def _work(
-        self, request: Request, recipe: Recipe, columns: Columns, kept: np.ndarray, unmatched: Unmatched | None
+        self,
+        request: DerivationRequest,
+        recipe: Recipe,
+        columns: ColumnFinder,
+        kept: np.ndarray,
+        unmatched: Unmatched | None,
     ) -> Derivation:
         parent, store = self._parent, self._config.store or self._parent.manifest.store
         fields = {name: field for name, field in parent.fields.items() if name not in request.dropped} | recipe.fields
@@ -199,7 +204,7 @@ class ParentDataset(Origin):
             store,
             regroup(parent, fields, recipe.fields) if same_store else default_groups(fields),
             fields=fields,
-            edits_parts=not only_adds or (bool(recipe.fields) and index_values is None),
+            edits_shards=not only_adds or (bool(recipe.fields) and index_values is None),
             index_values=index_values or {},
             specs=storable({name: specs[name] for name in fields}),
             unmatched=unmatched,
@@ -207,7 +212,7 @@ class ParentDataset(Origin):
 
     def _job_name(self, recipe: Recipe) -> str:
         """A killed job's finished tasks are kept only under the same name."""
-        parent = [self._parent.fingerprint, [list(part.files) for part in self._parent.manifest.parts]]
+        parent = [self._parent.fingerprint, [list(shard.files) for shard in self._parent.manifest.shards]]
         tables = [list(vars(each).values()) for each in self._files.values()]
         return digest([FORMAT_VERSION, parent, tables, self._requested, recipe.identity()])[:16]
 
@@ -233,7 +238,7 @@ def _with_absolute_files(value: Any, folder: Path) -> Any:
     return {key: _with_absolute_files(each, folder) for key, each in value.items()}
 
 
-def _summary(parent: Snapshot, request: Request, removed: int, unmatched: Unmatched | None) -> dict[str, Any]:
+def _summary(parent: Snapshot, request: DerivationRequest, removed: int, unmatched: Unmatched | None) -> dict[str, Any]:
     """What the report says of the derivation."""
     summary: dict[str, Any] = {
         "derived from": str(parent),

@@ -148,7 +148,7 @@ class SourceFiles(Origin):
         units = self._reader.new_units(changes.same)
         # A file that is one example among many, such as a short text, may well equal another.
         shards = {unit.files[0] for unit in units if len(unit.files) == 1}
-        suspects = [self._named[path] for path in changes.new if path in shards]
+        suspects = [self._named[path] for path in changes.new if path in shards and self._reader.holds_rows(path)]
         repeated = sources.originals(suspects, earlier.sources.files)
         for path, original in repeated.items():
             if original not in changes.gone:
@@ -234,7 +234,7 @@ class SourceFiles(Origin):
         config["fields"] |= {name: None for name, spec in self._config.fields.items() if spec is None}
         return JobPlan(
             work,
-            tasks.tasks_for(self._portions(units, recipe), present, new),
+            tasks.tasks_for(self._task_inputs(units, recipe), present, new),
             storable(config),
             Identities(asked=self._requested_digest(), settled=identity),
             new_files=new,
@@ -242,7 +242,7 @@ class SourceFiles(Origin):
             base=base,
         )
 
-    def _portions(self, units: Sequence[Unit], recipe: Recipe) -> list[tasks.Portion]:
+    def _task_inputs(self, units: Sequence[Unit], recipe: Recipe) -> list[tasks.TaskInput]:
         if recipe.encodes_audio:
             return tasks.large_ones_cut(units, with_codec=any(spec.codec for spec in recipe.specs.values()))
         return tasks.small_ones_together(units) if self._reader.sized else tasks.one_each(units)

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from jaxdata.cli import check, convert, demo, export, inspect, listen, plan, verify
+from jaxdata.cli import audit, check, convert, demo, export, inspect, listen, plan, verify
 from jaxdata.errors import Error, check_converters
 
 
@@ -21,12 +21,13 @@ class _Commands(click.Group):
 @click.pass_context
 def main(context: click.Context) -> None:
     """Convert shards into datasets, check them, and see what a training run will get."""
-    if context.invoked_subcommand in ("convert", "verify", "export", "check", "demo"):
+    if context.invoked_subcommand in ("convert", "verify", "audit", "export", "check", "demo"):
         check_converters()
 
 
 main.add_command(convert.convert)
 main.add_command(verify.verify)
+main.add_command(audit.audit)
 main.add_command(inspect.inspect)
 main.add_command(plan.plan)
 main.add_command(listen.listen)

@@ -142,3 +142,14 @@ def test_no_name_from_a_source_reaches_the_terminal_raw(tmp_path, monkeypatch):
     said.append(run("verify", "out"))
     assert [status for status, _ in said[3:]] == [0] * 4
     assert [output for _, output in said if not output.replace("\n", "").isprintable()] == []
+
+
+@pytest.mark.parametrize("store", ["array_record", "tensorstore"])
+def test_a_deep_verify_names_the_example_of_a_damaged_record(tmp_path, store):
+    rows = [{"id": f"doc-{i}", "text": f"<{i:02}>" * 20} for i in range(30)]
+    dataset = convert(rows, tmp_path / "out", {"text": "string"}, id="id", store=store).output
+    for path in Path(dataset, "parts").rglob("*"):
+        if path.is_file() and b"<17>" in (data := path.read_bytes()):
+            path.write_bytes(data.replace(b"<17>", b"<71>", 1))
+    status, output = run("verify", dataset, "--deep")
+    assert (status, re.findall(r"doc-\d+", output)) == (1, ["doc-17"])

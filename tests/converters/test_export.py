@@ -88,7 +88,7 @@ def test_pandas_and_datasets_read_it_as_it_is(exported, tmp_path):
 
 
 def test_references_and_the_order_survive_many_shards(tmp_path, monkeypatch):
-    monkeypatch.setattr(writer, "_SHARD_BYTES", 4000)
+    monkeypatch.setattr(writer, "_FILE_SET_BYTES", 4000)
     rows = [row | {"group": None, "split": ["train", "val", None][i % 3]} for i, row in enumerate(fixtures.clips(40))]
     path = fixtures.write(tmp_path / "data", rows, per_part=5)
     done = writer.export(path, tmp_path / "export")
@@ -129,3 +129,13 @@ def test_the_commands_and_the_code_of_the_page_run(tmp_path, monkeypatch):
         else:
             exec(text, {})
     assert jaxdata.open("data/speech-again").fingerprint == original.fingerprint
+
+
+def test_only_the_chosen_fields_are_written(tmp_path):
+    fields = {"text": {"kind": "text", "tokenizer": "bytes"}, "speaker": "string", "n": "number"}
+    convert([{"text": "hi", "speaker": "ann", "n": 3}], tmp_path / "data", fields)
+    arguments = ["export", str(tmp_path / "data"), "-o", str(tmp_path / "export"), "--fields"]
+    assert "Did you mean 'text'" in CliRunner().invoke(main, [*arguments, "txet"]).output
+    assert CliRunner().invoke(main, [*arguments, "n,text"]).exit_code == 0
+    again = converters.convert({"source": tmp_path / "export", "output": tmp_path / "again"})
+    assert list(jaxdata.open(again.output).fields) == ["n", "text"]

@@ -129,7 +129,7 @@ def test_one_file_is_cut_into_tasks_and_each_clip_is_encoded_once(tmp_path, monk
     encoded()
     reports = [converters.convert(config | {"task": f"{index}/3"}) for index in (2, 0, 1)]
     assert (reports[-1].fingerprint, column(reports[-1], "codes"), encoded()) == (whole.fingerprint, codes, 40)
-    assert len(Snapshot(config["output"]).manifest.parts) > 3
+    assert len(Snapshot(config["output"]).manifest.shards) > 3
     assert passes.count({}) == 3
 
 
@@ -144,7 +144,7 @@ def test_the_segments_of_a_recording_stay_in_one_task(tmp_path, monkeypatch):
     write(config["source"], rows)
     report = converters.convert(config)
     assert [row["codes"] for row in examples(report)] == [[frame] for n in range(4) for frame in recording(n)[1]]
-    assert {part.count % 5 for part in Snapshot(report.output).manifest.parts} == {0}
+    assert {part.count % 5 for part in Snapshot(report.output).manifest.shards} == {0}
 
 
 def recordings_in_tasks_of_their_own(folder, monkeypatch, frames):
@@ -176,7 +176,7 @@ def test_the_recordings_of_several_tasks_are_decoded_at_once(tmp_path, monkeypat
     monkeypatch.setattr(Segment, "waveforms", waits_at_the_end)
     report = converters.convert(config)
     assert column(report, "codes") == codes
-    assert len(Snapshot(report.output).manifest.parts) >= 6
+    assert len(Snapshot(report.output).manifest.shards) >= 6
 
 
 @pytest.mark.parametrize("seed", range(6))

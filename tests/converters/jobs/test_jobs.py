@@ -20,6 +20,7 @@ import pytest
 import converters
 import jaxdata
 from converters.formats.shards import Shards
+from converters.jobs.processes import LocalProcesses
 from jaxdata.store.io.location import Location
 from jaxdata.store.reading.snapshot import Snapshot
 from tests.converters.jobs.support import contents, shard
@@ -374,7 +375,7 @@ def test_small_shards_share_parts_and_are_still_named_and_resumed(tmp_path, conf
     aside.rename(tmp_path / "in/05.parquet")
     shared = converters.convert(config | {"workers": 2})
     assert (shared.fingerprint, ledger(shared)) == (apart.fingerprint, ledger(apart))
-    assert 5 < len(Snapshot(shared.output).manifest.parts) == shared.resumed + 1 < 25
+    assert 5 < len(Snapshot(shared.output).manifest.shards) == shared.resumed + 1 < 25
     write(tmp_path / "in/77.parquet", clips(1, prefix="shard76"))
     with pytest.raises(jaxdata.DataError, match=r"in \S+/76.parquet and again in \S+/77.parquet"):
         converters.convert(config | {"id": "id", "output": tmp_path / "repeated"})
@@ -424,3 +425,16 @@ def test_an_append_writes_only_what_it_adds_to_the_lists_of_sources_and_rejectio
     assert [name in notes for name in (b"04.parquet", b"bad-4", b"01.parquet", b"bad-1")] == [True, True, False, False]
     assert (report.rejected, converters.convert(config).status) == (4, "unchanged")
     assert converters.verify(report.output, deep=True).problems == []
+
+
+def test_the_processes_share_the_calls_that_build_an_index(tmp_path):
+    parent = os.getpid()
+
+    def meet(number):
+        if os.getpid() != parent:
+            (tmp_path / "met").touch()
+        wait_until((tmp_path / "met").exists)
+        return number, os.getpid()
+
+    numbers, pids = zip(*LocalProcesses(2).map(meet, range(5)), strict=True)
+    assert (numbers, len(set(pids))) == (tuple(range(5)), 2)

@@ -1,0 +1,43 @@
+"""`jaxdata audit`"""
+
+from pathlib import Path
+
+import click
+
+from jaxdata.errors import printable
+
+
+@click.command()
+@click.argument("dataset")
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Write the findings to a .parquet or .csv file.",
+)
+@click.option(
+    "--compare",
+    multiple=True,
+    metavar="FIELD",
+    help="Find duplicates by this field. Default: the audio, or else the tokens.",
+)
+def audit(dataset: str, output: Path | None, compare: tuple[str, ...]) -> None:
+    """Find duplicates, leaks between splits, silent or clipped audio, and transcripts that do not fit.
+
+    \b
+      jaxdata audit data/speech --output findings.parquet
+      jaxdata convert data/speech --output data/clean filter.id.not.file=findings.parquet
+    """
+    import pyarrow.csv
+    import pyarrow.parquet
+
+    from converters.auditing.table import run_audit
+
+    writers = {".parquet": pyarrow.parquet.write_table, ".csv": pyarrow.csv.write_csv}
+    if output is not None and (output.suffix.lower() not in writers or not output.parent.is_dir()):
+        raise click.BadParameter("expected a .parquet or .csv file in a folder that exists.", param_hint="--output")
+    result = run_audit(dataset, compare)
+    click.echo(str(result))
+    if output is not None:
+        writers[output.suffix.lower()](result.table, output)
+        click.echo(f"Wrote {printable(str(output))}. A filter leaves these out with `id: {{not: {{file: FILE}}}}`.")
