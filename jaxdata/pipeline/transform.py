@@ -1,23 +1,22 @@
 """Runs the user's function on each example, between the read and the layout."""
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias, cast
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 import grain
 import numpy as np
 
-from jaxdata.errors import ConfigError, DataError
+from jaxdata.errors import DataError
 from jaxdata.layouts.engine.binder import value_type
 from jaxdata.layouts.engine.bound import shared_vocab_size
 from jaxdata.layouts.engine.dicts import ExampleCodec, joined
 from jaxdata.layouts.engine.examples import ExampleSizes
 from jaxdata.layouts.engine.renderer import Group
 from jaxdata.pipeline.fetch import Wanted
+from jaxdata.pipeline.processes import SEED_WORDS, Function, as_function, call_on_each
 from jaxdata.plan.source import BoundSource
 from jaxdata.store.index.columns import look_up
 
-Function = Callable[[dict[str, Any], np.random.Generator], Mapping[str, Any]]
 Transform: TypeAlias = Function | grain.transforms.Map | grain.transforms.RandomMap
 
 
@@ -25,7 +24,7 @@ class Transformer:
     """The function sees an example as `dataset[i]` gives it, with the fields that the layout reads, after any crop."""
 
     def __init__(self, transform: Transform, sources: Sequence[BoundSource]) -> None:
-        self._function, self._sources = _as_function(transform), sources
+        self._function, self._sources = as_function(transform), sources
         self.layouts = [source.layout.widened() for source in sources]
         """For the data that `apply` gives."""
         self._vocab_size = shared_vocab_size(self.layouts)
@@ -53,16 +52,13 @@ class Transformer:
             return read, []
         names = list(source.layout.values)
         places = np.arange(len(values[names[0]]))[wanted.which] if names else planned.record
-        words = [source.example_hashes(f"transform {word}", planned) for word in range(_Seed.WORDS)]
+        words = [source.example_hashes(f"transform {word}", planned) for word in range(SEED_WORDS)]
         seeds = np.stack(words, axis=1).view(np.uint64)
-        ids, results = source.snapshot.ids(planned.record), []
-        for example, id, seed, place in zip(self._unpack(wanted, read), ids, seeds, places, strict=True):
+        ids, given, results = source.snapshot.ids(planned.record), self._unpack(wanted, read), []
+        for example, id, place in zip(given, ids, places, strict=True):
             example |= {"id": id} | {name: values[name][place] for name in names}
-            try:
-                result = self._function(example, _generator(seed))
-            except Exception as error:
-                error.add_note(f"The transform was given example {id!r} of {source.snapshot}.")
-                raise
+        changed = call_on_each(self._function, given, seeds, str(source.snapshot))
+        for result, id, place in zip(changed, ids, places, strict=True):
             if not isinstance(result, Mapping):
                 raise DataError(f"The transform gave {result!r:.80} for example {id!r}. Expected the example's dict.")
             for name in names:
@@ -110,30 +106,6 @@ class Transformer:
             )
 
 
-class _Seed(np.random.bit_generator.ISpawnableSeedSequence):
-    """Words that are well mixed already. numpy's own mixing would take a third of an example's time."""
-
-    WORDS = 4
-
-    def __init__(self, words: np.ndarray) -> None:
-        self._words = words
-
-    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> np.ndarray:
-        is_for_pcg64 = (n_words, dtype) == (self.WORDS, np.uint64)
-        return self._words if is_for_pcg64 else self._mixed.generate_state(n_words, dtype)
-
-    def spawn(self, n_children: int) -> Any:
-        return self._mixed.spawn(n_children)
-
-    @functools.cached_property
-    def _mixed(self) -> np.random.SeedSequence:
-        return np.random.SeedSequence(self._words.tolist())
-
-
-def _generator(words: np.ndarray) -> np.random.Generator:
-    return np.random.Generator(np.random.PCG64(cast(Any, _Seed(words))))
-
-
 def _check_ids(source: BoundSource, examples: Sequence[Mapping[str, Any]], vocab_size: int | None) -> None:
     """Refuses a code beyond its codebook, which would become another codebook's, and a token beyond the vocabulary."""
     for number, slot in enumerate(source.layout.slots):
@@ -164,16 +136,3 @@ def _stored_counts(source: BoundSource, sizes: np.ndarray, records: np.ndarray, 
             stored = look_up(source.snapshot.column(slot.field), references if slot.foreign else records)
             counts[:, number] = np.where(sizes[:, number], stored, 0)
     return counts
-
-
-def _as_function(transform: Transform) -> Function:
-    if isinstance(transform, grain.transforms.RandomMap):
-        return transform.random_map
-    if isinstance(transform, grain.transforms.Map):
-        return lambda example, _: transform.map(example)
-    if not callable(transform):
-        raise ConfigError(
-            f"transform: expected a function of an example and a generator, or Grain's Map or RandomMap, found "
-            f"{transform!r}."
-        )
-    return transform

@@ -1,11 +1,16 @@
 """The user's function on each example, between the read and the layout."""
 
+import gc
+import os
+
 import grain
 import numpy as np
+import psutil
 import pytest
 
 import jaxdata
 import jaxdata.views
+from jaxdata.pipeline.processes import InProcesses
 from tests import oracle
 from tests.fixtures import SPEECH, clips, write
 from tests.runs import assert_same, joined, unpack
@@ -117,3 +122,26 @@ def test_a_changed_length_or_an_id_out_of_range_is_an_error_that_names_the_examp
 
     with pytest.raises(jaxdata.DataError, match=message):
         list(run(path, transform, layout="csm", context={"by": "group"}).host_batches())
+
+
+def test_in_processes_it_gives_the_same_batches_and_leaves_no_worker(path, tmp_path):
+    def noting(example, rng):
+        (tmp_path / str(os.getpid())).touch()
+        return noisy(example, rng)
+
+    pipeline = run(path, InProcesses(noting, workers=2))
+    for batch, expected in zip(pipeline.host_batches(), run(path, noisy).host_batches(), strict=True):
+        assert_same(batch, expected)
+    workers = [psutil.Process(int(file.name)) for file in tmp_path.iterdir()]
+    assert workers and psutil.Process() not in workers
+    del pipeline
+    gc.collect()
+    gc.collect()  # the first frees the run, and the second the batcher that was kept for it
+    assert not psutil.wait_procs(workers, 30)[1]
+
+
+def test_a_failure_in_a_worker_names_its_example_and_a_dead_worker_is_an_error(path):
+    with pytest.raises(KeyError, match=r"absent'\nThe transform was given example 'clip-"):
+        run(path, InProcesses(lambda example, _: example["absent"], workers=1)).batch_at(0)
+    with pytest.raises(jaxdata.DataError, match="worker process of the transform has died"):
+        run(path, InProcesses(lambda *_: os._exit(1), workers=1)).batch_at(0)
