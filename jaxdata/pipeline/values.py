@@ -6,14 +6,16 @@ from typing import Any
 import numpy as np
 
 from jaxdata.layouts.engine.renderer import Group
-from jaxdata.layouts.engine.values import ValueSpec, value_specs
+from jaxdata.layouts.engine.values import value_specs
 from jaxdata.pipeline.description import ArrayDescription
 from jaxdata.pipeline.fetch import Wanted
-from jaxdata.plan import hashing
+from jaxdata.plan.examples import PlannedExamples
 from jaxdata.plan.source import BoundSource
 
 
 class Values:
+    """Loads the arrays that have one entry for each example. `arrays` describes them."""
+
     def __init__(self, sources: Sequence[BoundSource], random_key: bool, integers: Any) -> None:
         self._sources, self._random_key = sources, random_key
         dropped = {
@@ -36,28 +38,28 @@ class Values:
         values = {name: np.zeros((count, *array.shape), array.dtype) for name, array in self.arrays}
         for each, group in zip(wanted, groups, strict=True) if values else ():
             source, which = self._sources[each.number], np.arange(count)[each.which]
-            epochs, records = each.planned.epoch, each.planned.record
             for name, spec in self._specs.items():
-                present = _present(source, name, spec, epochs, records)
+                present = _present(source, name, each.planned)
                 values[name][which[~present]] = spec.null
-                if spec.kind == "vector":
+                if source.snapshot.fields[name].in_record:
                     starts = group.examples.starts[present, source.layout.slot_of_value(name)]
                     values[name][which[present]] = _vectors(group.examples.data, starts, spec.tail[0])
                 else:
-                    values[name][which[present]] = source.snapshot.column(name, "value")[records[present]]
+                    values[name][which[present]] = source.snapshot.column(name, "value")[each.planned.record[present]]
                 if spec.masked:
                     values[f"{name}_present"][which] = present
             if self._random_key:
-                bits = hashing.hashes(source.sizes.key("random_key"), epochs, records)
+                bits = source.example_hashes("random_key", each.planned)
                 values["random_key"][which] = bits.view(np.uint32).reshape(-1, 2)
         return values
 
 
-def _present(source: BoundSource, name: str, spec: ValueSpec, epochs: np.ndarray, records: np.ndarray) -> np.ndarray:
-    present = np.ones(len(records), bool)
-    if spec.kind != "category" and source.snapshot.fields[name].optional:
-        present = source.snapshot.column(name, "present")[records] != 0
-    dropped = source.sizes.dropped(name, epochs, records)
+def _present(source: BoundSource, name: str, planned: PlannedExamples) -> np.ndarray:
+    """Whether each example has the value, after dropout."""
+    present = np.ones(planned.size, bool)
+    if source.snapshot.fields[name].has_presence:
+        present = source.snapshot.column(name, "present")[planned.record] != 0
+    dropped = source.dropped(name, planned)
     return present if dropped is None else present & ~dropped
 
 
