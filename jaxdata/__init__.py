@@ -8,11 +8,19 @@ from jaxdata.errors import ConfigError, DataError, Error, StateError
 if TYPE_CHECKING:
     from jaxdata.dataset import Dataset, open
     from jaxdata.pipeline.pipeline import Pipeline
+    from jaxdata.pipeline.processes import InProcesses
+    from jaxdata.pipeline.stats import Stats
 
-__all__ = ["ConfigError", "DataError", "Dataset", "Error", "Pipeline", "StateError", "open"]
+__all__ = ["ConfigError", "DataError", "Dataset", "Error", "InProcesses", "Pipeline", "StateError", "Stats", "open"]
 
 # Names load on first use, so that the command line and conversion workers start without JAX.
-_HOMES = {"Dataset": "dataset", "open": "dataset", "Pipeline": "pipeline.pipeline"}
+_HOMES = {
+    "Dataset": "dataset",
+    "InProcesses": "pipeline.processes",
+    "Pipeline": "pipeline.pipeline",
+    "Stats": "pipeline.stats",
+    "open": "dataset",
+}
 _SUBPACKAGES = ("audio", "jax", "layouts", "torch", "views")
 
 
