@@ -12,6 +12,7 @@ from jaxdata.layouts.engine.bound import shared_vocab_size
 from jaxdata.layouts.engine.examples import NO_DATA, Allocate
 from jaxdata.layouts.engine.renderer import Expanded, Group, ShownPart, TrackRenderer
 from jaxdata.layouts.latents import LatentStats
+from jaxdata.pipeline.augment import Augmenter, Sounds
 from jaxdata.pipeline.damage import DamagedExample, DamagedExamplesError, SkippedExamples
 from jaxdata.pipeline.description import ArrayDescription, BatchDescription
 from jaxdata.pipeline.fetch import Wanted, by_source, fetch, stand_in
@@ -77,9 +78,11 @@ class Batcher:
         statistics: LatentStats | None,
         integers: Any = np.int32,
         transform: Transform | None = None,
+        sounds: Sounds | None = None,
     ) -> None:
         config, self._sources = planner.config, planner.sources
         form = RowForm(planner.mode.packed, planner.mode.cuts_examples)
+        self._augmenter = Augmenter.if_needed(self._sources, sounds or {})
         self._transformer = None if transform is None else Transformer(transform, self._sources)
         layouts = self._transformer.layouts if self._transformer else [source.layout for source in self._sources]
         sides = layouts[0].sides
@@ -207,6 +210,8 @@ class Batcher:
             # A transform sees a text whole, even where a row holds only a piece of it.
             data, groups = fetch(self._sources, wanted, None if self._transformer else cuts, allocate)
             values = self._values.load(sum(each.planned.size for each in wanted), wanted, groups)
+        if self._augmenter:
+            data, groups = self._augmenter.apply(wanted, data, groups, allocate)
         if self._transformer:
             with timed("transform"):
                 data, groups = self._transformer.apply(wanted, groups, values)

@@ -30,6 +30,15 @@ class Wanted(NamedTuple):
     turns: Turns | None
     firsts: list[dict[int, np.ndarray]]
     """For the examples and for their earlier turns: by slot, the first unit of each crop."""
+    stored_sizes: np.ndarray | None = None
+    """The sizes to read, where a speed or a transform will turn them into those of `examples`."""
+    speeds: np.ndarray | None = None
+    """The factor by which each example's waveform is to be sped up."""
+
+    @property
+    def as_read(self) -> ExampleSizes:
+        """The examples with the sizes that are read."""
+        return self.examples if self.stored_sizes is None else self.examples._replace(sizes=self.stored_sizes)
 
 
 class _Destination(NamedTuple):
@@ -80,7 +89,7 @@ def fetch(
             places = np.arange(sum(other.planned.size for other in wanted))[each.which]
             raise DamagedExamplesError.among(each.planned, places, sources[each.number].snapshot, error) from None
     data.flags.writeable = False
-    return data, [Group(each.number, each.which, each.examples.with_data(data)) for each in wanted]
+    return data, [Group(each.number, each.which, each.as_read.with_data(data)) for each in wanted]
 
 
 def _locate(snapshot: Snapshot, requests: list[_Request]) -> Iterator[tuple[list[_Request], Read]]:
@@ -115,7 +124,7 @@ def stand_in(
 
 
 def _own_ranges(source: BoundSource, wanted: Wanted, cuts: np.ndarray | None) -> list[_Request]:
-    layout, planned, (sizes, starts, *_) = source.layout, wanted.planned, wanted.examples
+    layout, planned, (sizes, starts, *_) = source.layout, wanted.planned, wanted.as_read
     referring = np.flatnonzero(planned.reference >= 0)
     references, requests = planned.reference[referring], []
     for number, slot in enumerate(layout.slots):

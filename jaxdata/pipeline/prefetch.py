@@ -127,6 +127,7 @@ class Prefetch(Generic[Result]):
         self._readers.dismiss()
         self._workers.dismiss()
         self._results.clear()
+        self._tasks = iter(())  # which lets go of the plan, and so ends its thread
         # A garbage collection may call this on one of the threads, which must not wait for itself.
         if threading.current_thread().name != _NAME:
             deadline = time.monotonic() + _CLOSING_SECONDS

@@ -67,8 +67,8 @@ class Transformer:
 
         _check_ids(source, results, self._vocab_size)
         packed, pieces = self._codecs[wanted.number].pack(results, before)
-        self._check_lengths(source, ids, read.sizes, packed.sizes)
-        examples = read._replace(starts=packed.starts)
+        self._check_lengths(source, ids, wanted.examples.sizes, packed.sizes)
+        examples = read._replace(sizes=wanted.examples.sizes, starts=packed.starts)
         if read.earlier and read.earlier_counts is not None and len(read.earlier.sizes):
             counts = np.zeros(len(ids)) if packed.earlier_counts is None else packed.earlier_counts
             if packed.earlier is None or (counts != read.earlier_counts).any():
@@ -101,8 +101,9 @@ class Transformer:
             counted = " without its repeated frames" if "changes" in aspect else ""
             raise DataError(
                 f"The transform changed the length of field {field!r}{counted} in example {ids[example]!r} of "
-                f"{source.snapshot}, from {planned[example, slot]} to {found[example, slot]}. Rows are planned before "
-                "anything is read, so a transform must keep every length."
+                f"{source.snapshot}, to {found[example, slot]} where {planned[example, slot]} was planned. Rows "
+                "are planned before anything is read, so a transform must keep every length, or state the new ones in "
+                "a method `lengths`."
             )
 
 
