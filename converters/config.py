@@ -1,135 +1,50 @@
-"""The conversion config."""
+"""The keys of a conversion's config, apart from those of its fields, which `converters.fields` has."""
 
 import itertools
 import math
 import os
 import re
-import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal
 
 import pydantic
 
+from converters.fields.kinds import field_spec
 from converters.reading.keyring import admit
 from converters.reading.reader import Source
 from jaxdata import configuration
 from jaxdata.configuration import ConfigLike, Strict, resolve, validate
-from jaxdata.errors import suggest
-from jaxdata.fields import Kind
 from jaxdata.store.format.manifest import StoreName
 
-Positive = Annotated[int, pydantic.Field(gt=0, le=1 << 31)]
-TokenId = Annotated[int, pydantic.Field(ge=0, lt=1 << 31)]
-Channel = Annotated[int, pydantic.Field(ge=0)]
 
-_FRAME_KEYS = {"axes", "dtype", "frame_rate", "codec", "codec_name", "codec_options", "channel"}
-_KEYS = {
-    "text": {"tokenizer", "template", "defaults", "language_tag", "language_from", "allow_special", "tags", "eos"},
-    "tokens": {"vocab_size", "tokenizer", "eos", "holds_eos", "dtype", "labels", "loss_mask", "attention_mask"},
-    "chat": {"tokenizer", "chat_template", "tools", "allow_special", "eos"},
-    "words": {"tokenizer", "main_speaker"},
-    "codes": {"codebooks", "codebook_size", *_FRAME_KEYS},
-    "latents": {"dim", *_FRAME_KEYS},
-    "audio": {"channel", "sample_rate", "codec_options"},
-    "vector": {"dim"},
-    "category": {"classes"},
-}
+class FieldSpec:
+    """The earlier spelling of `field_spec`."""
 
+    def __new__(cls, **keys: Any) -> Any:
+        return field_spec("field", keys)
 
-class FieldSpec(Strict):
-    """How one field is made. docs/converting.md describes the keys."""
-
-    kind: Kind | Literal["chat"]
-    from_: str | tuple[str, ...] | None = pydantic.Field(None, alias="from")
-    optional: bool = False
-    tokenizer: str | None = None
-    template: str | None = None
-    defaults: dict[str, Any] = {}
-    language_tag: str | None = None
-    language_from: str | None = None
-    allow_special: tuple[str, ...] = ()
-    tags: dict[Annotated[str, pydantic.Field(min_length=1)], TokenId] = {}
-    eos: TokenId | str | None = None
-    vocab_size: Positive | None = None
-    holds_eos: bool = False
-    labels: str | Literal[False] | None = None
-    loss_mask: str | Literal[False] | None = None
-    attention_mask: str | Literal[False] | None = None
-    chat_template: str | None = None
-    tools: str | None = None
-    main_speaker: str | int | None = None
-    codebooks: Positive | None = None
-    codebook_size: Positive | None = None
-    dim: Positive | None = None
-    axes: Literal["frames_first", "codebooks_first", "channels_first"] | None = None
-    dtype: Literal["uint8", "int16", "uint16", "int32", "uint32", "int64", "float16", "float32"] | None = None
-    frame_rate: Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False)] | None = None
-    codec: str | None = None
-    codec_name: str | None = None
-    codec_options: dict[str, Any] = {}
-    channel: Channel | Annotated[tuple[Channel, ...], pydantic.Field(min_length=1)] | None = None
-    sample_rate: Positive | None = None
-    classes: tuple[str, ...] | None = None
-
-    @pydantic.field_validator("kind", mode="before")
-    @classmethod
-    def _known_kind(cls, kind: Any) -> Any:
-        if kind not in (known := (*get_args(Kind), "chat")):
-            raise ValueError(f"unknown kind {kind!r:.60}. {suggest(kind, known)}")
-        return kind
-
-    @pydantic.field_validator("classes", mode="before")
-    @classmethod
-    def _classes_as_text(cls, classes: Any) -> Any:
-        if not isinstance(classes, list | tuple):
-            return classes
-        labels = [str(each).lower() if isinstance(each, bool) else str(each) for each in classes]
-        labels = [unicodedata.normalize("NFC", label) for label in labels]
-        if len(set(labels)) != len(labels) or None in classes:
-            raise ValueError(f"expected distinct classes and no null, found {classes!r:.200}")
-        return labels
-
-    @pydantic.model_validator(mode="after")
-    def _keys_suit_the_kind(self) -> "FieldSpec":
-        known = _KEYS.get(self.kind, set())
-        for key in self.model_dump(exclude_defaults=True).keys() - known - {"kind", "from_", "optional"}:
-            raise ValueError(
-                f"a {self.kind} field takes no {key!r}. {suggest(key, ['from', 'optional', *sorted(known)])}"
-            )
-        if isinstance(self.from_, tuple) and (self.kind not in ("codes", "chat") or not self.from_):
-            raise ValueError("`from` lists columns only for codes (a codebook each) or a chat (prompt, completion)")
-        if self.kind in ("text", "chat", "words") and self.tokenizer is None:
-            raise ValueError(f"a {self.kind} field needs a `tokenizer`: a hub name, a folder, a file, or `bytes`")
-        if self.kind == "codes" and self.codec is None and "codebook_size" not in self.model_fields_set:
-            raise ValueError("a codes field needs `codebook_size`, such as 1024 or 2048 (null leaves it unknown)")
-        if self.channel is not None and self.kind != "audio" and self.codec is None:
-            raise ValueError("`channel` picks from a recording, so the field needs a `codec`")
-        if self.template is not None and self.from_ is not None:
-            raise ValueError("give `template` or `from`, not both: a template names its own columns")
-        if self.language_tag is not None and self.language_from is not None:
-            raise ValueError("give `language_tag` or `language_from`, not both")
-        if self.dtype is not None and self.dtype.startswith("float") != (self.kind == "latents"):
-            raise ValueError(f"a {self.kind} field cannot have the dtype {self.dtype}")
-        return self
-
-    def columns(self, name: str) -> tuple[str, ...]:
-        """What `from` names, for the field of this name."""
-        return self.from_ if isinstance(self.from_, tuple) else (self.from_ or name,)
-
-    def written(self) -> dict[str, Any]:
-        """As a config would spell it."""
-        keys = self.model_dump(mode="json", by_alias=True, exclude_defaults=True)
-        return keys | ({"codebook_size": self.codebook_size} if self.kind == "codes" and not self.codec else {})
+    @staticmethod
+    def model_validate(keys: Any) -> Any:
+        return field_spec("field", keys)
 
 
 class JoinSpec(Strict):
-    """A table whose columns join a dataset's examples. A config may give just its `source`."""
+    """A table whose columns join a dataset's examples by their ids. A config may give just its `source`.
+
+    ```yaml
+    join: {source: scores.csv, id: utterance}
+    ```
+    """
 
     source: tuple[str | Path, ...] = pydantic.Field(min_length=1)
+    """The table's files, written as a conversion's `source` is."""
     id: str | None = None
+    """The table's column of ids, if it has none of the usual names."""
     format: str | None = None
+    """The table's format, if the names of its files do not tell."""
     options: dict[str, Any] = {}
+    """That format's own keys."""
 
     @pydantic.field_validator("source", mode="before")
     @classmethod
@@ -138,32 +53,77 @@ class JoinSpec(Strict):
 
 
 class Config(Strict):
-    """A conversion. Its `fields` may be partial: the format and a sample of the rows complete them."""
+    """What `jaxdata convert` and `converters.convert` take, as a YAML file or a dict.
+
+    ```yaml
+    source: shards/*.tar
+    output: data/speech
+    split: {val: 0.05}
+    fields:
+      text: {kind: text, from: json.text, tokenizer: openai-community/gpt2}
+      codes: {kind: codes, from: codes.npy, codebook_size: 2048}
+    ```
+
+    A key that can have no effect on the source is an error.
+    """
 
     source: Any
+    """A path, folder, glob, brace range or URL, or a list of them. Relative paths start at the YAML file. From Python
+    it may also be an iterable of dicts, or a `Reader`. Examples are stored in the source's order: files by name, then
+    their rows."""
     output: str
+    """A new or empty folder, or a URL that begins with `s3://` or `gs://`."""
     format: str | None = None
+    """The source's format, such as `tar`, `parquet`, `jsonl`, `csv` or `text`, or `module:Class` for a reader of your
+    own. By default the files tell it."""
     options: dict[str, Any] = {}
+    """The format's own keys."""
     store: StoreName | None = None
+    """How records are stored: `array_record`, the default, or `tensorstore`. Both give the same batches."""
     id: str | None = None
+    """The column of unique ids. The default is an inferred column `id`, or else the file's name under the source's
+    folder with the row's key. That key, which is the column `__key__`, is a tar sample's name or a row's number."""
     group: str | None = None
+    """The column that says which examples belong together, usually those of one speaker. A null is no group."""
     split: Any = None
+    """The column of the splits' names, or shares such as `{val: 0.05}`, or null to put everything in `train`.
+
+    By default the source keeps its own splits, which the names of its files or a column `split` give. Shares are drawn
+    only from what would otherwise be `train`. They go by a hash of the group, or of the id where there is none."""
     max_rejected: Annotated[float, pydantic.Field(ge=0, le=1)] = 0.05
+    """A larger share of rejected rows fails the conversion."""
     groups_cross_splits: bool | None = None
+    """Whether a group may be in several splits. By default that stops the conversion, since it would leak, unless
+    jaxdata itself chose the group and the splits are the published ones."""
     turns: str | Literal[False] | None = None
+    """The column that holds a list of turns, each of which becomes an example. `false` keeps each row whole."""
     tokenizer: str | None = None
+    """The tokenizer of the fields that name none. For rows that are tokenised already, it is recorded and checked."""
     codec: str | None = None
+    """Adds the field `codes`, which this codec encodes from the source's audio."""
+    raw_text: bool = True
+    """Whether the dataset keeps a compressed copy of the text that it tokenised. Training never reads it. It lets the
+    dataset be exported, or take another tokenizer, without its source."""
     infer: bool | None = None
+    """Whether to infer fields beside those that are named. By default that is done if no field's kind is named."""
     fields: dict[str, dict[str, Any] | None] = {}
+    """Each field's keys, or its kind alone. Keys without a `kind` amend an inferred field, and a null drops one."""
     join: JoinSpec | None = None
+    """With a dataset as the source, a table whose columns are added to it."""
     filter: dict[str, Any] = {}
-    """With `join`, for a dataset as the source."""
+    """With a dataset as the source, the examples to keep. It is written as a pipeline's `filter` is."""
     workers: Annotated[int, pydantic.Field(gt=0)] | None = None
+    """The number of processes. The default is one for each core, or for each GPU where a model runs."""
     executor: Literal["local", "ray"] = "local"
+    """Whether the workers are processes of this machine, or run on a Ray cluster."""
     task: str | None = None
+    """`I/N` does share I of N, counted from 0, as one job of an array on a cluster."""
     append: bool = False
+    """Adds the source to the dataset at `output`."""
     overwrite: bool = False
+    """Replaces the dataset at `output` if its source or its config has changed."""
     listening: Annotated[int, pydantic.Field(ge=0)] = 0
+    """Keeps the original audio of so many clips, for `jaxdata listen` to play beside what the codec made of them."""
 
     @pydantic.field_validator("fields", mode="before")
     @classmethod
@@ -218,12 +178,9 @@ def load(config: ConfigLike, overrides: Iterable[str] = (), folder: Path | None 
         data["output"] = resolve(os.fspath(data["output"]).removeprefix("file://"), folder)
     fields = data.get("fields")
     for keys in (data, *(fields.values() if isinstance(fields, Mapping) else ())):
-        if isinstance(keys, dict) and isinstance(keys.get("tokenizer"), str | os.PathLike):
-            keys["tokenizer"] = _local_or_hub(os.fspath(keys["tokenizer"]), folder)
-        if isinstance(keys, dict) and isinstance(keys.get("codec"), str | os.PathLike):
-            keys["codec"] = _local_or_hub(os.fspath(keys["codec"]), folder)
-        if isinstance(keys, dict) and isinstance(keys.get("chat_template"), str | os.PathLike):
-            keys["chat_template"] = _local_or_hub(os.fspath(keys["chat_template"]), folder)
+        for key in ("tokenizer", "codec", "chat_template"):
+            if isinstance(keys, dict) and isinstance(keys.get(key), str | os.PathLike):
+                keys[key] = _local_or_hub(os.fspath(keys[key]), folder)
     loaded = validate(Config, data, "config" if isinstance(config, Mapping) else os.fspath(config))
     items = admit(loaded.source if isinstance(loaded.source, list | tuple) else (loaded.source,))
     return loaded, Source(items, folder, loaded.options, loaded.fields, loaded.tokenizer, loaded.codec, loaded.turns)

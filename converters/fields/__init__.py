@@ -1,1 +1,1 @@
-"""Turning source columns into the fields of a dataset."""
+"""Turns the columns of a source into the fields of a dataset. Each kind has a spec, which `kinds.py` lists."""

@@ -10,7 +10,7 @@ from converters.audio import is_audio
 from converters.fields.scalars import plain, shown
 from converters.formats.members import container_of, decode, load_json
 from converters.reading.rows import BadRow, Column, Rows
-from jaxdata.store.format.examples import Ragged
+from jaxdata.fields import Ragged
 
 FLAT, LEVELS = -1, -2
 """In place of a first axis: one dimension; three lists of T, 2T and 4T values."""
@@ -189,3 +189,17 @@ def _raw(data: bytes, dtype: str | None) -> np.ndarray:
     if len(data) % np.dtype(dtype).itemsize:
         raise BadRow("wrong_shape", f"{len(data)} bytes are no whole number of {dtype} values")
     return np.frombuffer(data, np.dtype(dtype).newbyteorder("<"))
+
+
+def as_numbers(column: Column) -> Column:
+    """Booleans as 0 and 1, for a mask. `gather` alone refuses them, since they are no tokens or codes."""
+    if isinstance(column, list):
+        return [np.asarray(cell, np.int8) if _is_of_booleans(cell) else cell for cell in column]
+    is_boolean = isinstance(column, pa.Array) and getattr(column.type, "value_type", None) == pa.bool_()
+    return column.cast(pa.large_list(pa.int8())) if isinstance(column, pa.Array) and is_boolean else column
+
+
+def _is_of_booleans(cell: object) -> bool:
+    if isinstance(cell, np.ndarray):
+        return cell.dtype == bool
+    return isinstance(cell, list) and all(type(each) is bool for each in cell)

@@ -5,34 +5,27 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 
-import numpy as np
-
 from converters.audio import Clip, is_audio
+from converters.fields.kinds import field_spec
+from converters.fields.tokens import INPUT_IDS, masks_in
 from converters.reading import roles
-from converters.recipes.conversations import chat_field, words_column
+from converters.recipes.conversations import chat_fields, words_column
 from converters.recipes.kinds import Keys, LeftOut, kind_of
 from converters.recipes.sample import Sample
-
-MASKS = {
-    "labels": ("labels",),
-    "loss_mask": ("loss_mask", "completion_mask", "assistant_masks"),
-    "attention_mask": ("attention_mask",),
-}
-"""The keys of a tokens field, and the columns that tokenised rows have for them beside `input_ids`."""
 
 _EXTENSION = re.compile(r"\.(npy|npz|safetensors|bin|raw)$")
 _NUMBERED = re.compile(r"(.*(?:layer|code|codes|codebook|level|snac|cb))[_.]?(\d+)", re.I)
 _PLAIN_TEXT_NAMES = roles.TEXT[:6]
+NEEDS_TOKENIZER = "it is a chat, which needs the model's `tokenizer` (--tokenizer NAME)"
 
 
 @dataclasses.dataclass
 class Inferred:
     fields: dict[str, Keys]
-    left_out: dict[str, str]
+    left_out: dict[str, LeftOut]
     """Why each other column gives no field."""
     id: str | None
     speaker: str | None
-    split: str | None
 
 
 def infer(sample: Sample, tokenizer: str | None, encodes_audio: bool) -> Inferred:
@@ -47,39 +40,47 @@ def infer(sample: Sample, tokenizer: str | None, encodes_audio: bool) -> Inferre
         if is_struct or is_audio_part or is_file_name or column == id_column:
             continue
         if isinstance(found := kind_of(column, sample), LeftOut):
-            left_out[column.removesuffix(".bytes")] = found.why
+            left_out[column.removesuffix(".bytes")] = found
         else:
             specs[column] = found
     whole, used = _whole_fields(sample, specs, tokenizer, encodes_audio)
-    specs = {column: keys for column, keys in specs.items() if column not in used}
-    left_out = {column: why for column, why in left_out.items() if column not in used}
-    if not tokenizer and (chat := chat_field(sample)) and str(chat["from"]) in left_out:
-        left_out[chat["from"]] = "it is a chat, which needs the model's `tokenizer` (--tokenizer NAME)"
+    inside = tuple(f"{column}." for column in used)
+    specs = {column: keys for column, keys in specs.items() if not f"{column}.".startswith(inside)}
+    left_out = {column: why for column, why in left_out.items() if not f"{column}.".startswith(inside)}
+    for column in [] if tokenizer else _columns_of(chat_fields(sample)):
+        if column in left_out:
+            left_out[column] = LeftOut(NEEDS_TOKENIZER)
     fields = _named(_stacked(specs))
-    fields = (fields if "text" in whole else _with_text(fields, tokenizer)) | whole
+    fields = (fields if whole.keys() & {"text", "chosen"} else _with_text(fields, tokenizer)) | whole
     if encodes_audio:
+        # A filter on `duration` is to test the audio as it was measured, and not what a list says of it.
+        if "duration" in fields:
+            fields["stated_duration"] = {"from": "duration"} | fields.pop("duration")
         # A missing score or accent must not cost a clip, though the sample may show none.
         for name, keys in fields.items():
             if name not in ("text", "conversation", "turn") and keys["kind"] in ("string", "number"):
                 keys["optional"] = True
     labels = {name: keys.get("from", name) for name, keys in fields.items() if keys["kind"] in ("string", "number")}
     speaker = roles.find(roles.SPEAKER, labels) if encodes_audio else None
-    return Inferred(fields, left_out, id_column, speaker and labels[speaker], _split_column(sample))
+    return Inferred(fields, left_out, id_column, speaker and labels[speaker])
 
 
 def _whole_fields(
     sample: Sample, specs: Mapping[str, Keys], tokenizer: str | None, encodes_audio: bool
 ) -> tuple[dict[str, Keys], list[str]]:
     """The fields that no column's values tell by themselves, and the columns that they and masks use up."""
-    used = list(mask_columns(sample).values()) if specs.get("input_ids", {}).get("kind") == "tokens" else []
+    used = list(masks_in(sample).values()) if specs.get(INPUT_IDS, {}).get("kind") == "tokens" else []
     has_codes = encodes_audio or any(keys["kind"] == "codes" for keys in specs.values())
-    if tokenizer and not has_codes and (chat := chat_field(sample)):
-        columns = [chat["from"]] if isinstance(chat["from"], str) else chat["from"]
-        return {"text": chat}, [*used, *columns, chat.get("tools", "tools")]
+    if tokenizer and not has_codes and (chats := chat_fields(sample)):
+        return chats, [*used, *_columns_of(chats)]
     if tokenizer and has_codes and (column := words_column(sample)):
         optional = {"optional": True} if sample.has_nulls(column) or roles.find(roles.TEXT, specs) else {}
         return {"words": {"kind": "words", "from": column, **optional}}, [*used, column]
     return {}, used
+
+
+def _columns_of(chats: Mapping[str, Keys]) -> list[str]:
+    return [column for name, keys in chats.items() for column in field_spec(name, keys | {"tokenizer": ""}).reads(name)]
 
 
 def audio_columns(sample: Sample, with_paths: bool = True) -> list[str]:
@@ -113,24 +114,13 @@ def path_columns(sample: Sample) -> list[str]:
     return [column for column, value in firsts.items() if isinstance(value, str) and "." in value and is_audio(value)]
 
 
-def mask_columns(sample: Sample) -> dict[str, str]:
-    """Keys for the field of `input_ids`. A `labels` of one number to a row is a class, and no mask."""
-    found: dict[str, str] = {}
-    for key, names in MASKS.items():
-        for name in names:
-            values = sample.values(name) if name in sample.columns else []
-            if values and (isinstance(values[0], list) or np.ndim(values[0]) > 0):
-                found.setdefault(key, name)
-    return found
-
-
 def _id_column(sample: Sample, encodes_audio: bool) -> str | None:
     names = ("id", "json.id") if encodes_audio else ("id",)
     return next((name for name in names if name in sample.columns and sample.are_ids(name)), None)
 
 
-def _split_column(sample: Sample) -> str | None:
-    """Only names count: a column of numbers may be folds, or anything else."""
+def split_column(sample: Sample) -> str | None:
+    """The column of the source's own splits. Only names count: a column of numbers may be folds, or anything else."""
     for column in ("split", "json.split"):
         values = sample.values(column) if column in sample.columns else []
         named = values and all(isinstance(value, str) and value[:1].isalpha() for value in values)

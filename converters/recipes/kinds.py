@@ -10,17 +10,16 @@ import numpy as np
 
 from converters.fields.arrays import FLAT, Arrays, gather
 from converters.fields.scalars import is_written_null, parse_number
+from converters.fields.spec import Keys
 from converters.formats.members import PICKLE_SUFFIXES, container_of
 from converters.reading import roles
 from converters.reading.rows import Rows
 from converters.recipes.sample import Sample
 
-Keys = dict[str, Any]
-"""A field as a config spells it."""
-
 _RAW_SUFFIX = re.compile(r"bin|raw|dat|(u|i|uint|int)(8|16|32|64)", re.I)
 _FEATURES = re.compile(r"latent|mel|feat|emb", re.I)
 _TOKENS = re.compile(r"token|_ids$", re.I)
+_WITH_COMMA = re.compile(r"[+-]?[\d.]*\d,\d+")
 _PICKLED = "it is a pickle, which can run code and is never loaded. Save the arrays as .npy or .safetensors"
 
 
@@ -28,6 +27,8 @@ class LeftOut(NamedTuple):
     """Why a column gives no field."""
 
     why: str
+    stops: bool = False
+    """The column is surely meant as a field, so the conversion must not go on without a word from the user."""
 
 
 def kind_of(column: str, sample: Sample) -> Keys | LeftOut:
@@ -37,7 +38,14 @@ def kind_of(column: str, sample: Sample) -> Keys | LeftOut:
         return LeftOut(_PICKLED if is_pickle else "the sample holds no value that can be read")
     sorts = Counter(_written_sort(column, value) if sample.untyped else _sort(value) for value in values)
     sort = next((each for each, _ in sorts.most_common() if each != "null"), "string")
-    if sort == "number" and sorts["string"]:
+    if sample.untyped and sort == "string" and not _is_name(column) and (example := _with_decimal_comma(values)):
+        return LeftOut(
+            f"its numbers have a comma, as in {example!r}. Save them as 1234.5, or keep them as text with "
+            f"fields.{column}=string",
+            stops=True,
+        )
+    # A few bad cells cost their own rows. Names such as 12, 13 and 13b are text.
+    if sort == "number" and sorts["string"] and (_is_name(column) or _holds_names(values, sorts)):
         sort = "string"
     found: Keys | LeftOut = {"kind": sort}
     if sort == "bytes":
@@ -67,10 +75,27 @@ def _written_sort(column: str, value: Any) -> str:
         return _sort(value)
     if re.fullmatch(r"\[[-+\d\s.,e\[\]]*\]", value):
         return "array"
-    is_name = roles.find((*roles.TEXT, *roles.SPEAKER, *roles.ID), [column]) or re.match(r"0\d|\d{19}", value)
+    is_name = _is_name(column) or re.match(r"0\d|\d{19}", value)
     if is_written_null(value) and not is_name:
         return "null"
     return "string" if is_name or parse_number(value) is None else "number"
+
+
+def _is_name(column: str) -> bool:
+    return roles.find((*roles.TEXT, *roles.SPEAKER, *roles.ID), [column.rpartition(".")[2]]) is not None
+
+
+def _holds_names(values: list[Any], sorts: Counter[str]) -> bool:
+    """Whether the text among a column's numbers is too common to be a fault, or is a code such as 007."""
+    has_codes = any(isinstance(value, str) and re.fullmatch(r"0\d+|\d{19,}", value) for value in values)
+    return has_codes or (sorts["string"] > 1 and 10 * sorts["string"] > len(values))
+
+
+def _with_decimal_comma(values: list[Any]) -> str | None:
+    """One of the values, if they are numbers with commas. In `1,250`, the comma can be read in two ways."""
+    found = [value for value in values if isinstance(value, str) and _WITH_COMMA.fullmatch(value.strip())]
+    plain = sum(parse_number(str(value)) is not None for value in values)
+    return found[0] if found and 2 * (len(found) + plain) > len(values) else None
 
 
 def _kind_of_bytes(column: str, values: list[Any]) -> Keys | LeftOut:

@@ -1,5 +1,6 @@
-"""A resolved config, and its application to batches of rows."""
+"""A config with all its keys settled, and how it turns a batch of rows into examples."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
@@ -11,23 +12,20 @@ import pyarrow.compute as pc
 from tokenizers import Tokenizer
 
 from converters.audio import Clip
-from converters.audio.fields import AudioFields, is_from_audio, records_column
-from converters.config import FieldSpec
-from converters.fields import masks, numeric, scalars, text
-from converters.fields.arrays import Arrays, gather
-from converters.fields.chat.maker import ChatMaker, optional_columns
-from converters.fields.chat.settings import ChatSettings
-from converters.fields.timed_words import timed_tokens
-from converters.fields.tokenizing import Encoder
+from converters.audio.fields import AudioFields
+from converters.fields import functions, scalars
+from converters.fields.plain_arrays import length_column
+from converters.fields.spec import FieldSpec, Made, Maker, Target, present
+from converters.fields.text import TextMaker
 from converters.reading.reader import Reader, Unit
 from converters.reading.rows import KEY, Column, Rows
-from jaxdata.errors import suggest
-from jaxdata.fields import Field
-from jaxdata.store.format.examples import ExampleColumns, Ragged
+from converters.reading.splits import TRAIN, is_held_out
+from jaxdata.fields import Field, Ragged
+from jaxdata.fields.ragged import hash_texts
+from jaxdata.plugins import is_plugin
+from jaxdata.store.format.examples import ExampleColumns
 from jaxdata.store.format.manifest import digest
-from jaxdata.store.format.shard_table import hash_texts
-
-_SCALARS = {"string": scalars.labels, "category": scalars.names, "number": scalars.numbers}
+from jaxdata.text.encoder import Encoder
 
 
 @dataclasses.dataclass
@@ -40,95 +38,110 @@ class Recipe:
     specs: dict[str, FieldSpec]
     groups_cross_splits: bool = False
     turns: str | None = None
+    own_split: str | None = None
+    """Where `split` gives shares, the column of the source's own splits. Only its `train` is divided."""
+    raw_text: bool = True
     fields: dict[str, Field] = dataclasses.field(default_factory=dict)
     guessed: dict[str, list[str]] = dataclasses.field(default_factory=dict)
-    """Per field, the keys that came from a sample and not from the user."""
+    """For each field, the keys that came from a sample and not from the user."""
     tokenizers: dict[str, bytes] = dataclasses.field(default_factory=dict)
     """Their JSON, by the file in which the dataset keeps it."""
-    chat_settings: dict[str, ChatSettings] = dataclasses.field(default_factory=dict)
-    """The templates of each chat field."""
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """What some fields have read from files, such as a chat's templates."""
     loaded: dict[str, Tokenizer] = dataclasses.field(default_factory=dict)
-    """Those that this process has at hand, just as their JSON would give them."""
+    """The tokenizers that this process has at hand, just as their JSON would give them."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {each.name: getattr(self, each.name) for each in dataclasses.fields(self)} | {"loaded": {}}
 
     @functools.cached_property
     def columns(self) -> dict[str, tuple[str, bool]]:
-        """For each column that is read: the config key that names it, and whether it may be absent."""
-        named = [
-            (key, column, False) for key in ("id", "group", "split") if isinstance(column := getattr(self, key), str)
-        ]
+        """For each column of the source that is read: the config key that names it, and whether it may be absent."""
+        labels = {"id": self.id, "group": self.group, "split": self._split_column}
+        named = [(key, column, False) for key, column in labels.items() if column]
+        offered: set[str] = set()
         for name, spec in self.specs.items():
-            wanted = (
-                text.columns(name, spec) if spec.kind == "text" else dict.fromkeys(spec.columns(name), spec.optional)
-            )
-            wanted |= dict.fromkeys(masks.columns(spec), spec.optional)
-            wanted |= dict.fromkeys(optional_columns(name, spec), True)
-            named += [(f"fields.{name}", column, optional) for column, optional in wanted.items()]
+            wanted = spec.reads(name)
+            if (per := getattr(spec, "per", None)) and per not in self.specs:
+                wanted[length_column(per)] = False
+            named += [(f"fields.{name}", column, absent) for column, absent in wanted.items() if column not in offered]
+            offered |= {name} if spec.offers_results(name) else set()
         return {column: (key, optional) for key, column, optional in sorted(named, key=lambda each: not each[2])}
 
     @property
+    def _split_column(self) -> str | None:
+        return self.split if isinstance(self.split, str) else self.own_split if self.split else None
+
+    @property
     def encodes_audio(self) -> bool:
-        return any(map(is_from_audio, self.specs.values()))
+        return any(spec.from_audio for spec in self.specs.values())
+
+    @property
+    def calls_functions(self) -> bool:
+        return any(spec.function for spec in self.specs.values())
+
+    @property
+    def deliberate(self) -> frozenset[str]:
+        """The reasons for rejection that the fields' keys ask for, which `max_rejected` does not count."""
+        return frozenset().union(*(spec.deliberate for spec in self.specs.values()))
 
     def written(self) -> dict[str, Any]:
-        """As a config would spell it."""
-        fields = {name: spec.written() for name, spec in self.specs.items()}
-        others = {"groups_cross_splits": self.groups_cross_splits, "turns": self.turns}
+        """The recipe as a config would spell it."""
         keys = {"id": self.id, "group": self.group, "split": self.split}
-        return keys | {key: value for key, value in others.items() if value} | {"fields": fields}
+        others = {"groups_cross_splits": self.groups_cross_splits, "turns": self.turns}
+        keys |= {key: value for key, value in others.items() if value} | ({} if self.raw_text else {"raw_text": False})
+        return keys | {"fields": {name: spec.written() for name, spec in self.specs.items()}}
 
     def identity(self) -> dict[str, Any]:
-        """Like `written`, with each tokenizer and codec known by its contents and not by where it lies."""
+        """Like `written`, with each tokenizer, codec and function known by its contents and not by where it lies."""
         keys = self.written()
         keys.pop("groups_cross_splits", None)  # it changes no example
         for name, field in self.fields.items():
             spec = keys["fields"][name]
             spec["from"] = list(self.specs[name].columns(name))
+            spec |= {
+                key: functions.code_identity(spec[key]) for key in ("kind", "function") if is_plugin(spec.get(key))
+            }
             if field.tokenizer:
                 spec |= {"tokenizer": field.tokenizer.identity, "eos": field.tokenizer.eos}
-            if name in self.chat_settings:
-                spec["chat_template"] = digest(self.chat_settings[name])
+            if name in self.settings:
+                spec["chat_template"] = digest(self.settings[name])
             if name in self.audio.specs:
                 spec |= self.audio.identity(name)
         return keys | {"order of fields": list(self.fields)}
 
     @functools.cached_property
     def audio(self) -> AudioFields:
-        return AudioFields(self.specs)
+        return AudioFields({name: spec for name, spec in self.specs.items() if spec.from_audio})
+
+    def prepare(self) -> None:
+        """Loads the tokenizers now, and so finds a fault in a field's keys before anything is written."""
+        self._makers  # noqa: B018
 
     @functools.cached_property
-    def _encoders(self) -> dict[str, Encoder]:
-        """For each field that is tokenised here. Fields with one tokenizer share its encoder."""
-        encoder_of = functools.cache(Encoder)
-        tokenised = [name for name, field in self.fields.items() if field.kind in ("text", "words")]
-        return {name: encoder_of(self._tokenizer(name)) for name in tokenised}
+    def _makers(self) -> dict[str, Maker]:
+        @functools.cache
+        def encoder_of(file: str) -> Encoder:
+            """Fields with one tokenizer share its encoder."""
+            return Encoder(self.loaded.pop(file, None) or Tokenizer.from_buffer(self.tokenizers[file]))
 
-    def _tokenizer(self, name: str) -> Tokenizer:
-        info = self.fields[name].tokenizer
-        assert info is not None
-        if info.file not in self.loaded:
-            self.loaded[info.file] = Tokenizer.from_buffer(self.tokenizers[info.file])
-        return self.loaded[info.file]
+        makers = {}
+        for name, field in self.fields.items():
+            encoder = functools.partial(encoder_of, field.tokenizer.file if field.tokenizer else "")
+            target = Target(name, field, self.guessed.get(name, ()), encoder, self.settings.get(name))
+            makers[name] = self.specs[name].plain.maker(target)
+        return makers
 
-    @functools.cached_property
-    def texts(self) -> dict[str, text.TextMaker]:
-        specs = {name: spec for name, spec in self.specs.items() if spec.kind == "text"}
-        return {
-            name: text.TextMaker(name, spec, self.fields[name], self._encoders[name]) for name, spec in specs.items()
-        }
-
-    @functools.cached_property
-    def chats(self) -> dict[str, ChatMaker]:
-        return {
-            name: ChatMaker(name, self.specs[name], settings, self._encoders[name], self._tokenizer(name))
-            for name, settings in self.chat_settings.items()
-        }
+    @property
+    def texts(self) -> dict[str, TextMaker]:
+        """The makers of the text fields that are made straight from the source's columns."""
+        makers = {name: maker for name, maker in self._makers.items() if isinstance(maker, TextMaker)}
+        return {name: maker for name, maker in makers.items() if not self.specs[name].function}
 
     def audio_files(self, rows: Rows) -> list[str]:
         """The paths and URLs of the audio files that a batch's fields are made from."""
         columns = set(self.audio.sources.values())
+        columns |= {column for name, spec in self.specs.items() if spec.function for column in spec.columns(name)}
         clips = (clip for column in sorted(columns) for clip in _clips_of(rows, column))
         return list(dict.fromkeys(clip.source for clip in clips if isinstance(clip.source, str)))
 
@@ -143,12 +156,35 @@ class Recipe:
         ids = self.ids(unit, rows)
         groups = None if self.group is None else scalars.names(rows.column(self.group), rows, self.group)
         splits = self._splits(rows, ids, groups)
-        made = {name: self._field(name, rows) for name in self.specs if name not in self.audio.specs}
+        made, shared = {}, rows
+        for name, spec in self.specs.items():
+            if not spec.from_audio:
+                own, shared = self.with_results(name, shared)
+                made[name] = self._make(name, own)
         for name, column in self.audio.columns(rows, known or {}).items():
-            made[name] = self._field(name, rows, column)
+            made[name] = self._make(name, _with_column(rows, self.audio.sources[name], column))
         columns = {name: made[name] for name in self.fields}
+        for name, spec in self.specs.items():
+            spec.check(name, columns, rows)
         reader.check(rows, columns)
         return ExampleColumns(ids, splits, columns, groups), reader.account(rows, columns)
+
+    def with_results(self, name: str, rows: Rows) -> tuple[Rows, Rows]:
+        """Calls a field's function, if it has one. Returns the rows as this field reads them, and as later ones do."""
+        spec = self.specs[name]
+        if spec.function is None:
+            return rows, rows
+        own = _with_column(rows, name, functions.results_of(name, spec, rows))
+        return own, own if spec.offers_results(name) else rows
+
+    def _make(self, name: str, rows: Rows) -> Made:
+        spec, made = self.specs[name], self._makers[name](rows)
+        if not spec.optional:
+            origin = ", ".join(spec.columns(name)) + (f", or what {spec.function} gave," if spec.function else "")
+            rows.reject(
+                ~present(made), "null_value", f"{name}: {origin} is null or absent; `optional: true` admits that"
+            )
+        return made._replace(raw_text=None) if isinstance(made, Ragged) and not self.raw_text else made
 
     def ids(self, unit: Unit, rows: Rows) -> pa.Array:
         if self.id is None:
@@ -169,55 +205,22 @@ class Recipe:
         only_reference = (
             np.zeros(len(rows), bool) if rows.reference_only is None else np.asarray(rows.reference_only, bool)
         )
-        if isinstance(self.split, str):
-            splits = scalars.labels(rows.column(self.split), rows, self.split)
-            rows.reject(_blank(splits) & ~only_reference, "null_value", f"split: {self.split} is null, empty or absent")
-        else:
-            splits = _drawn_splits(self.split or {}, ids if groups is None else pc.coalesce(groups, ids))
+        splits = None
+        if column := self._split_column:
+            splits = scalars.labels(rows.column(column), rows, column)
+            rows.reject(_blank(splits) & ~only_reference, "null_value", f"split: {column} is null, empty or absent")
+        if not isinstance(self.split, str):
+            drawn = _drawn_splits(self.split or {}, ids if groups is None else pc.coalesce(groups, ids))
+            splits = drawn if splits is None else pc.if_else(_is_train(splits), drawn.cast(splits.type), splits)
         return pc.if_else(only_reference, None, splits) if only_reference.any() else splits
 
-    def _field(self, name: str, rows: Rows, encoded: list[Any] | None = None) -> Ragged | pa.Array:
-        spec, field = self.specs[name], self.fields[name]
-        if spec.kind == "text":
-            return self.texts[name](rows)
-        if spec.kind == "chat":
-            return self.chats[name](rows)
-        sources = spec.columns(name)
-        column = rows.column(sources[0]) if encoded is None else encoded
-        if spec.kind in _SCALARS:
-            made = _SCALARS[spec.kind](column, rows, name)
-            present = made.is_valid().to_numpy(zero_copy_only=False)
-            if spec.classes is not None:
-                known = pc.is_in(made, pa.array(spec.classes, made.type)).to_numpy(zero_copy_only=False)
-                rows.reject(present & ~known, "unknown_class", lambda row: _unknown(name, made[row].as_py(), spec))
-        elif spec.kind == "words":
-            made = timed_tokens(name, spec, self._encoders[name], rows)
-            present = made.present
-        else:
-            columns = [column, *map(rows.column, sources[1:])]
-            made = records_column(field, column) if spec.kind == "audio" else self._arrays(name, field, columns, rows)
-            present = made.present
-        if not spec.optional:
-            detail = f"{name}: {', '.join(sources)} is null or absent; `optional: true` admits that"
-            rows.reject(~present, "null_value", detail)
-        return made
 
-    def _arrays(self, name: str, field: Field, columns: list[Column], rows: Rows) -> Any:
-        spec = self.specs[name]
-        arrays = [arrays_of(name, spec, column, rows, self.guessed.get(name, [])) for column in columns]
-        if len(arrays) > 1:
-            return numeric.stacked(name, field, arrays, rows)
-        if spec.kind == "tokens":
-            tokens = numeric.tokens(name, field, arrays[0], rows)
-            return masks.masked(name, spec, tokens, rows) if masks.columns(spec) else tokens
-        if spec.kind == "vector":
-            return numeric.vector(name, field, arrays[0], rows)
-        return numeric.frames(name, spec, field, arrays[0], rows, set(self.guessed.get(name, [])))
-
-
-def arrays_of(name: str, spec: FieldSpec, column: Column, rows: Rows, guessed: list[str]) -> Arrays:
-    stated = None if "dtype" in guessed else spec.dtype
-    return gather(column, rows, name, stated or ("uint16" if spec.kind == "codes" else None))
+def _with_column(rows: Rows, name: str, column: Column) -> Rows:
+    """The same rows, which share their rejections, with one more column."""
+    view = copy.copy(rows)
+    view.add_columns({name: column})
+    view.clips = {key: clips for key, clips in rows.clips.items() if key != name}
+    return view
 
 
 def printable(text: str) -> str:
@@ -232,17 +235,18 @@ def _clips_of(rows: Rows, column: str) -> list[Clip]:
 
 def _drawn_splits(shares: Mapping[str, float], keys: pa.Array) -> pa.Array:
     """A key's hash is a point between 0 and 1, where the held-out splits lie end to end and `train` is the rest."""
-    held_out = sorted(name for name in shares if name != "train")
+    held_out = sorted(name for name in shares if name != TRAIN)
     numbers = np.zeros(len(keys), np.int64)
     if held_out:
         points = (hash_texts(keys) >> np.uint64(11)) / 2.0**53
         numbers = np.searchsorted(np.cumsum([shares[name] for name in held_out]), points, side="right")
-    return pa.array([*held_out, "train"]).take(numbers)
+    return pa.array([*held_out, TRAIN]).take(numbers)
+
+
+def _is_train(splits: pa.Array) -> pa.Array:
+    names = [name for name in splits.unique().drop_null().to_pylist() if not is_held_out(name)]
+    return pc.is_in(splits, pa.array(names, splits.type))
 
 
 def _blank(texts: pa.Array) -> np.ndarray:
     return pc.equal(texts, "").fill_null(True).to_numpy(zero_copy_only=False)
-
-
-def _unknown(name: str, label: str, spec: FieldSpec) -> str:
-    return f"{name}: {label!r:.80} is not among its classes. {suggest(label[:80], spec.classes or ())}"

@@ -1,21 +1,21 @@
 """What a config asks for: the user's keys over the format's, completed by inference."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from converters.audio import SUFFIXES
 from converters.config import Config
+from converters.fields.kinds import spec_class
+from converters.fields.spec import Keys
 from converters.formats.tar import ANY_AUDIO
 from converters.reading import roles
 from converters.reading.reader import Reader
 from converters.reading.rows import SPLIT
-from converters.recipes.conversations import is_call, require_main_speaker
-from converters.recipes.infer import Inferred, audio_columns, infer, path_columns
-from converters.recipes.kinds import Keys
+from converters.recipes.conversations import is_call
+from converters.recipes.infer import NEEDS_TOKENIZER, Inferred, audio_columns, infer, path_columns, split_column
 from converters.recipes.sample import Sample, require_readable_row
 from jaxdata.errors import ConfigError, suggest
-
-_TRAINABLE = ("text", "tokens", "chat", "words", "codes", "latents", "audio")
 
 
 def requested_keys(config: Config, reader: Reader) -> dict[str, Any]:
@@ -29,10 +29,13 @@ def requested_keys(config: Config, reader: Reader) -> dict[str, Any]:
     infers = not _names_kinds(config.fields) if config.infer is None else config.infer
     if infers and not _names_kinds(defaults.get("fields", {})):
         keys["infer"] = ["fields", *(key for key in ("group", "split") if key not in given and not keys[key])]
+    elif config.infer:
+        raise ConfigError(f"infer: the format {reader.name} names its own fields. Add others under `fields`.")
     crossing = config.groups_cross_splits
     if crossing is None and "group" not in given and defaults.get("groups_cross_splits"):
         crossing = True
-    optional = {"codec": config.codec, "groups_cross_splits": crossing}
+    optional = {"codec": config.codec, "groups_cross_splits": crossing, "raw_text": None if config.raw_text else False}
+    optional["only_train"] = ("split" in given and not config.split) or None
     return keys | {key: value for key, value in optional.items() if value is not None}
 
 
@@ -64,26 +67,28 @@ def with_inferred(keys: Mapping[str, Any], sample: Sample) -> tuple[dict[str, An
     given = with_audio(keys, sample)
     encodes_audio = any(map(is_from_audio, given.values()))
     found = infer(sample, keys.get("tokenizer"), encodes_audio)
-    notes = [f"{column} is left out: {why}." for column, why in found.left_out.items()]
+    notes = [f"{column} is left out: {why}." for column, (why, _) in found.left_out.items()]
     fields = merged(_beside(given, found.fields, notes), given)
     for name, field in fields.items():
         if field is not None and "kind" not in field:
             problem = f"fields.{name}: it has no `kind`, and is not inferred. {suggest(name, found.fields)}"
             raise ConfigError(" ".join([problem, *notes]))
     if (words := fields.get("words")) and words["kind"] == "words":
-        if "main_speaker" not in words and not words.get("optional"):
-            require_main_speaker("words", words.get("from", "words"), sample)
         fields = _with_both_channels(fields, words.get("from", "words"), sample)
     if not encodes_audio and "codes" not in fields:
         notes += _unused_audio(sample, fields)
     _refuse_useless(fields, found, sample, keys.get("tokenizer"), notes)
     completed = dict(keys) | {"fields": fields, "id": keys["id"] or found.id}
+    own_split = split_column(sample)
     if "split" in keys["infer"]:
-        completed["split"] = found.split
+        completed["split"] = own_split
     if "group" in keys["infer"] and found.speaker:
         completed["group"] = found.speaker
         # The corpus's makers chose its splits, and many let a speaker appear in several.
-        completed.setdefault("groups_cross_splits", completed["split"] in (SPLIT, found.split or SPLIT))
+        is_published = (
+            own_split if isinstance(completed["split"], dict) else completed["split"] in (SPLIT, own_split or SPLIT)
+        )
+        completed.setdefault("groups_cross_splits", bool(is_published))
     return completed, notes
 
 
@@ -157,25 +162,23 @@ def _unused_audio(sample: Sample, fields: Mapping[str, Keys | None]) -> list[str
 def _refuse_useless(
     fields: Mapping[str, Keys | None], found: Inferred, sample: Sample, tokenizer: str | None, notes: list[str]
 ) -> None:
-    kinds = {name: keys["kind"] for name, keys in fields.items() if keys}
+    specs = [spec_class(keys["kind"]) for keys in fields.values() if keys]
     columns = f"{', '.join(sample.columns):.300}"
-    if not kinds:
+    if not specs:
         raise ConfigError(" ".join(["No field can be inferred; name them under `fields`.", *notes]))
-    trainable = "text" in fields or any(kind in _TRAINABLE for kind in kinds.values())
-    if len(sample) == 1 and not trainable and ".json" in sample.where.lower():
+    trainable = "text" in fields or any(spec.is_trainable for spec in specs)
+    if len(sample) == 1 and not trainable and re.search(r"\.json(\.\w+)?$", sample.where, re.I):
         raise ConfigError(
             f"{sample.where} is one JSON object, with the keys {columns}. Expected rows of examples: an object on "
             "each line, or an array of objects. If it is an index, name the files that it describes as the source."
         )
-    for column, why in found.left_out.items():
+    named = {*fields, *(str(keys.get("from")) for keys in fields.values() if keys)}
+    for column, (why, stops) in found.left_out.items():
         if "pickle" in why and roles.CODES.search(column) and "codes" not in fields:
             raise ConfigError(f"{sample.where}: cannot read {column}: {why}. To go without, add fields.codes=null.")
-        if "it is a chat" in why and not trainable:
+        if (why == NEEDS_TOKENIZER and not trainable) or (stops and column not in named):
             raise ConfigError(f"{sample.where}: cannot convert {column}: {why}.")
-    has_tokens = any(kind in ("text", "tokens", "chat", "words") for kind in kinds.values())
-    if not tokenizer or has_tokens or "text" in fields:
-        return
-    if any(map(is_from_audio, fields.values())) or any(map(sample.has_sentences, sample.columns)):
+    if tokenizer and "text" not in fields and not any(spec.takes_tokenizer for spec in specs):
         raise ConfigError(
             f"A tokenizer is given, but found no text in {sample.where}, whose columns are: {columns or 'none'}. "
             "Name its column with 'fields.text={kind: text, from: COLUMN}', or go without by fields.text=null."

@@ -1,35 +1,36 @@
-"""From a config to a recipe: the format's defaults, then a sample of the rows, decide what it leaves open."""
+"""Settles a config into a recipe: the format's defaults, and then a sample of the rows, decide what it leaves open."""
 
 import difflib
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tokenizers.models import Unigram
 
 from converters.audio.fields import AudioFields
-from converters.config import FieldSpec
-from converters.fields import masks
-from converters.fields.chat.settings import load_settings
-from converters.fields.numeric import SNAC_WIDTH
-from converters.fields.text import parse_template
+from converters.fields import functions
+from converters.fields.frames import FramesSpec
+from converters.fields.kinds import field_spec, spec_class
+from converters.fields.plain_arrays import length_column
+from converters.fields.spec import FieldSpec, Keys
+from converters.fields.tokens import INPUT_IDS
 from converters.reading.reader import Reader, Unit
 from converters.reading.rows import Rows
-from converters.recipes.infer import MASKS, mask_columns
+from converters.recipes.infer import split_column
 from converters.recipes.recipe import Recipe
 from converters.recipes.request import is_from_audio, requested_keys, with_audio, with_inferred
 from converters.recipes.sample import Sample, batches_of, first_batches, first_file, require_readable_row, require_rows
-from converters.recipes.shapes import Shapes, is_open
-from jaxdata.configuration import validate
 from jaxdata.errors import ConfigError, suggest
 from jaxdata.fields import Field
-from jaxdata.store.format.tokenizer import load_tokenizer, vocabulary_size
+from jaxdata.store.format.tokenizer import LoadedTokenizer, load_tokenizer
 
 __all__ = ["requested_keys", "resolve_schema"]
 
 _GLANCE_ROWS = 256
 """Enough for shapes, where the fields are named and all their columns show."""
+_FUNCTION_ROWS = 4
+"""A function may be slow, so it gets only so many rows at a time to show the shape of its results."""
 
 
 def resolve_schema(keys: Mapping[str, Any], reader: Reader, units: Sequence[Unit]) -> tuple[Recipe, list[str] | None]:
@@ -37,103 +38,193 @@ def resolve_schema(keys: Mapping[str, Any], reader: Reader, units: Sequence[Unit
 
     `keys` come from `requested_keys`. For an append they are the dataset's own, with what was `guessed` then.
     """
-    sample = functools.cache(lambda: Sample(reader, units))
-    appending, notes = "guessed" in keys, None
+    resolver = _Resolver(reader, units, appending="guessed" in keys)
+    notes = None
     if isinstance(keys.get("infer"), list):
-        keys, notes = with_inferred(keys, sample())
-    elif not appending and (keys.get("codec") or any(map(_lacks_audio_column, keys["fields"].values()))):
-        keys = dict(keys) | {"fields": with_audio(keys, sample())}
-    fields = {name: field for name, field in keys["fields"].items() if field is not None}
-    if not fields:
-        raise ConfigError("fields: name at least one field, or leave `infer` out to have them inferred.")
-    specs = {name: _spec(name, field, keys.get("tokenizer"), reader) for name, field in fields.items()}
-    if not appending:
-        specs = _with_masks(specs, sample)
-    recipe = Recipe(
-        keys["id"], keys["group"], keys["split"], specs, bool(keys.get("groups_cross_splits")), reader.turns
-    )
-    recipe.guessed = dict(keys.get("guessed", {}))
-    _resolve_shapes(recipe, reader, units, sample, appending)
-    _resolve_sample_rates(recipe, reader, units)
-    tokenizers = {name: load_tokenizer(name) for name in {spec.tokenizer for spec in specs.values()} if name}
-    recipe.tokenizers = {info.file: text for _, info, text in tokenizers.values()}
-    # Unigram's scores may come back from JSON with another last digit, and all workers must tokenise alike.
-    recipe.loaded = {info.file: each for each, info, _ in tokenizers.values() if not isinstance(each.model, Unigram)}
-    recipe.fields = {name: _field(name, recipe, tokenizers) for name in specs}
-    _add_chat_settings(recipe)
-    return recipe, notes
+        keys, notes = with_inferred(keys, resolver.sample())
+    elif not resolver.appending and (keys.get("codec") or any(map(_lacks_audio_column, keys["fields"].values()))):
+        keys = dict(keys) | {"fields": with_audio(keys, resolver.sample())}
+    return resolver.recipe(keys), notes
 
 
-def _resolve_sample_rates(recipe: Recipe, reader: Reader, units: Sequence[Unit]) -> None:
-    """A field of audio that states no rate takes that of its first clip."""
-    for name, spec in recipe.specs.items():
-        if spec.kind == "audio" and spec.sample_rate is None:
-            first = first_batches(batches_of(reader, units, spec.columns(name)), _GLANCE_ROWS)
-            rate = AudioFields(recipe.specs).first_rate(name, first)
-            recipe.specs[name], recipe.guessed[name] = spec.model_copy(update={"sample_rate": rate}), ["sample_rate"]
+class _Resolver:
+    def __init__(self, reader: Reader, units: Sequence[Unit], appending: bool) -> None:
+        self._reader, self._units, self.appending = reader, units, appending
+        self.sample = functools.cache(lambda: Sample(reader, units))
+        self._load = functools.cache(load_tokenizer)
+
+    def recipe(self, keys: Mapping[str, Any]) -> Recipe:
+        split, own_split = self._splits(keys)
+        recipe = Recipe(
+            keys["id"],
+            keys["group"],
+            split,
+            self._specs(keys),
+            groups_cross_splits=bool(keys.get("groups_cross_splits")),
+            turns=self._reader.turns,
+            own_split=own_split,
+            raw_text=keys.get("raw_text", True),
+            guessed=dict(keys.get("guessed", {})),
+        )
+        if not self.appending:
+            _refuse_idle_keys(keys, recipe)
+        batches = batches_of(self._reader, self._units, recipe.columns)
+        first = self._first_rows(recipe, batches)
+        self._settle_sample_rates(recipe, first)
+        self._settle_shapes(recipe, first, batches)
+        for name, spec in recipe.specs.items():
+            if not self.appending and not spec.function:
+                _add_guesses(recipe, name, spec.keys_from_rows(name, first, self._tokenizer(spec)))
+        for name in recipe.specs:
+            self._describe(recipe, name)
+        _check_per(recipe)
+        return recipe
+
+    def _splits(self, keys: Mapping[str, Any]) -> tuple[Any, str | None]:
+        """The recipe's `split` and `own_split`. Held-out rows stay held out, unless the user names other splits."""
+        split = keys["split"]
+        if isinstance(split, str) or "own_split" in keys or keys.get("only_train") or (self.appending and not split):
+            return split, keys.get("own_split")
+        own = self._reader.defaults().get("split") or self._split_column()
+        return (split, own) if split else (own, None)
+
+    def _split_column(self) -> str | None:
+        wanted = ("split", "json.split")
+        first = first_batches(batches_of(self._reader, self._units, wanted), _GLANCE_ROWS)
+        has_column = any(rows.find(column) is not None for rows in first for column in wanted)
+        return split_column(self.sample()) if has_column else None
+
+    def _specs(self, keys: Mapping[str, Any]) -> dict[str, FieldSpec]:
+        fields = {name: field for name, field in keys["fields"].items() if field is not None}
+        if not fields:
+            raise ConfigError("fields: name at least one field, or leave `infer` out to have them inferred.")
+        specs, takers = {}, _takers_of_tokenizer(fields) if keys.get("tokenizer") else []
+        for name, given in fields.items():
+            implied = {"tokenizer": keys["tokenizer"]} if name in takers else {}
+            if issubclass(spec_class(given.get("kind")), FramesSpec) and not is_from_audio(given):
+                implied = self._reader.frame_keys(column) if isinstance(column := given.get("from", name), str) else {}
+            specs[name] = field_spec(name, implied | given)
+        if self.appending:
+            return specs
+        taken = {column for name, spec in specs.items() for column in spec.columns(name)}
+        return {
+            name: spec.model_copy(update=spec.columns_beside(name, self.sample, taken)) for name, spec in specs.items()
+        }
+
+    def _first_rows(self, recipe: Recipe, batches: Iterator[Rows]) -> list[Rows]:
+        """Checks that they have the columns which the recipe reads."""
+        first = first_batches(batches, _GLANCE_ROWS)
+        if not self.appending:
+            require_rows(first)
+        if _missing(recipe, first):
+            first += first_batches(batches)
+        if first and (missing := _missing(recipe, first)):
+            require_readable_row(first, first_file(self._units))
+            _refuse_missing(recipe, missing, self.sample())
+        return first
+
+    def _settle_sample_rates(self, recipe: Recipe, first: list[Rows]) -> None:
+        """A field that takes audio and states no rate gets that of its first clip."""
+        for name, spec in recipe.specs.items():
+            if spec.function and (rate := functions.first_rate(name, spec, first)):
+                _add_guesses(recipe, name, {"sample_rate": rate})
+            elif spec.from_audio and spec.sample_rate is None and "sample_rate" not in spec.idle_keys():
+                _add_guesses(recipe, name, {"sample_rate": AudioFields({name: spec}).first_rate(name, first)})
+
+    def _settle_shapes(self, recipe: Recipe, first: list[Rows], later: Iterator[Rows]) -> None:
+        """Reads on until the rows tell every key that the specs leave open."""
+        shapes = {name: found for name, spec in recipe.specs.items() if (found := spec.plain.shapes(name))}
+        offered = {name for name, spec in recipe.specs.items() if spec.offers_results(name)}
+        calls = any(
+            recipe.specs[name].function or offered.intersection(recipe.specs[name].columns(name)) for name in shapes
+        )
+        batches = itertools.chain(first, later)
+        if calls:
+            starts = ((rows, start) for rows in batches for start in range(0, len(rows), _FUNCTION_ROWS))
+            batches = itertools.chain(rows.slice(start, start + _FUNCTION_ROWS) for rows, start in starts)
+        for number, rows in enumerate(batches if shapes else (), 1):
+            for name in recipe.specs:
+                own, rows = recipe.with_results(name, rows) if calls else (rows, rows)
+                if name in shapes:
+                    shapes[name].add(own)
+            if number >= len(first) and all(each.keys() for each in shapes.values()):
+                break
+        for name, each in shapes.items():
+            _add_guesses(recipe, name, each.keys(last=True))
+
+    def _tokenizer(self, spec: FieldSpec) -> LoadedTokenizer | None:
+        name = getattr(spec, "tokenizer", None) if spec.takes_tokenizer else None
+        return self._load(name) if name else None
+
+    def _describe(self, recipe: Recipe, name: str) -> None:
+        """Gives the recipe the field as it is stored, and what its maker needs."""
+        spec = recipe.specs[name].plain
+        if loaded := self._tokenizer(spec):
+            recipe.tokenizers[loaded.info.file] = loaded.json
+            # Unigram's scores may come back from JSON with another last digit, and all workers must tokenise alike.
+            if not isinstance(loaded.tokenizer.model, Unigram):
+                recipe.loaded[loaded.info.file] = loaded.tokenizer
+        keys = {"kind": spec.kind, "optional": spec.optional} | spec.describe(name, loaded)
+        recipe.fields[name] = Field(**keys | (recipe.audio.field_keys(name) if spec.from_audio else {})).with_defaults()
+        if (settings := spec.settings(name, loaded)) is not None:
+            recipe.settings[name] = settings
 
 
-def _add_chat_settings(recipe: Recipe) -> None:
-    """A template writes all of a chat's special tokens, so a layout must put none round it."""
-    for name, spec in recipe.specs.items():
-        if spec.kind == "chat" and (info := recipe.fields[name].tokenizer):
-            recipe.chat_settings[name] = load_settings(str(spec.tokenizer), info, spec.chat_template)
-            bare = info.model_copy(update={"prefix": (), "suffix": ()})
-            recipe.fields[name] = recipe.fields[name].model_copy(update={"tokenizer": bare})
+def _add_guesses(recipe: Recipe, name: str, keys: Keys) -> None:
+    """Gives a field the keys that a sample told, where the user has not set them."""
+    spec = recipe.specs[name]
+    if found := {key: value for key, value in keys.items() if value is not None and not getattr(spec, key)}:
+        recipe.specs[name] = spec.model_copy(update=found)
+        recipe.guessed[name] = sorted({*recipe.guessed.get(name, ()), *found})
 
 
-def _lacks_audio_column(field: dict[str, Any] | None) -> bool:
+def _lacks_audio_column(field: Keys | None) -> bool:
     return field is not None and is_from_audio(field) and "from" not in field
 
 
-def _with_masks(specs: dict[str, FieldSpec], sample: Callable[[], Sample]) -> dict[str, FieldSpec]:
-    """Tokens from `input_ids` take the masks that lie beside them, unless other fields keep those as they are."""
-    kept = {column for name, spec in specs.items() for column in spec.columns(name)}
-    masked = dict(specs)
-    for name, spec in specs.items():
-        if spec.kind == "tokens" and spec.columns(name) == ("input_ids",):
-            found = mask_columns(sample())
-            open_keys = [key for key in MASKS if getattr(spec, key) is None and key in found]
-            masked[name] = spec.model_copy(update={key: found[key] for key in open_keys if found[key] not in kept})
-    return masked
+def _takers_of_tokenizer(fields: Mapping[str, Keys]) -> list[str]:
+    """The fields that get the config's own `tokenizer`. Among several lists of ids, only that of the text does."""
+    classes = {name: spec_class(keys.get("kind")) for name, keys in fields.items()}
+    candidates = [name for name, spec in classes.items() if spec.takes_tokenizer]
+    return [
+        name
+        for name in candidates
+        if classes[name].tokenises
+        or len(candidates) == 1
+        or name in ("text", INPUT_IDS)
+        or fields[name].get("from") == INPUT_IDS
+    ]
 
 
-def _resolve_shapes(
-    recipe: Recipe, reader: Reader, units: Sequence[Unit], sample: Callable[[], Sample], appending: bool
-) -> None:
-    """Checks the columns against the first rows, and reads on until they tell every key that the specs leave open."""
-    batches, specs = batches_of(reader, units, recipe.columns), recipe.specs
-    first = first_batches(batches, _GLANCE_ROWS)
-    if not appending:
-        require_rows(first)
-    if _missing(recipe, first):
-        first += first_batches(batches)
-    if first and (missing := _missing(recipe, first)):
-        require_readable_row(first, first_file(units))
-        _refuse_missing(recipe, missing, sample())
-    shapes = {name: Shapes(name, spec) for name, spec in specs.items() if is_open(spec)}
-    for number, rows in enumerate(itertools.chain(first, batches), 1):
-        for each in shapes.values():
-            each.add(rows)
-        if number >= len(first) and all(each.keys() for each in shapes.values()):
-            break
-    for name, each in shapes.items():
-        found = {key: value for key, value in each.keys(last=True).items() if getattr(specs[name], key) is None}
-        specs[name], recipe.guessed[name] = specs[name].model_copy(update=found), sorted(found)
+def _refuse_idle_keys(keys: Mapping[str, Any], recipe: Recipe) -> None:
+    """Refuses what the config sets, and what can have no effect."""
+    specs = recipe.specs
+    idle = {
+        f"fields.{name}.{key}": why
+        for name, spec in specs.items()
+        for key, why in spec.idle_keys().items()
+        if key in spec.written()
+    }
+    takers = _takers_of_tokenizer({name: spec.written() for name, spec in specs.items()})
+    goes_without_text = keys["fields"].get("text", {}) is None
+    if keys.get("tokenizer") and not goes_without_text and not takers:
+        idle["tokenizer"] = "no field of text or tokens takes it. Give it to a field as fields.NAME.tokenizer"
+    if keys.get("codec") and "codes" not in specs:
+        idle["codec"] = "the field `codes` is dropped"
+    if not recipe.raw_text and not any(spec.tokenises for spec in specs.values()) and "own_split" not in keys:
+        idle["raw_text"] = "no field is tokenised here"
+    for key, why in idle.items():
+        raise ConfigError(f"{key} has no effect, since {why}.")
 
 
-def _spec(name: str, keys: dict[str, Any], tokenizer: str | None, reader: Reader) -> FieldSpec:
-    if keys.get("kind") in ("codes", "latents") and isinstance(column := keys.get("from", name), str):
-        keys = reader.frame_keys(column) | keys
-    if keys.get("kind") in ("text", "chat", "words") and tokenizer:
-        keys = {"tokenizer": tokenizer} | keys
-    spec = validate(FieldSpec, keys, f"fields.{name}")
-    if spec.template is not None and not any(column for _, column in parse_template(name, spec.template)):
-        raise ConfigError(
-            f"fields.{name}.template: {spec.template!r:.80} names no column, so every row would have the same text. "
-            'Put a column in braces, as in "Say: {text}". Text that never changes belongs in the layout.'
-        )
-    return spec
+def _check_per(recipe: Recipe) -> None:
+    """A field that is not among the recipe's is one of the dataset that is the source, which has checked it."""
+    for name, field in recipe.fields.items():
+        other = recipe.fields.get(field.per or "")
+        if other is not None and not (other.holds_tokens or other.holds_frames):
+            raise ConfigError(
+                f"fields.{name}.per: expected a field of tokens or frames, and {field.per} is a {other.kind}."
+            )
 
 
 def _missing(recipe: Recipe, batches: list[Rows]) -> list[str]:
@@ -145,37 +236,9 @@ def _refuse_missing(recipe: Recipe, missing: list[str], sample: Sample) -> None:
     unused = [name.casefold() for name in sample.columns if name not in recipe.columns]
     for column in missing:
         key, optional = recipe.columns[column]
+        if column.startswith(length_column("")):
+            per = column.removeprefix(length_column(""))
+            raise ConfigError(f"{key}.per: there is no field {per!r}. {suggest(per, recipe.specs)}")
         if not optional or difflib.get_close_matches(column.casefold(), unused, cutoff=0.85):
             known = suggest(column, sample.columns)
             raise ConfigError(f"{key}: the first rows of {sample.where} have no column {column!r}. {known}")
-
-
-def _field(name: str, recipe: Recipe, tokenizers: Mapping[str, Any]) -> Field:
-    spec = recipe.specs[name]
-    keys: dict[str, Any] = {
-        "width": spec.codebooks or spec.dim,
-        "size": spec.codebook_size or spec.vocab_size,
-        "dtype": spec.dtype if spec.kind == "latents" else None,
-        "codec": spec.codec_name,
-        "frame_rate": spec.frame_rate,
-    }
-    listed = len(spec.columns(name))
-    if spec.kind == "codes" and listed not in (1, keys["width"]) and (listed, keys["width"]) != (3, SNAC_WIDTH):
-        raise ConfigError(f"fields.{name}: `from` lists {listed} columns, but `codebooks` is {keys['width']}.")
-    if spec.tokenizer is not None:
-        tokenizer, info, _ = tokenizers[spec.tokenizer]
-        eos = tokenizer.token_to_id(spec.eos) if isinstance(spec.eos, str) else spec.eos
-        if spec.eos is not None and eos is None:
-            raise ConfigError(f"fields.{name}.eos: the tokenizer has no token {spec.eos!r}.")
-        size = max(vocabulary_size(tokenizer), *(number + 1 for number in (eos or 0, *spec.tags.values())))
-        keys |= {
-            "tokenizer": info if eos is None else info.model_copy(update={"eos": eos}),
-            "size": keys["size"] or size,
-        }
-    if name in recipe.audio.specs:
-        keys |= recipe.audio.field_keys(name)
-    # A chat or a row with labels is whole as it is, so an end token after it would be a wrong target.
-    has_loss = spec.kind == "chat" or masks.has_loss(spec)
-    keys |= {"has_loss": has_loss, "holds_eos": spec.holds_eos or has_loss}
-    kind = "text" if spec.kind == "chat" else spec.kind
-    return Field(kind=kind, optional=spec.optional, classes=spec.classes, **keys).with_defaults()

@@ -98,12 +98,6 @@ class Sample:
                 return True
         return False
 
-    def has_sentences(self, column: str) -> bool:
-        values = self.values(column)
-        return 2 * sum(isinstance(value, str) and (" " in value or not value.isascii()) for value in values) > len(
-            values
-        )
-
     def has_row_with_several(self, columns: Collection[str]) -> bool:
         table = (zip(*(cells(rows.column(name)) for name in columns), strict=True) for rows in self.batches)
         return any(sum(cell is not None for cell in row) > 1 for rows in table for row in rows)

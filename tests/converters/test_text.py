@@ -1,20 +1,17 @@
 """Tokenizers, templates, language tags and special tokens, against the tokenizer called directly."""
 
-import functools
 import json
 from pathlib import Path
 
 import numpy as np
 import pytest
 import tokenizers
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import jaxdata
-from converters.fields import words
-from converters.fields.tokenizing import Encoder
 from jaxdata.store.format.tokenizer import load_tokenizer
 from jaxdata.store.reading.snapshot import Snapshot
+from jaxdata.text import fast
+from jaxdata.text.encoder import Encoder
 from tests.converters.sources import column, convert, ledger, train_tokenizer, write
 
 STYLES = pytest.mark.parametrize("style", ["bytes", "metaspace"])
@@ -153,89 +150,55 @@ def test_a_long_document_is_tokenised_as_if_whole(tmp_path, style):
     assert ids_of(tmp_path, [text, "the" * 30_000]) == [encode(tokenizer, text), encode(tokenizer, "the" * 30_000)]
 
 
-PIECES = [
-    "a",
-    "B",
-    "'s",
-    "'",
-    "12",
-    "3",
-    ".",
-    "-",
-    " ",
-    " ",
-    " ",
-    "\n",
-    "\r",
-    "\t",
-    "\x1c",
-    "\x85",
-    "\xa0",
-    "\u2003",
-    "\u3000",
-]
-PIECES += ["é", "\u0301", "Σ", "音", "\U0001f600", "<t>", "<l>", "_", "=\u0338", "<", "t", ">"]
+PIECES = [*"aB'3.-   \n\r\t\x1c\x85\xa0\u2003\u3000\u180e_<t>", "'s", "12", "=\u0338", "<t>", "<l>", "<x1>", "<|s1|>"]
+PIECES += [*"é\u0301Σ音\U0001f600½²٣\U00011de0\x04"]
 PRE = tokenizers.pre_tokenizers
 SPLITTERS = [
     PRE.ByteLevel(add_prefix_space=False),
-    PRE.ByteLevel(add_prefix_space=True),
-    PRE.Whitespace(),
-    PRE.WhitespaceSplit(),
     *(
         PRE.Sequence([PRE.Split(tokenizers.Regex(pattern), "isolated"), PRE.ByteLevel(False, use_regex=False)])
-        for pattern in sorted(words._PATTERNS)
+        for pattern in fast.PATTERNS
     ),
     PRE.Sequence([PRE.Digits(individual_digits=True), PRE.ByteLevel(add_prefix_space=False)]),
-    PRE.Sequence([PRE.Digits(), PRE.ByteLevel(add_prefix_space=True)]),
 ]
 
 
-@functools.cache
-def trained(number):
-    """On the test's own alphabet, so that it has merges across every kind of boundary."""
+def trained(splitter, normalizer=None, strips=False):
+    """On the test's own alphabet, so that it has merges across every kind of boundary. It lacks the byte 4."""
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
-    tokenizer.pre_tokenizer = SPLITTERS[number]
-    tokenizer.normalizer = [tokenizers.normalizers.NFC(), tokenizers.normalizers.Lowercase()][number % 2]
-    texts = map("".join, np.random.default_rng(0).choice(PIECES, (1000, 20)))
-    tokenizer.train_from_iterator(texts, tokenizers.trainers.BpeTrainer(vocab_size=900, show_progress=False))
-    tokenizer.add_tokens(["<t>", tokenizers.AddedToken("<l>", lstrip=True), "  "])
+    tokenizer.pre_tokenizer, tokenizer.normalizer = splitter, normalizer
+    texts = map("".join, np.random.default_rng(0).choice(PIECES[:-1], (500, 20)))
+    alphabet = [each for each in PRE.ByteLevel.alphabet() if each != "\u0104"]
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=900, initial_alphabet=alphabet, show_progress=False)
+    tokenizer.train_from_iterator(texts, trainer)
+    tokenizer.add_tokens(["<t>", "<x1>", tokenizers.AddedToken("<l>", lstrip=True) if strips else "  "])
+    tokenizer.add_special_tokens([tokenizers.AddedToken("<|s1|>", rstrip=strips)])
     return tokenizer
 
 
-def word_table(tokenizer):
-    return Encoder(tokenizers.Tokenizer.from_str(tokenizer.to_str()))._words
+@pytest.mark.parametrize("normalizer", [None, tokenizers.normalizers.NFC()])
+@pytest.mark.parametrize("strips", [False, True])
+@pytest.mark.parametrize("splitter", SPLITTERS)
+def test_the_fast_library_gives_the_tokenizers_own_ids(splitter, normalizer, strips):
+    tokenizer = trained(splitter, normalizer, strips)
+    texts = list(map("".join, np.random.default_rng(1).choice(PIECES, (1000, 8))))
+    encoder = Encoder(tokenizers.Tokenizer.from_str(tokenizer.to_str()))
+    assert encoder._fast is not None
+    for as_text in (True, False):
+        tokenizer.encode_special_tokens = as_text
+        given = texts if as_text else list(map(encoder.marker(encoder.specials), texts))
+        tokens = encoder.encode(given, pytest.fail)
+        found = [each.tolist() for each in np.split(tokens.values, np.cumsum(tokens.lengths)[:-1])]
+        assert found == [encode(tokenizer, each) for each in texts]
 
 
-@pytest.mark.parametrize("number", range(len(SPLITTERS)))
-@settings(max_examples=5)
-@given(seed=st.integers(0, 2**32 - 1))
-def test_tokenising_word_by_word_gives_the_tokenizers_own_ids(number, seed):
-    tokenizer = trained(number)
-    separators = words.separators(tokenizer)
-    assert ("\n" in separators, "." in separators) == (number in (0, 2, 3, 6), number in (0, 4, 5, 6))
-    assert " " in separators and ">" not in separators
-    texts = list(map("".join, np.random.default_rng(seed).choice(PIECES, (300, 12))))
-    ids, sizes = word_table(tokenizer).encode(texts * 2)
-    assert [each.tolist() for each in np.split(ids, np.cumsum(sizes)[:-1])] == [
-        encode(tokenizer, each) for each in texts
-    ] * 2
-
-
-def test_the_table_of_words_stays_right_when_it_fills_up_or_declines(monkeypatch):
-    monkeypatch.setattr(words, "_MAX_BYTES", 64 * words._BYTES_PER_WORD)
-    tokenizer, rng, declined = trained(0), np.random.default_rng(0), 0
-    table = word_table(tokenizer)
-    for repeats in rng.integers(1, 4, 100):
-        text = " ".join([*map("".join, rng.choice(list("aB12."), (8, 3)))] * repeats)
-        found = table.encode([text, ""])
-        declined += found is None
-        assert found is None or found[0].tolist() == encode(tokenizer, text)
-    assert 10 < declined < 90
-
-
-def test_other_tokenizers_are_given_whole_texts(tmp_path):
-    assert not words.separators(train_tokenizer(tmp_path, "metaspace"))
-    for token in ("New York", tokenizers.AddedToken("<r>", rstrip=True)):
-        tokenizer = train_tokenizer(tmp_path)
-        tokenizer.add_tokens([token])
-        assert not words.separators(tokenizer)
+def test_other_tokenizers_keep_to_their_own_library(tmp_path):
+    other_pattern = PRE.Sequence(
+        [PRE.Split(tokenizers.Regex(r"\p{L}+"), "isolated"), PRE.ByteLevel(False, use_regex=False)]
+    )
+    others = [
+        trained(other_pattern),
+        trained(PRE.ByteLevel(True)),
+        trained(SPLITTERS[0], tokenizers.normalizers.NFKC()),
+    ]
+    assert not any(map(fast.FastTokenizer.like, [*others, train_tokenizer(tmp_path, "metaspace")]))

@@ -1,80 +1,50 @@
-"""A chat field: each row is rendered and tokenised as one string, and its replies' tokens get loss."""
+"""Makes a field of chats: each row is rendered and tokenised as one string, and its replies' tokens get loss."""
 
 import functools
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
-from tokenizers import Tokenizer
 
-from converters.config import FieldSpec
-from converters.fields import masks
-from converters.fields.chat.messages import END, START, Reply, as_text, is_chat, messages_of, parsed
+from converters.fields import scalars
+from converters.fields.chat.borders import END, GUARD, START, ChatEncoder, require_borders
+from converters.fields.chat.conversation import Completion, column_cells, conversation
+from converters.fields.chat.messages import Audio, Message, Reply, as_text, parts_of, tools_of
 from converters.fields.chat.settings import ChatSettings
-from converters.fields.tokenizing import Encoder
-from converters.reading.rows import BadRow, Rows, cells
-from jaxdata.errors import ConfigError, suggest
-from jaxdata.store.format.examples import Ragged
+from converters.fields.spec import Target
+from converters.reading.rows import BadRow, Rows
+from jaxdata.errors import ConfigError
+from jaxdata.fields import Ragged, join_loss
+from jaxdata.text.encoder import any_of
+from jaxdata.text.templates import allowed_specials
 
 if TYPE_CHECKING:
-    from converters.fields.chat.template import ChatTemplate
+    from converters.fields.chat.content import CheckedTemplate
+    from converters.fields.chat.spec import ChatSpec
 
-SYSTEM = "system"
-"""A column of this name under `from` holds a system prompt."""
-
-_GUARD = "\ud802"
-"""Put inside a special token that a message spells, so that only the template's own become tokens."""
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _MAX_DEPTH = 64
 
 
-class _Border(NamedTuple):
-    """Where a reply starts or ends. It is found among the tokens from the special token before it."""
-
-    specials: int
-    """How many special tokens precede it."""
-    since: str
-    """The text from the last of those, or from the start, up to the border."""
-
-
-class _Chat(NamedTuple):
-    text: str
-    """With the encoder's marks in place of special tokens."""
-    specials: int
-    borders: list[_Border]
-    """A start and an end for each reply."""
-
-
-def optional_columns(name: str, spec: FieldSpec) -> list[str]:
-    """The columns of a chat field that a row may lack."""
-    if spec.kind != "chat":
-        return []
-    return [column for column in (spec.tools, SYSTEM) if column and column in (spec.tools, *spec.columns(name)[:-1])]
-
-
 class ChatMaker:
-    def __init__(
-        self, name: str, spec: FieldSpec, settings: ChatSettings, encoder: Encoder, tokenizer: Tokenizer
-    ) -> None:
-        self._spelling = tokenizer.id_to_token
-        self._name, self._spec, self._encoder, self._settings = name, spec, encoder, settings
-        self._specials = {token: number for token, number in encoder.specials.items() if number != encoder.unknown}
-        if unknown := set(spec.allow_special).difference(self._specials):
-            token = min(unknown)
-            raise ConfigError(
-                f"fields.{name}.allow_special: {token!r} is no special token. {suggest(token, self._specials)}"
-            )
-        spellings = {number: token for token, number in self._specials.items()}
-        self._opening = "".join(spellings.get(each, "") for each in settings.prefix)
-        self._eos = spellings.get(-1 if settings.eos is None else settings.eos)
-        self._pieces = re.compile(f"({_any_of([*self._specials, START, END])})")
-        self._spelled = re.compile(_any_of([token for token in self._specials if token not in spec.allow_special]))
+    def __init__(self, spec: "ChatSpec", target: Target) -> None:
+        self._name, self._spec, encoder = target.name, spec, target.encoder()
+        self._settings: ChatSettings = target.settings
+        self._encode = ChatEncoder(self._name, encoder)
+        self._added_tokens = encoder.added_tokens
+        allowed = allowed_specials(self._name, spec.allow_special, encoder)
+        spellings = {number: token for token, number in self._encode.specials.items()}
+        self._opening = "".join(spellings.get(each, "") for each in self._settings.prefix)
+        self._eos = spellings.get(-1 if self._settings.eos is None else self._settings.eos)
+        self._spelled = any_of(token for token in self._encode.specials if token not in allowed)
         self._template = functools.cache(self._compile)
 
-    def _compile(self, for_tools: bool) -> "ChatTemplate":
-        from converters.fields.chat.template import ChatTemplate  # only workers with chats wait for Jinja to load
+    def _compile(self, for_tools: bool) -> "CheckedTemplate":
+        # Only workers with chats wait for Jinja to load.
+        from converters.fields.chat.content import CheckedTemplate
+        from converters.fields.chat.template import ChatTemplate
 
         templates = self._settings.templates
         source = (for_tools and templates.get("tool_use")) or templates.get("default")
@@ -83,56 +53,79 @@ class ChatMaker:
                 f"fields.{self._name}: the tokenizer {self._spec.tokenizer} has no chat template. Name that of an "
                 f"instruction-tuned model, or give a template's file: fields.{self._name}.chat_template=FILE."
             )
-        return ChatTemplate(source, self._settings.tokens, self._name)
+        tokens = ({"eos_token": self._eos} if self._eos else {}) | self._settings.tokens
+        return CheckedTemplate(ChatTemplate(source, tokens, self._added_tokens, self._name))
 
     def __call__(self, rows: Rows) -> Ragged:
-        names = [*self._spec.columns(self._name), *filter(None, [self._spec.tools])]
-        columns = {name: _cells(rows.column(name)) for name in names}
-        chats: list[_Chat | None] = []
-        for row in range(len(rows)):
+        spec, name = self._spec, self._name
+        columns = {column: column_cells(rows.column(column)) for column in spec.own_columns(name)}
+        self._reject_bad_replies(rows)
+        reply = spec.columns(name)[-1]
+        rendered = self._render_all(columns, reply, spec.versus, rows)
+        tokens, loss = self._encode(rendered, rows)
+        if spec.versus:
+            _begin_together(tokens, loss, *self._encode(self._render_all(columns, spec.versus, reply, rows), rows))
+        present = np.array([text is not None for text in rendered], bool)
+        raw_text = pa.table({column: as_text(values, rows) for column, values in columns.items()})
+        return Ragged(join_loss(tokens.values, loss), tokens.lengths, present, raw_text=raw_text)
+
+    def _reject_bad_replies(self, rows: Rows) -> None:
+        if label := self._spec.label:
+            as_written = Rows({}, rows.keys, untyped=True)  # raw text holds a label as `true` or `false`
+            as_written.rejected = rows.rejected
+            is_bad = [each == 0 for each in scalars.numbers(rows.column(label), as_written, label).to_pylist()]
+            rows.reject(np.array(is_bad, bool), "labelled_bad", f"{self._name}: its {label} is false")
+
+    def _render_all(
+        self, columns: Mapping[str, list[Any]], reply: str, other: str | None, rows: Rows
+    ) -> list[str | None]:
+        rendered: list[str | None] = [None] * len(rows)
+        for row in np.flatnonzero(rows.kept).tolist():
             try:
-                chats.append(None if row in rows.rejected else self._chat({name: columns[name][row] for name in names}))
+                rendered[row] = self._render({column: values[row] for column, values in columns.items()}, reply, other)
             except BadRow as fault:
                 rows.reject(row, fault.reason, f"{self._name}: {fault.detail}")
-                chats.append(None)
-        tokens = self._encoder.encode([chat and chat.text for chat in chats], rows, self._name, "int32")
-        present = np.array([chat is not None for chat in chats], bool)
-        values = masks.with_loss(tokens.values, self._loss(chats, tokens, rows))
-        raw_text = pa.table({name: as_text(column, rows) for name, column in columns.items()})
-        return Ragged(values, tokens.lengths, present, raw_text=raw_text)
+        return rendered
 
-    def _chat(self, values: dict[str, Any]) -> _Chat | None:
-        tools = values.pop(self._spec.tools, None) if self._spec.tools else None
-        system = values.pop(SYSTEM, None) if len(values) > 1 else None
-        if any(value is None for value in values.values()):
-            if self._spec.optional:
-                return None
-            raise BadRow("null_value", f"{' or '.join(values)} is null or absent; `optional: true` admits that")
-        *prompts, last = values.values()
-        # A completion that happens to be JSON of messages is plain text, unless its prompt is messages.
-        if prompts and isinstance(last, str) and all(isinstance(each, str) and not is_chat(each) for each in prompts):
-            return self._split(self._plain("".join(prompts), last), ends_turns=True)
-        messages = [{"role": SYSTEM, "content": system}] if system else []
-        for prompt in prompts:
-            messages += messages_of(_as_messages(prompt, "user"), with_loss=False)
-        messages += messages_of(_as_messages(last, "assistant") if prompts else last, with_loss=True)
-        if Reply not in map(type, messages):
-            raise BadRow("no_loss", "it has no message of the assistant")
-        tools = self._guarded(parsed(tools)) if tools else None
-        template = self._template(tools is not None)
-        return self._split(template.render([self._guarded(each) for each in messages], tools), template.ends_turns)
+    def _render(self, values: dict[str, Any], reply: str, other: str | None) -> str | None:
+        spec = self._spec
+        chat = conversation(self._name, spec, values, reply, other)
+        if chat is None:
+            if not spec.optional:
+                named = " or ".join([*spec.columns(self._name)[:-1], reply])
+                raise BadRow("null_value", f"{named} is null or absent; `optional: true` admits that")
+            return None
+        if isinstance(chat, Completion):
+            return self._plain(chat)
+        if not spec.prompt_only and Reply not in map(type, chat):
+            raise BadRow("no_loss", "it has no reply of the assistant that could have loss")
+        clips = sum(isinstance(part, Audio) for message in chat for part in parts_of(message))
+        if clips > spec.clips:
+            raise BadRow("wrong_clips", f"it has {clips} clips of audio, and `clips` is {spec.clips}")
+        tools = self._guarded(tools_of(values[spec.tools])) if spec.tools else None
+        messages = [self._guarded(self._without_stop(each)) for each in chat]
+        text = self._template(tools is not None).render(messages, tools, spec.prompt_only)
+        return text if spec.prompt_only else require_borders(text)
 
-    def _plain(self, prompt: str, completion: str) -> str:
+    def _plain(self, chat: Completion) -> str:
+        prompt = self._opening + self._guarded(chat.prompt).removeprefix(self._opening)
+        if self._spec.prompt_only:
+            return prompt
         if self._eos is None:
             raise ConfigError(f"fields.{self._name}: a completion ends with the end token. Name it under `eos`.")
-        completion = self._guarded(completion).removesuffix(self._eos)
-        return f"{self._opening}{self._guarded(prompt)}{START}{completion}{self._eos}{END}"
+        return f"{prompt}{START}{self._guarded(chat.completion.removesuffix(self._eos))}{self._eos}{END}"
+
+    def _without_stop(self, message: Message) -> Message:
+        """The template ends a reply, so an end token that the reply spells as a token would come twice."""
+        if type(message) is Reply and self._eos in (self._spec.allow_special or ()) and type(message["content"]) is str:
+            return Reply(message, content=message["content"].removesuffix(self._eos))
+        return message
 
     def _guarded(self, value: Any, depth: int = _MAX_DEPTH) -> Any:
         if isinstance(value, str):
             if not value.isascii() and _SURROGATE.search(value):
                 raise BadRow("text_encoding_error", "a message is not valid Unicode")
-            return self._spelled.sub(_with_guard, value)
+            return self._spelled.sub(lambda spelled: GUARD.join(spelled[0]), value)
         if not depth:
             raise BadRow("wrong_type", f"a message may nest {_MAX_DEPTH} levels at most")
         if isinstance(value, Mapping):
@@ -140,94 +133,10 @@ class ChatMaker:
             return Reply(guarded) if type(value) is Reply else guarded
         return [self._guarded(each, depth - 1) for each in value] if isinstance(value, list) else value
 
-    def _split(self, rendered: str, ends_turns: bool) -> _Chat:
-        """Without `ends_turns`, a reply takes in the special token that follows it."""
-        done: list[str] = []
-        borders: list[_Border] = []
-        since, specials, just_ended = "", 0, False
-        for piece in self._pieces.split(rendered):
-            if piece in (START, END):
-                borders.append(_Border(specials, since))
-                just_ended = piece == END
-            elif piece in self._specials:
-                done.append(since)
-                since, specials = self._encoder.mark(piece, self._specials[piece]), specials + 1
-                if just_ended and not ends_turns:
-                    borders[-1] = _Border(specials, since)
-                just_ended = False
-            elif piece:
-                since += piece.replace(_GUARD, "")
-                just_ended = just_ended and piece.isspace()
-        if not borders or len(borders) % 2:
-            raise BadRow("template_error", "the assistant's turns cannot be located in what the template wrote")
-        return _Chat("".join([*done, since]), specials, borders)
 
-    def _loss(self, chats: list[_Chat | None], tokens: Ragged, rows: Rows) -> np.ndarray:
-        """A token has loss if any of its characters belongs to a reply."""
-        ids, ends = tokens.values, np.cumsum(tokens.lengths).tolist()
-        is_special = np.isin(ids, list(self._specials.values()))
-        special_places = np.flatnonzero(is_special).tolist()
-        specials_before = np.append(0, np.cumsum(is_special))
-        leads = self._tokens_of({border.since for chat in chats if chat for border in chat.borders})
-        loss = np.zeros(len(ids), bool)
-        for row, chat in enumerate(chats):
-            if chat is None or row in rows.rejected:
-                continue
-            first, end = ends[row - 1] if row else 0, ends[row]
-            earlier = int(specials_before[first])
-            if specials_before[end] - earlier != chat.specials:
-                rows.reject(row, "text_encoding_error", f"{self._name}: the tokenizer made a special token of its text")
-                continue
-            places = []
-            for number, border in enumerate(chat.borders):
-                anchor = special_places[earlier + border.specials - 1] if border.specials else first
-                before, crossed = self._tokens_before(leads[border.since], ids[anchor:end])
-                is_end = number % 2 == 1
-                places.append(anchor + before + (is_end and crossed))
-            for start, stop in zip(places[::2], places[1::2], strict=True):
-                loss[start:stop] = True
-        return loss
-
-    def _tokens_before(self, lead: list[int], ids: np.ndarray) -> tuple[int, bool]:
-        """How many of `ids` lie before a border, and whether the next one lies across it.
-
-        `lead` is the text up to the border, tokenised alone. Its last tokens may merge with what follows.
-        """
-        if ids[: len(lead)].tolist() == lead:
-            return len(lead), False
-        left = sum(len(self._spelling(each) or "") for each in lead)
-        for count, each in enumerate(ids):
-            if (size := len(self._spelling(each) or "")) > left:
-                return count, left > 0
-            left -= size
-        return len(ids), False
-
-    def _tokens_of(self, texts: set[str]) -> dict[str, list[int]]:
-        tokens = self._encoder.encode(list(texts), Rows({}, range(len(texts))), self._name, "int32")
-        return {text: ids.tolist() for text, ids in zip(texts, cells(tokens), strict=False)}
-
-
-def _any_of(tokens: list[str]) -> str:
-    """A pattern that prefers the longest, and matches nothing if there are none."""
-    return "|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)"
-
-
-def _with_guard(spelled: re.Match[str]) -> str:
-    return _GUARD.join(spelled[0])
-
-
-def _as_messages(value: Any, role: str) -> Any:
-    return [{"role": role, "content": value}] if isinstance(value, str) and not is_chat(value) else value
-
-
-def _cells(column: Any) -> list[Any]:
-    """Arrow gives every struct the keys of all the others, with nulls, which a template would write out."""
-    values = cells(column)
-    is_nested = isinstance(column, pa.Array) and str(column.type).count("struct") > 1
-    return list(map(_without_nulls, values)) if is_nested else values
-
-
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+def _begin_together(tokens: Ragged, loss: np.ndarray, other: Ragged, other_loss: np.ndarray) -> None:
+    """Gives both halves of a pair one prompt, where its last token merges with only one of the replies."""
+    own, theirs = (np.split(each, np.cumsum(ids.lengths)[:-1]) for each, ids in ((loss, tokens), (other_loss, other)))
+    for mask, other_mask in zip(own, theirs, strict=True):
+        if mask.any() and other_mask.any():
+            mask[other_mask.argmax() : mask.argmax()] = True

@@ -1,8 +1,8 @@
-"""The messages of a row, in the form that chat templates take, however the source spells them."""
+"""Brings a row's messages into the form that chat templates take, however the source spells them."""
 
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -10,20 +10,32 @@ from converters.fields.scalars import shown, texts
 from converters.formats.members import load_json
 from converters.reading.rows import BadRow, Rows
 
-START, END = "\ud800", "\ud801"
-"""Round each stretch with loss. No valid text holds a lone surrogate, so no message can spell them."""
+Message = dict[str, Any]
+"""Its `content` is text or, if it holds audio, a list of text and `Audio`."""
 
+ASSISTANT = "assistant"
 _ROLES = {
-    **{role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")},
+    **{role: role for role in ("system", "developer", "user", ASSISTANT, "tool", "ipython")},
     "human": "user",
-    **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call"), "assistant"),
-    **dict.fromkeys(("observation", "function", "function_response"), "tool"),
+    **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call", "tool_call"), ASSISTANT),
+    **dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool"),
 }
-_REASONING = ("reasoning_content", "thinking", "reasoning")
+REASONING = ("reasoning_content", "thinking", "reasoning")
+"""The keys under which templates look for a reply's reasoning."""
+_LOSS_FLAGS = ("weight", "loss_weight", "loss_scale", "loss", "train", "training", "trainable", "step_loss_mask")
+_TEXT_PARTS = (None, "text", "input_text", "output_text")
+_AUDIO_PARTS = ("audio", "audio_url", "input_audio")
 
 
 class Reply(dict[str, Any]):
     """A message whose tokens have loss."""
+
+
+class Audio(NamedTuple):
+    """A clip in a message's content."""
+
+    cell: Any
+    """Its path, its bytes or its samples, as the source has them."""
 
 
 def is_chat(cell: object) -> bool:
@@ -45,28 +57,53 @@ def parsed(cell: Any) -> Any:
 
 
 def as_text(column: list[Any], rows: Rows) -> pa.Array:
-    """The raw text that a dataset keeps beside the tokens: strings as they are, and all else as JSON."""
+    """The raw text that a dataset keeps beside the tokens: strings as they are, and all else as JSON without audio."""
+
+    def other(value: Any) -> str | None:
+        return None if isinstance(value, bytes) or hasattr(value, "shape") else str(value)
 
     def written(cell: Any) -> str | None:
-        return cell if cell is None or isinstance(cell, str) else json.dumps(cell, ensure_ascii=False, default=str)
+        return cell if cell is None or isinstance(cell, str) else json.dumps(cell, ensure_ascii=False, default=other)
 
     values = [None if row in rows.rejected else written(cell) for row, cell in enumerate(column)]
     return texts(values, rows, "raw text", "text_encoding_error")
 
 
-def messages_of(cell: Any, with_loss: bool) -> list[dict[str, Any]]:
-    """With `with_loss`, the assistant's messages are `Reply`s, except those of `weight` 0. Raises `BadRow`."""
+def messages_of(cell: Any) -> list[Message]:
+    """The assistant's messages are `Reply`s, unless a flag says that they have no loss. Raises `BadRow`."""
     cell = parsed(cell)
+    cell = [cell] if isinstance(cell, Mapping) else cell
     if not isinstance(cell, list) or not all(isinstance(each, Mapping) for each in cell):
         raise BadRow("wrong_type", f"expected a list of messages, found {shown(cell)}")
-    messages = map(_message, cell)
-    return [
-        Reply(each) if with_loss and each["role"] == "assistant" and each.get("weight") != 0 else each
-        for each in messages
-    ]
+    messages: list[Message] = []
+    was_clip = False
+    for given in cell:
+        message, is_clip = _message(given), given.get("type") in _AUDIO_PARTS
+        # NeMo writes a turn's text and each of its clips as messages of their own.
+        if messages and (is_clip or was_clip) and messages[-1]["role"] == message["role"]:
+            messages[-1]["content"] = [*parts_of(messages[-1]), *parts_of(message)]
+        else:
+            messages.append(message)
+        was_clip = is_clip
+    return messages
 
 
-def _message(given: Mapping[str, Any]) -> dict[str, Any]:
+def parts_of(message: Message) -> list[str | Audio]:
+    content = message["content"]
+    return content if isinstance(content, list) else [content]
+
+
+def text_of(message: Message) -> str:
+    content = message["content"]
+    return content if isinstance(content, str) else "".join(each for each in content if isinstance(each, str))
+
+
+def tools_of(cell: Any) -> Any:
+    """The schemas of the tools, or None if there are none."""
+    return (parsed(cell) if cell else None) or None
+
+
+def _message(given: Mapping[str, Any]) -> Message:
     message = {key: value for key, value in given.items() if value is not None}
     spelled = message.pop("from", None) if "role" not in message else message["role"]
     role = _ROLES.get(spelled.lower()) if isinstance(spelled, str) else None
@@ -74,24 +111,80 @@ def _message(given: Mapping[str, Any]) -> dict[str, Any]:
         # Most templates would drop such a message in silence.
         raise BadRow("unknown_role", f"expected system, user, assistant or tool, found {shown(spelled)}")
     content = message["content"] if "content" in message else message.pop("value", None)
-    if spelled == "function_call":
-        calls = parsed(content)
-        calls = calls if isinstance(calls, list) else [calls]
-        message["tool_calls"], content = [{"type": "function", "function": call} for call in calls], ""
-    if content is None and not message.get("tool_calls"):
+    message["role"] = role
+    if len(message) <= 2 and type(content) is str and spelled not in ("function_call", "tool_call"):
+        message["content"] = content
+        return Reply(message) if role == ASSISTANT else message
+    flags = _loss_flags(message)
+    calls = [*_calls(message.pop("tool_calls", [])), *_calls(message.pop("function_call", []))]
+    reasoning = [message[key] for key in REASONING if message.get(key)][:1]
+    if spelled in ("function_call", "tool_call"):
+        calls, content = calls + _calls(content), ""
+    if content is None and not calls:
         raise BadRow("null_value", f"a message of the {role} has no content")
-    message["role"], message["content"] = role, content if type(content) is str else _joined(content)
-    if len(message) > 2 and (reasoning := next((message[key] for key in _REASONING if key in message), None)):
-        message = {"thinking": reasoning} | message | {"reasoning_content": reasoning}  # templates read either
-    return message
+    if (kind := message.pop("type", None)) not in (*_TEXT_PARTS, "message"):
+        content = {"type": kind, "value": content}
+    parts: list[str | Audio] = []
+    for part in [] if content is None else content if isinstance(content, list) else [content]:
+        kind, value = _part(part)
+        flags |= _loss_flags(part) if isinstance(part, Mapping) else set()
+        if kind == "tool_call":
+            calls += _calls(value)
+        else:
+            (reasoning if kind in REASONING else parts).append(value)
+    message["content"] = parts if Audio in map(type, parts) else "".join(map(str, parts))
+    message |= {"tool_calls": calls} if calls else {}
+    message |= dict.fromkeys(REASONING, "".join(map(str, reasoning))) if reasoning else {}
+    return Reply(message) if _has_loss(role, flags) else message
 
 
-def _joined(content: Any) -> str:
-    """The text of a content that is a list of parts."""
-    if content is None:
-        return ""
-    parts = content if isinstance(content, list) else [content]
-    pieces: list[Any] = [part.get("text") if isinstance(part, Mapping) else part for part in parts]
-    if not all(isinstance(text, str) for text in pieces):
-        raise BadRow("wrong_type", f"expected a message's content to be text, found {content!r:.80}")
-    return "".join(pieces)
+def _part(part: Any) -> tuple[Any, Any]:
+    """The type and the value of one part of a content."""
+    kind, value = None, part
+    if isinstance(part, Mapping):
+        kind = part.get("type") or next((key for key in _AUDIO_PARTS if key in part), None)
+        keys = (*_AUDIO_PARTS, "path", "url", "value") if kind in _AUDIO_PARTS else ("text", "value", "content", kind)
+        value = next((part[key] for key in keys if part.get(key) is not None), None)
+    if kind in _AUDIO_PARTS:
+        return kind, Audio(value)
+    if kind == "tool_call" or (kind in (*_TEXT_PARTS, *REASONING) and isinstance(value, str)):
+        return kind, value
+    raise BadRow("wrong_type", f"expected text, reasoning, a tool call or audio in a message, found {part!r:.80}")
+
+
+def _calls(given: Any) -> list[dict[str, Any]]:
+    """Each as `{type, function: {name, arguments}}`. OpenAI's files hold the arguments as JSON text."""
+    given, calls = parsed(given or []), []
+    for call in given if isinstance(given, list) else [given]:
+        if not isinstance(call, Mapping) or not isinstance(function := call.get("function", call), Mapping):
+            raise BadRow("wrong_type", f"expected a tool call with a name and arguments, found {call!r:.80}")
+        arguments = {"arguments": parsed(function.get("arguments") or {})}
+        outer = call if "function" in call else {"type": "function"} | ({"id": call["id"]} if "id" in call else {})
+        calls.append({**outer, "function": {**function, **arguments}})
+    return calls
+
+
+def _loss_flags(given: Mapping[str, Any]) -> set[bool]:
+    """What the flags of a message, or of one of its parts, say of its loss. Trainers spell them in many ways."""
+    if given.get("train_detail"):
+        raise BadRow("bad_loss_flag", "train_detail gives loss to stretches of a message, which can have all or none")
+    flags = set() if given.get("masked") is None else {not given["masked"]}
+    for key in _LOSS_FLAGS:
+        if given.get(key) not in (None, 0, 1):
+            raise BadRow(
+                "bad_loss_flag", f"expected a message's {key} to be 0, 1, false or true, found {shown(given[key])}"
+            )
+        flags |= set() if given.get(key) is None else {bool(given[key])}
+    return flags
+
+
+def _has_loss(role: str, flags: set[bool]) -> bool:
+    if len(flags) > 1:
+        raise BadRow(
+            "bad_loss_flag", "some parts of a message are flagged for loss and some not; it can have all or none"
+        )
+    if True in flags and role != ASSISTANT:
+        raise BadRow(
+            "bad_loss_flag", f"a message of the {role} is flagged for loss, which only the assistant's can have"
+        )
+    return role == ASSISTANT and False not in flags

@@ -1,108 +1,135 @@
-"""Rendering a chat so that the text shows where the assistant's turns are.
+"""Renders a chat with the model's template, and puts `START` and `END` round each reply and its stop token.
 
-A template is rendered once, over the whole chat, since many rewrite earlier turns. If it has `{% generation %}`
-blocks, those are the turns. Otherwise its loops are made to report which message each piece of text is written for.
+A template is rendered once, over the whole chat, since many rewrite earlier turns. What kind of template it is, such
+as whether it wants a call's arguments as text, is found out beforehand with small chats.
 """
 
-import datetime
 import json
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any, NoReturn
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
 
 import jinja2
-import jinja2.ext
-import jinja2.parser
-import jinja2.sandbox
-from jinja2 import nodes
 
-from converters.fields.chat.messages import END, START, Reply
+from converters.fields.chat.borders import END, PAUSE, RESUME, START, STRETCH
+from converters.fields.chat.marks import compile_marked
+from converters.fields.chat.messages import ASSISTANT, Audio, Message, Reply, parts_of
 from converters.reading.rows import BadRow
 from jaxdata.errors import ConfigError
+from jaxdata.text.encoder import any_of
 
-_DATE = datetime.datetime(2024, 7, 26)
-"""What a template gets as today, so that a conversion gives the same tokens on any day."""
-_CAPTURING = (nodes.Macro, nodes.CallBlock, nodes.FilterBlock, nodes.AssignBlock)
-_STRETCH = re.compile(f"{START}([^{START}{END}]*){END}")
-_TOOLS = [
+TOOLS = [
     {
         "type": "function",
-        "function": {"name": "f", "description": "d", "parameters": {"type": "object", "properties": {}}},
+        "function": {"name": "Tool1", "description": "d", "parameters": {"type": "object", "properties": {}}},
     }
 ]
+_USUAL_ROLES = {"developer": "system", "ipython": "tool"}
+_ANY_MARK = re.compile(f"[{START}{END}{PAUSE}{RESUME}]")
+_TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
+_PAUSED = re.compile(f"{PAUSE}([^{RESUME}]*){RESUME}?")
+_VALUE_START, _VALUE_END = "\ud805", "\ud806"
+"""They stand round the content of a tool's result, which no loop may mark."""
 
 
 class ChatTemplate:
     """
-    >>> template = ChatTemplate("{% for m in messages %}<{{ m.role }}>{{ m.content }}</s>{% endfor %}", {}, "text")
+    >>> source = "{% for m in messages %}<{{ m.role }}>{{ m.content }}</s>{% endfor %}"
+    >>> template = ChatTemplate(source, {"eos_token": "</s>"}, ["</s>"], "text")
     >>> template.render([{"role": "user", "content": "Hi"}, Reply(role="assistant", content="Yes")], None)
     '<user>Hi</s><assistant>\\ud800Yes</s>\\ud801'
     """
 
-    def __init__(self, source: str, tokens: Mapping[str, str], field: str) -> None:
-        """Refuses a template whose turns cannot be located."""
-        self._tokens, self._headers = dict(tokens), ["", ""]
-        environment = _environment()
+    def __init__(self, source: str, tokens: Mapping[str, str], added_tokens: Collection[str], field: str) -> None:
+        """Refuses a template whose turns cannot be located. `tokens` are the named ones, such as `eos_token`."""
+        self._tokens, self._headers = dict(tokens), [""]
+        self._added = any_of(added_tokens)
+        self._next_token = re.compile(rf"{END}(\s*{self._added.pattern})?")
+        self._roles: dict[str, str] = {}
+        self._takes_parts = self._arguments_as_text = self._results_inside = False
+        self._stop: str | None = None
+        """For a template whose turns have no end of their own, the token to put after a reply that none follows."""
         try:
-            tree = environment.parse(source)
-            self._is_marked = any(each.name == "generation" for each in tree.find_all(nodes.Filter))
-            if not self._is_marked:
-                _mark_loops(tree)
-            tree.set_environment(environment)
-            self._template = environment.from_string(tree)
+            self._template, self._has_blocks = compile_marked(source)
+            self._takes_parts = not self._writes(_chat(), "Answer2", lambda text: "'text'" not in text)
             self._headers = self._find_headers()
-            turns = self._check_turns()
+            self._stop = self._find_stop(field)
         except (jinja2.TemplateError, BadRow, RecursionError) as error:
             cause = error.detail if isinstance(error, BadRow) else error
             raise ConfigError(
                 f"fields.{field}: the chat template cannot be used: {cause}. Give another as `chat_template`, such "
                 "as this one with {% generation %} and {% endgeneration %} round each of the assistant's turns."
             ) from None
-        self.ends_turns = bool(turns[0].partition("Answer1")[2].strip())
-        """False if a turn stops with its text, and the special token after it is what ends it."""
-        self._takes_tool_calls = self._check_tool_calls()
+        self._try_tools_and_roles()
 
-    def render(self, messages: list[dict[str, Any]], tools: Any) -> str:
-        """The model's own text, with `START` and `END` round each reply. Raises `BadRow`."""
-        if not self._takes_tool_calls and any(each.get("tool_calls") or each["role"] == "tool" for each in messages):
-            raise BadRow("template_error", "the template drops tool calls or their results, or mixes them up")
-        return self._located(messages, tools)
-
-    def _located(self, messages: list[dict[str, Any]], tools: Any) -> str:
-        text = self._render(messages, tools)
-        if not self._is_marked:
+    def render(self, messages: list[Message], tools: Any, prompting: bool = False) -> str:
+        """With `prompting`, the text ends with the header of the next reply. Raises `BadRow`."""
+        text = self._run(messages, tools, prompting)
+        if not self._has_blocks:
             pieces = text.split(END)
             text = "".join(self._after_header(piece[1:]) if piece.startswith(START) else piece for piece in pieces)
-        return self._only_replies(text, messages)
+        text = _only_replies(text, messages)
+        if self._stop is not None:
+            text = self._next_token.sub(lambda match: f"{match[1] or self._stop}{END}", text)
+        if self._results_inside:
+            text = STRETCH.sub(self._without_results, text)
+        return re.sub(f"[{PAUSE}{RESUME}{_VALUE_START}{_VALUE_END}]", "", text)
 
-    def _after_header(self, turn: str) -> str:
-        """The header, such as `<|im_start|>assistant\\n`, is given to a model and so has no loss."""
-        start = next((place + len(each) for each in self._headers if (place := turn.find(each)) >= 0), 0)
-        return f"{turn[:start]}{START}{turn[start:]}{END}" if turn[start:] else turn
-
-    def _only_replies(self, text: str, messages: list[dict[str, Any]]) -> str:
-        """All of the assistant's turns are marked at first, also those of a prompt."""
-        wanted = [isinstance(each, Reply) for each in messages if each["role"] == "assistant"]
-        if all(wanted):
-            return text
-        if text.count(START) != len(wanted):
-            raise BadRow("template_error", "the template does not mark each of the assistant's turns once")
-        keep = iter(wanted)
-        return _STRETCH.sub(lambda stretch: stretch[0] if next(keep) else stretch[1], text)
-
-    def _render(self, messages: list[dict[str, Any]], tools: Any, prompting: bool = False) -> str:
-        keys = {"messages": messages, "tools": tools, "documents": None, "add_generation_prompt": prompting}
+    def _run(self, messages: list[Message], tools: Any, prompting: bool = False) -> str:
+        keys = {"tools": tools, "documents": None, "add_generation_prompt": prompting}
         try:
-            return self._template.render(self._tokens | keys)
+            return self._template.render(self._tokens | keys | {"messages": list(map(self._as_wanted, messages))})
         except Exception as error:  # a template is a program, and may fail in any way on a row
             raise BadRow("template_error", f"{type(error).__name__}: {error!s:.200}") from None
 
+    def _as_wanted(self, message: Message) -> Message:
+        """The message in the form that this template takes."""
+        role, content = self._roles.get(message["role"], message["role"]), message["content"]
+        if self._takes_parts or not isinstance(content, str):
+            content = [_as_part(each) for each in parts_of(message)]
+        elif self._results_inside and role in ("tool", "ipython") and (bare := content.strip()):
+            content = content.replace(bare, f"{_VALUE_START}{bare}{_VALUE_END}")
+        wanted = message | {"role": role, "content": content}
+        if self._arguments_as_text and "tool_calls" in message:
+            wanted["tool_calls"] = list(map(_with_text_arguments, message["tool_calls"]))
+        return wanted
+
+    def _after_header(self, turn: str) -> str:
+        """The header, such as `<|im_start|>assistant\\n`, is given to a model and so has no loss."""
+        if not self._results_inside:
+            turn = turn.replace(RESUME, "")
+        start = next((place + len(each) for each in self._headers if (place := turn.find(each)) >= 0), 0)
+        return f"{turn[:start]}{START}{turn[start:]}{END}" if _ANY_MARK.sub("", turn).strip() else turn
+
+    def _without_results(self, stretch: re.Match[str]) -> str:
+        """Takes the loss from the results of tools. The token that opens the first stops the model, and keeps it."""
+        text, first = stretch[1], True
+
+        def paused(result: re.Match[str]) -> str:
+            nonlocal first
+            written = result[1].replace(_VALUE_START, "").replace(_VALUE_END, "")
+            opening = self._added.match(written) if first else None
+            first, cut = first and not written, opening.end() if opening else 0
+            return f"{written[:cut]}{END}{written[cut:]}{START}"
+
+        text = _PAUSED.sub(paused, text).replace(RESUME, "").replace(_VALUE_START, END).replace(_VALUE_END, START)
+        return f"{START}{text}{END}".replace(START + END, "")
+
+    # Trying the template on small chats
+
+    def _writes(self, messages: list[Message], wanted: str, is_right: Callable[[str], bool] = bool) -> bool:
+        try:
+            text = self._run(messages, TOOLS if any("tool_calls" in each for each in messages) else None)
+        except BadRow:
+            return False
+        return wanted in text and is_right(text)
+
     def _find_headers(self) -> list[str]:
         """What precedes a reply: the whole generation prompt, or else the part of it that every turn has."""
-        chat = _probe()
-        asked, prompted = (re.sub(f"[{START}{END}]", "", self._render(chat[:1], None, each)) for each in (False, True))
+        chat = _chat()
+        asked, prompted = (_ANY_MARK.sub("", self._run(chat[:1], None, each)) for each in (False, True))
         prompt = prompted[len(_shared_start(asked, prompted)) :]
-        stretches = _STRETCH.findall(self._render(chat, None))
+        stretches = STRETCH.findall(self._run(chat, None).replace(RESUME, ""))
         before = next((each.partition("Answer1")[0] for each in stretches if "Answer1" in each), "")
         if not prompt:
             return [before]
@@ -110,36 +137,68 @@ class ChatTemplate:
         header = _shared_start(prompt.lstrip(), before.lstrip())
         return [prompt, header] if header else [indent]
 
-    def _check_turns(self) -> list[str]:
-        turns = _STRETCH.findall(self._located(_probe(), None))
-        with_loss = "".join(turns)
+    def _find_stop(self, field: str) -> str | None:
+        """None if a turn ends with a token of its own. Otherwise the token after it ends it, as in GLM's template."""
+        text = self.render(_chat(), None)
+        with_loss = "".join(STRETCH.findall(text))
         if "Question" in with_loss or "Answer1" not in with_loss or "Answer2" not in with_loss:
             raise BadRow("template_error", "the assistant's turns cannot be located in what it writes")
-        return [turn for turn in turns if "Answer1" in turn]
+        ending, _, following = text.partition("Answer1")[2].partition(END)
+        if self._added.search(ending) or _TAG.search(ending):
+            return None
+        stop = match[0] if (match := self._added.match(following.lstrip())) else self._tokens.get("eos_token")
+        if stop is None:
+            raise ConfigError(f"fields.{field}: the chat template ends a reply with no token. Name one under `eos`.")
+        return stop
 
-    def _check_tool_calls(self) -> bool:
-        call = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "Function1", "arguments": {"x": 1}}}
-        result = {"role": "tool", "content": "Result1", "name": "f", "tool_call_id": call["id"]}
-        first, *_, last = _probe()
-        for arguments in ({"x": 1}, '{"x": 1}'):
-            calls = [call | {"function": {"name": "Function1", "arguments": arguments}}]
-            try:
-                text = self._located(
-                    [first, Reply(role="assistant", content="", tool_calls=calls), result, last], _TOOLS
-                )
-            except BadRow:
-                continue
-            with_loss = "".join(_STRETCH.findall(text))
-            return "Function1" in with_loss and "Result1" in text and "Result1" not in with_loss
-        return False
+    def _try_tools_and_roles(self) -> None:
+        question, *_, answer = _chat()
+        call = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "Tool1", "arguments": {"Key1": 1}}}
+        result = {"role": "tool", "content": "Result1", "name": "Tool1", "tool_call_id": call["id"]}
+        calling = [question, Reply(role=ASSISTANT, content="", tool_calls=[call]), result, answer]
+        if not self._writes(calling, "Key1", lambda text: "{'Key1'" not in text):
+            self._arguments_as_text = True
+            self._arguments_as_text = self._writes(calling, "Key1", lambda text: '\\"Key1' not in text)
+        self._results_inside = self._writes(
+            calling, "Result1", lambda text: "Result1" in "".join(STRETCH.findall(text))
+        )
+        with_roles = {
+            "developer": [{"role": "developer", "content": "Result1"}, question, answer],
+            "ipython": [*calling[:2], result | {"role": "ipython"}, answer],
+        }
+        self._roles = {
+            role: _USUAL_ROLES[role] for role, chat in with_roles.items() if not self._writes(chat, "Result1")
+        }
 
 
-def _probe() -> list[dict[str, Any]]:
+def _only_replies(text: str, messages: list[Message]) -> str:
+    """All of the assistant's turns are marked at first, also those of a prompt."""
+    wanted = [isinstance(each, Reply) for each in messages if each["role"] == ASSISTANT]
+    if all(wanted):
+        return text
+    if not any(wanted):
+        return text.replace(START, "").replace(END, "")
+    if text.count(START) != len(wanted):
+        raise BadRow("template_error", "the template does not mark each of the assistant's turns once")
+    keep = iter(wanted)
+    return STRETCH.sub(lambda stretch: stretch[0] if next(keep) else stretch[1], text)
+
+
+def _as_part(part: str | Audio) -> dict[str, str]:
+    return {"type": "audio", "audio": ""} if isinstance(part, Audio) else {"type": "text", "text": part}
+
+
+def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    return call | {"function": call["function"] | {"arguments": arguments}}
+
+
+def _chat() -> list[Message]:
     return [
         {"role": "user", "content": "Question1"},
-        Reply(role="assistant", content="Answer1"),
+        Reply(role=ASSISTANT, content="Answer1"),
         {"role": "user", "content": "Question2"},
-        Reply(role="assistant", content="Answer2"),
+        Reply(role=ASSISTANT, content="Answer2"),
     ]
 
 
@@ -147,63 +206,3 @@ def _shared_start(one: str, other: str) -> str:
     """Without the part of a tag in which they begin to differ, as `<think>` and `</think>` do."""
     length = next((place for place, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), None)
     return min(one, other, key=len) if length is None else re.sub(r"<[^<>\s]*$", "", one[:length])
-
-
-def _mark_loops(node: nodes.Node) -> None:
-    """Makes each outermost loop write `END` as a round ends, and `START` as one for the assistant's message begins."""
-    for name, children in node.iter_fields():
-        if not isinstance(children, list):
-            continue
-        marked: list[Any] = []
-        for child in children:
-            marked.append(child)
-            if isinstance(child, nodes.For):
-                names = [nodes.Name(each.name, "load") for each in _names(child.target)]
-                child.body.insert(
-                    0, nodes.Output([nodes.Filter(nodes.List(names), "round_begins", [], [], None, None)])
-                )
-                marked.append(nodes.Output([nodes.TemplateData(END)]))
-            elif isinstance(child, nodes.Stmt) and not isinstance(child, _CAPTURING):
-                _mark_loops(child)
-        setattr(node, name, marked)
-    node.set_lineno(node.lineno or 1)
-
-
-def _is_assistants(item: Any) -> bool:
-    return isinstance(item, dict) and item.get("role") == "assistant"
-
-
-def _names(target: nodes.Node) -> Iterator[nodes.Name]:
-    return iter([target]) if isinstance(target, nodes.Name) else target.find_all(nodes.Name)
-
-
-class _Generation(jinja2.ext.Extension):
-    """The tag with which transformers lets a template mark the assistant's turns."""
-
-    tags = {"generation"}
-
-    def parse(self, parser: jinja2.parser.Parser) -> nodes.Node:
-        line = next(parser.stream).lineno
-        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        return nodes.FilterBlock(body, nodes.Filter(None, "generation", [], [], None, None)).set_lineno(line)
-
-
-def _environment() -> jinja2.Environment:
-    """A sandbox with the settings, filters and functions that transformers gives to templates."""
-
-    def raise_exception(message: str) -> NoReturn:
-        raise jinja2.TemplateError(message)
-
-    def to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **keys: Any) -> str:
-        return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **keys)
-
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
-    )
-    environment.filters |= {
-        "tojson": to_json,
-        "generation": lambda text: f"{START}{text}{END}",
-        "round_begins": lambda items: END + START if any(map(_is_assistants, items)) else END,
-    }
-    environment.globals.update(raise_exception=raise_exception, strftime_now=_DATE.strftime)
-    return environment

@@ -1,29 +1,48 @@
-"""Loading a tokenizer in the one form that a dataset stores and identifies it by."""
+"""Loads a tokenizer in the one form that a dataset stores and identifies it by."""
 
 import codecs
 import json
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from tokenizers import AddedToken, Tokenizer, decoders, models
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from jaxdata.errors import ConfigError
 from jaxdata.fields import TokenizerInfo
 from jaxdata.store.format.manifest import checksum
 
 BYTES = "bytes"
-_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json")
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_NAMED_IN_ORDER = tuple(f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
+_LLAMAS = ("llama", None)
 _USUAL_EOS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]")
 _USUAL_UNKNOWN = ("<unk>", "[UNK]")
 _USUAL_SPECIALS = (*_USUAL_EOS, *_USUAL_UNKNOWN, "<s>", "<bos>", "[BOS]", "<pad>", "[PAD]")
 
 
-def load_tokenizer(name_or_path: str | os.PathLike[str]) -> tuple[Tokenizer, TokenizerInfo, bytes]:
-    """From a hub name, a folder, a tokenizer.json, a vocabulary file, or `bytes` for UTF-8 bytes.
+class LoadedTokenizer(NamedTuple):
+    """A tokenizer without truncation and padding, its description for the manifest, and the JSON of its copy."""
 
-    Returns the tokenizer without truncation and padding, its description, and its JSON.
+    tokenizer: Tokenizer
+    info: TokenizerInfo
+    json: bytes
+
+    @property
+    def added_tokens(self) -> list[AddedToken]:
+        return list(self.tokenizer.get_added_tokens_decoder().values())
+
+
+def load_tokenizer(name_or_path: str | os.PathLike[str]) -> LoadedTokenizer:
+    """Loads from a hub name, a folder, a tokenizer.json, a vocabulary file, or `bytes` for UTF-8 bytes.
+
+    ```python
+    tokenizer, info, _ = load_tokenizer("openai-community/gpt2")
+    ```
+
+    As in transformers, the settings beside a tokenizer.json add their tokens to it.
     """
     name = os.fspath(name_or_path)
     tokenizer, settings = (_bytes(), {}) if name == BYTES else _load(name)
@@ -34,12 +53,53 @@ def load_tokenizer(name_or_path: str | os.PathLike[str]) -> tuple[Tokenizer, Tok
     text = tokenizer.to_str().encode()
     prefix, suffix = _surround(tokenizer)
     eos = _eos(tokenizer, settings)
-    return tokenizer, TokenizerInfo(name=name, identity=checksum(text), eos=eos, prefix=prefix, suffix=suffix), text
+    info = TokenizerInfo(name=name, identity=checksum(text), eos=eos, prefix=prefix, suffix=suffix)
+    return LoadedTokenizer(tokenizer, info, text)
 
 
 def vocabulary_size(tokenizer: Tokenizer) -> int:
     """One more than the greatest id, added tokens included."""
     return max(tokenizer.get_vocab().values(), default=0) + 1
+
+
+def model_file(name: str, file: str) -> str | None:
+    """The text of a file that lies beside a tokenizer, in its folder or on the hub. None if there is no such file."""
+    if name == BYTES:
+        return None
+    if os.path.exists(name):
+        path = Path(name, file) if os.path.isdir(name) else Path(name).parent / file
+        return path.read_text("utf-8-sig") if path.is_file() else None
+    import huggingface_hub
+    from huggingface_hub.errors import EntryNotFoundError
+
+    # Naming the tokenizer's commit keeps all files of one version, and spares a request once they are cached.
+    loaded = huggingface_hub.try_to_load_from_cache(name, "tokenizer.json")
+    commit = Path(loaded).parent.name if isinstance(loaded, str) else None
+    try:
+        return Path(huggingface_hub.hf_hub_download(name, file, revision=commit)).read_text("utf-8-sig")
+    except EntryNotFoundError:
+        return None
+    except Exception as error:  # the hub's client has no common base for its errors
+        raise ConfigError(f"Cannot fetch {file} of {name}: {_first_line(error)} Give a local copy.") from None
+
+
+def model_json(name: str, file: str) -> dict[str, Any]:
+    """Like `model_file`, for a file that holds a JSON object. It is empty if there is no such file."""
+    try:
+        return dict(json.loads(model_file(name, file) or "{}"))
+    except (ValueError, TypeError) as error:
+        raise ConfigError(f"Cannot read {file} of the tokenizer {name}: {error}. Expected a JSON object.") from None
+
+
+def tokenizer_settings(name: str) -> dict[str, Any]:
+    """What transformers keeps beside a tokenizer.json."""
+    return model_json(name, "special_tokens_map.json") | model_json(name, "tokenizer_config.json")
+
+
+def named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
+    """The spellings of the tokens that a tokenizer's settings name, by keys such as `bos_token`."""
+    spellings = {key: _spelling(value) for key, value in settings.items() if key.endswith("_token")}
+    return {key: value for key, value in spellings.items() if isinstance(value, str)}
 
 
 def _bytes() -> Tokenizer:
@@ -49,45 +109,74 @@ def _bytes() -> Tokenizer:
 
 
 def _load(name: str) -> tuple[Tokenizer, dict[str, Any]]:
-    if os.path.isdir(name):
-        file, beside = Path(name, "tokenizer.json"), [Path(name, each) for each in _SETTINGS]
-    elif os.path.exists(name):
-        file = Path(name)
-        beside = [file.with_name(each) for each in _SETTINGS if file.name == "tokenizer.json"]
-    else:
-        file, beside = _download(name)
+    file = Path(name, "tokenizer.json") if os.path.isdir(name) else Path(name)
+    file = file if os.path.exists(name) else _download(name)
+    settings = tokenizer_settings(name) if file.name == "tokenizer.json" else {}
     try:
-        settings = [json.loads(path.read_text("utf-8-sig")) for path in reversed(beside) if path.exists()]
-        merged = {key: each for one in settings for key, each in one.items()}
         if file.suffix.lower() != ".json":
-            return _from_vocabulary(file.read_text("utf-8-sig").removesuffix("\n").split("\n")), merged
+            return _from_vocabulary(file.read_text("utf-8-sig").removesuffix("\n").split("\n")), settings
         text = file.read_bytes().removeprefix(codecs.BOM_UTF8)
-        whole = re.search(rb'"model"\s*:\s*\{', text)
-        return Tokenizer.from_buffer(text) if whole else _from_vocabulary(json.loads(text)), merged
+        if not re.search(rb'"model"\s*:\s*\{', text):
+            return _from_vocabulary(json.loads(text)), settings
+        tokenizer = Tokenizer.from_buffer(text)
+        _add_tokens(tokenizer, settings)
     except Exception as error:  # `tokenizers` raises plain exceptions
         raise ConfigError(
             f"Cannot load the tokenizer {file}: {error}. Expected a tokenizer.json, or a vocabulary: "
             "one token a line, a JSON list of tokens, or a JSON mapping of tokens to ids."
         ) from None
+    _treat_spaces_as_its_class(tokenizer, settings, name)
+    return tokenizer, settings
 
 
-def _download(name: str) -> tuple[Path, list[Path]]:
+def _download(name: str) -> Path:
     import huggingface_hub
-    from huggingface_hub.errors import EntryNotFoundError
 
     try:
-        file = Path(huggingface_hub.hf_hub_download(name, "tokenizer.json"))
-        try:
-            # Naming the commit keeps both files of one version, and spares a request once they are cached.
-            return file, [Path(huggingface_hub.hf_hub_download(name, _SETTINGS[0], revision=file.parent.name))]
-        except EntryNotFoundError:
-            return file, []
+        return Path(huggingface_hub.hf_hub_download(name, "tokenizer.json"))
     except Exception as error:  # the hub's client has no common base for its errors
-        cause = str(error).strip().partition("\n")[0]
         raise ConfigError(
             f"The tokenizer {name!r} is no file or folder, and the Hugging Face hub gave no tokenizer.json for it: "
-            f"{cause} Check the name, or give a local copy."
+            f"{_first_line(error)} Check the name, or give a local copy."
         ) from None
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+def _spelling(token: Any) -> Any:
+    return token.get("content") if isinstance(token, dict) else token
+
+
+def _add_tokens(tokenizer: Tokenizer, settings: Mapping[str, Any]) -> None:
+    """Adds the tokens that only the settings list, in the order in which transformers numbers them."""
+    known = {token.content: token for token in tokenizer.get_added_tokens_decoder().values()}
+    for _, keys in sorted((settings.get("added_tokens_decoder") or {}).items(), key=lambda pair: int(pair[0])):
+        token = AddedToken(keys["content"], **{flag: keys[flag] for flag in _FLAGS if flag in keys})
+        if token.content not in known or repr(token) != repr(known[token.content]):
+            known[token.content] = token
+            tokenizer.add_tokens([token])
+    extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
+    named = named_tokens(settings)
+    in_order = [*(named[key] for key in _NAMED_IN_ORDER if key in named), *named.values()]
+    specials = [*in_order, *map(_spelling, extra.values() if isinstance(extra, dict) else extra)]
+    tokenizer.add_special_tokens([each for each in dict.fromkeys(specials) if each and each not in known])
+
+
+def _treat_spaces_as_its_class(tokenizer: Tokenizer, settings: Mapping[str, Any], name: str) -> None:
+    """Older files of T5 and Llama make a token of some spaces, for which those classes of transformers make none."""
+    family = str(settings.get("tokenizer_class")).removesuffix("Fast")
+    if family == "T5Tokenizer" and isinstance(tokenizer.pre_tokenizer, pre_tokenizers.Metaspace):
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), tokenizer.pre_tokenizer])
+    prepends_space = tokenizer.pre_tokenizer is None and "Prepend" in repr(tokenizer.normalizer)
+    # Other models, such as Phi-3, name Llama's class too, and transformers takes their files as they are.
+    if family == "LlamaTokenizer" and prepends_space and model_json(name, "config.json").get("model_type") in _LLAMAS:
+        scheme = (
+            "never" if settings.get("add_prefix_space") is False else "always" if settings.get("legacy") else "first"
+        )
+        tokenizer.normalizer = None
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
 
 
 def _from_vocabulary(value: Any) -> Tokenizer:
@@ -119,9 +208,8 @@ def _surround(tokenizer: Tokenizer) -> tuple[tuple[int, ...], tuple[int, ...]]:
 
 def _eos(tokenizer: Tokenizer, settings: dict[str, Any]) -> int | None:
     """The one that its settings name. GPT-2's name none, so then it is the special token of a usual spelling."""
-    named = settings.get("eos_token")
-    if named is not None:
-        return tokenizer.token_to_id(named["content"] if isinstance(named, dict) else str(named))
+    if named := named_tokens(settings).get("eos_token"):
+        return tokenizer.token_to_id(named)
     specials = {
         token.content: number for number, token in tokenizer.get_added_tokens_decoder().items() if token.special
     }

@@ -152,7 +152,7 @@ def test_bad_chats_are_counted(tmp_path):
     }
     rows = [{"messages": each} for each in (chat("a", "b"), *chats.values(), [*chat("a"), calling])]
     report = convert(iter(rows), tmp_path / "out", tmp_path / "model")
-    assert [each["reason"] for each in ledger(report)] == [*chats, "template_error"]
+    assert [each["reason"] for each in ledger(report)] == [*chats, "content_dropped"]
 
 
 @pytest.mark.parametrize(
@@ -191,7 +191,7 @@ def test_another_template_is_another_config(tmp_path):
     ],
 )
 def test_a_dataset_of_chats_takes_another_model_without_its_source(tmp_path, row):
-    model(tmp_path / "one", TEMPLATES["headers"])
+    model(tmp_path / "one", "{{ tools | tojson }}" + TEMPLATES["headers"])
     model(tmp_path / "two", WITH_TOOLS, "metaspace")
     convert(iter([row]), tmp_path / "first", tmp_path / "one")
     fields = {"text": {"tokenizer": tmp_path / "two"}}

@@ -36,7 +36,7 @@ def test_a_field_among_the_overrides_adds_to_the_inferred_ones(tmp_path):
         ("en/dev/0.tar", "dev"),
         ("wiki.Test.jsonl", "test"),
         ("test/train-00000.parquet", "test"),
-        ("eval_data/training_3.tar", "train"),
+        ("eval_data/training_3.tar", "eval"),
         ("train_dev/wav.scp", "dev"),
         ("contest/latest-device.tar", None),
     ],

@@ -4,30 +4,17 @@ A field's width is its number of codebooks, or the dimension of its latents or i
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from converters.config import FieldSpec
-from converters.fields.arrays import FLAT, LEVELS
-from converters.fields.numeric import SNAC_WIDTH
+from converters.fields.arrays import FLAT, LEVELS, as_numbers, gather
 from converters.reading.rows import Rows
-from converters.recipes.recipe import arrays_of
 from jaxdata.errors import ConfigError
 
-
-def is_open(spec: FieldSpec) -> bool:
-    """Whether the data must tell something of the field's shape."""
-    if spec.codec is not None:
-        return False
-    match spec.kind:
-        case "codes":
-            return not spec.codebooks or not (spec.axes or isinstance(spec.from_, tuple))
-        case "latents":
-            return not (spec.dim and spec.axes and spec.dtype)
-        case _:
-            return spec.kind == "vector" and not spec.dim
+SNAC_WIDTH = 7
+"""The codes in a frame of SNAC, whose three levels have one, two and four."""
 
 
 class _Shape(NamedTuple):
@@ -49,24 +36,21 @@ class _Reading(NamedTuple):
 
 
 class Shapes:
-    """The shapes seen in a field's column, and the keys that follow from them."""
+    """The shapes seen in a column of flat lists, of which the commonest gives a vector's `dim`."""
 
-    def __init__(self, name: str, spec: FieldSpec) -> None:
-        self._name, self._spec = name, spec
-        self._width_key = "codebooks" if spec.kind == "codes" else "dim"
-        self._width: int | None = getattr(spec, self._width_key)
-        self._turned = "codebooks_first" if spec.kind == "codes" else "channels_first"
+    def __init__(self, name: str, columns: Sequence[str], raw: str | None = None) -> None:
+        self._name, self._columns, self._raw = name, columns, raw
+        self._wanted = "`dim`"
         self._seen: Counter[_Shape] = Counter()
         self._dtypes: set[str] = set()
         self._fault = ""
 
     def add(self, rows: Rows) -> None:
         scratch = Rows({}, rows.keys, untyped=rows.untyped)
-        columns = self._spec.columns(self._name)
-        arrays = [arrays_of(self._name, self._spec, rows.column(each), scratch, []) for each in columns[:3]]
+        arrays = [gather(as_numbers(rows.column(each)), scratch, self._name, self._raw) for each in self._columns[:3]]
         first = arrays[0]
-        if isinstance(self._spec.from_, tuple):
-            are_snac_levels = (len(columns) == 3) & (arrays[-1].sizes == 4 * first.sizes)
+        if len(arrays) > 1:
+            are_snac_levels = (len(self._columns) == 3) & (arrays[-1].sizes == 4 * first.sizes)
             outer, inner = np.where(are_snac_levels, LEVELS, FLAT), np.zeros_like(first.sizes)
         else:
             outer, inner = first.outer, np.where(first.outer == FLAT, first.sizes, first.inner)
@@ -79,41 +63,82 @@ class Shapes:
     def keys(self, last: bool = False) -> dict[str, Any]:
         """Empty while the shapes leave something open. If no more rows will come (`last`), that is an error."""
         found = self._decide(last)
-        if found and self._spec.kind == "latents":
-            found["dtype"] = "float16" if self._dtypes == {"float16"} else "float32"
         if found or not last:
             return found
-        wanted = f"`axes`: frames_first or {self._turned}" if self._width else f"`{self._width_key}`"
+        start = f"fields.{self._name}: set {self._wanted}."
         if shapes := ", ".join(str(shape) for shape, _ in self._seen.most_common(3)):
-            raise ConfigError(f"fields.{self._name}: set {wanted}. Its shapes, such as {shapes}, do not tell.")
-        raise ConfigError(f"fields.{self._name}: set {wanted}. No value tells ({self._fault or 'all are null'}).")
+            raise ConfigError(f"{start} Its shapes, such as {shapes}, do not tell.")
+        raise ConfigError(f"{start} No value tells ({self._fault or 'all are null'}).")
 
     def _decide(self, last: bool) -> dict[str, Any]:
-        spec, key, width = self._spec, self._width_key, self._width
+        sizes = ((max(shape.outer, 1) * shape.inner, count) for shape, count in self._seen.items())
+        return {"dim": _commonest(sizes).width} if self._seen else {}
+
+    @property
+    def _float_dtype(self) -> str:
+        return "float16" if self._dtypes == {"float16"} else "float32"
+
+
+class ArrayShapes(Shapes):
+    """Tells the `dim` of an array whose items are vectors, and its `dtype`."""
+
+    def __init__(self, name: str, columns: Sequence[str], raw: str | None) -> None:
+        super().__init__(name, columns, raw)
+        self._wanted = "`dtype`"
+
+    def _decide(self, last: bool) -> dict[str, Any]:
         if not self._seen:
-            return {key: width, "axes": "frames_first"} if width and last and spec.kind != "vector" else {}
-        if spec.kind == "vector":
-            sizes = ((max(shape.outer, 1) * shape.inner, count) for shape, count in self._seen.items())
-            return {key: _commonest(sizes).width}
+            return {"dtype": self._raw} if self._raw and last else {}
+        widths = ((0 if shape.outer < 0 else shape.inner, count) for shape, count in self._seen.items())
+        are_integers = all(np.dtype(each).kind in "iu" for each in self._dtypes)
+        return {"dim": _commonest(widths).width or None, "dtype": "int32" if are_integers else self._float_dtype}
+
+
+class FrameKeys(NamedTuple):
+    """What a config says about the shape of codes or latents, and how it spells that."""
+
+    width_key: str
+    width: int | None
+    axes: str | None
+    turned: str
+    """The value of `axes` that says `[width, frames]`."""
+
+
+class FrameShapes(Shapes):
+    """Tells the width and the orientation of codes or latents. With `floats`, it tells their precision too."""
+
+    def __init__(self, name: str, columns: Sequence[str], raw: str | None, given: FrameKeys, floats: bool) -> None:
+        super().__init__(name, columns, raw)
+        self._given, self._floats = given, floats
+        self._wanted = f"`axes`: frames_first or {given.turned}" if given.width else f"`{given.width_key}`"
+
+    def _decide(self, last: bool) -> dict[str, Any]:
+        found = self._width_and_axes(last)
+        return found | {"dtype": self._float_dtype} if found and self._floats else found
+
+    def _width_and_axes(self, last: bool) -> dict[str, Any]:
+        key, width, axes, turned_axes = self._given
+        if not self._seen:
+            return {key: width, "axes": "frames_first"} if width and last else {}
         flat, levels = self._count(FLAT), self._count(LEVELS)
-        if isinstance(spec.from_, tuple):
-            return {key: SNAC_WIDTH if levels > flat else len(spec.from_)}
+        if len(self._columns) > 1:
+            return {key: SNAC_WIDTH if levels > flat else len(self._columns)}
         tables = Counter({shape: count for shape, count in self._seen.items() if shape.outer > 0})
         if not tables or levels > tables.total():
             return {key: width or SNAC_WIDTH, "axes": "frames_first"} if width or levels else {}
         upright, turned = self._readings(tables, last)
-        if spec.axes:
-            return {key: (upright if spec.axes == "frames_first" else turned).width, "axes": spec.axes}
+        if axes:
+            return {key: (upright if axes == "frames_first" else turned).width, "axes": axes}
         if upright.votes > turned.votes:
             return {key: upright.width, "axes": "frames_first"}
-        return {key: turned.width, "axes": self._turned} if turned.votes > upright.votes else {}
+        return {key: turned.width, "axes": turned_axes} if turned.votes > upright.votes else {}
 
     def _count(self, outer: int) -> int:
         return sum(count for shape, count in self._seen.items() if shape.outer == outer)
 
     def _readings(self, tables: Counter[_Shape], last: bool) -> tuple[_Reading, _Reading]:
         """As [frames, width] and as [width, frames]. The width is the axis that stays the same from row to row."""
-        width = self._width
+        width = self._given.width
         if not width:
             upright = _commonest((shape.inner, count) for shape, count in tables.items())
             return upright, _commonest((shape.outer, count) for shape, count in tables.items())

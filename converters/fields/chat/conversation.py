@@ -1,0 +1,142 @@
+"""Puts the columns of one row together into a chat, or into a prompt and its completion."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import pyarrow as pa
+
+from converters.fields.chat.messages import ASSISTANT, Audio, Message, Reply, is_chat, messages_of, parsed, parts_of
+from converters.reading.rows import BadRow, Column, cells
+
+if TYPE_CHECKING:
+    from converters.fields.chat.spec import ChatSpec
+
+SYSTEM, HISTORY, INPUT = "system", "history", "input"
+"""The columns under `from` that a row may lack: a system prompt, and Alpaca's earlier rounds and further input."""
+_PLACEHOLDER = re.compile("(<audio>)")
+
+
+class Completion(NamedTuple):
+    """A prompt and its completion as plain text, for which no template is used."""
+
+    prompt: str
+    completion: str
+
+
+def role_of(column: str) -> str:
+    """A column's name without those of the columns that it lies in."""
+    return column.rpartition(".")[2]
+
+
+def conversation(name: str, spec: "ChatSpec", values: Mapping[str, Any], reply: str, other: str | None) -> Any:
+    """A list of messages, a `Completion`, or None if the row has a null.
+
+    `reply` is the column with the loss, and `other` that of the other half of a pair. Raises `BadRow`.
+    """
+    given = {column: values[column] for column in spec.columns(name)[:-1]}
+    prompts = {column: value for column, value in given.items() if value or role_of(column) not in spec.lacking}
+    last = values[reply]
+    if last is None or any(value is None for value in prompts.values()):
+        return None
+    rival = values[other] if other else None
+    if not spec.uses_template(name) and _are_plain(prompts, last):
+        if spec.prompt_only:
+            return Completion("".join([*prompts.values(), last]), "")
+        if prompts:
+            return Completion("".join(prompts.values()), last)
+        if isinstance(rival, str):
+            return _split_where_they_part(last, rival)
+    before = _prompt_messages(prompts)
+    has_role = bool(before) or spec.prompt_only
+    messages = _as_messages(last, "user" if spec.prompt_only else ASSISTANT) if has_role else messages_of(last)
+    if rival is not None:
+        shared = _common_start(messages, _as_messages(rival, ASSISTANT))
+        messages = [dict(each) if number < shared else each for number, each in enumerate(messages)]
+        # Many sets of pairs have a `prompt`, and repeat it in both conversations.
+        before = [each for each in before if each not in messages[:shared]]
+    messages = [*before, *messages]
+    if spec.audios and values[spec.audios] is not None:
+        messages = _with_clips(messages, values[spec.audios])
+    return _as_prompt(messages) if spec.prompt_only else messages
+
+
+def column_cells(column: Column) -> list[Any]:
+    """Arrow gives every struct the keys of all the others, with nulls, which a template would write out."""
+    values = cells(column)
+    is_nested = isinstance(column, pa.Array) and str(column.type).count("struct") > 1
+    return list(map(_without_nulls, values)) if is_nested else values
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
+def _are_plain(prompts: Mapping[str, Any], last: Any) -> bool:
+    """A completion that happens to be JSON of messages is plain text, unless its prompt is messages."""
+    texts = [*prompts.values()] or [last]
+    return isinstance(last, str) and all(isinstance(each, str) and not is_chat(each) for each in texts)
+
+
+def _split_where_they_part(text: str, rival: str) -> Completion:
+    """The prompt is the common start, without a space at its end."""
+    prompt = text[: _common_start(text, rival)].removesuffix(" ")
+    return Completion(prompt, text[len(prompt) :])
+
+
+def _common_start(one: Sequence[Any], other: Sequence[Any]) -> int:
+    return next((n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
+
+
+def _as_messages(value: Any, role: str) -> list[Message]:
+    return messages_of([{"role": role, "content": value}] if isinstance(value, str) and not is_chat(value) else value)
+
+
+def _prompt_messages(prompts: Mapping[str, Any]) -> list[Message]:
+    """They have no loss."""
+    messages: list[Message] = []
+    for column, value in prompts.items():
+        role = role_of(column)
+        if role == HISTORY and not is_chat(value):
+            messages += _earlier_rounds(parsed(value))
+        elif role == INPUT and isinstance(value, str) and messages and messages[-1]["role"] == "user":
+            messages[-1]["content"] = "\n".join(filter(None, [messages[-1]["content"], value]))
+        else:
+            messages += map(dict, _as_messages(value, SYSTEM if role == SYSTEM else "user"))
+    return messages
+
+
+def _earlier_rounds(rounds: Any) -> list[Message]:
+    if not isinstance(rounds, list) or not all(isinstance(each, list) and len(each) == 2 for each in rounds):
+        raise BadRow("wrong_type", f"expected a history of [question, answer] pairs, found {rounds!r:.80}")
+    given = [
+        {"role": role, "content": text} for each in rounds for role, text in zip(("user", ASSISTANT), each, strict=True)
+    ]
+    return list(map(dict, messages_of(given)))
+
+
+def _as_prompt(messages: list[Message]) -> list[Message]:
+    if not messages or messages[-1]["role"] == ASSISTANT:
+        raise BadRow(
+            "wrong_type", "expected a prompt, which is not empty and does not end with the assistant's message"
+        )
+    return [dict(each) if isinstance(each, Reply) else each for each in messages]
+
+
+def _with_clips(messages: list[Message], clips: Any) -> list[Message]:
+    """Puts each clip of the list beside a chat in the place of the next `<audio>`, or of an audio part without one."""
+    left = list(reversed(clips if isinstance(clips, list) else [clips]))
+    count, places, filled = len(left), 0, []
+    for message in messages:
+        parts: list[str | Audio] = []
+        for part in parts_of(message):
+            for piece in filter(None, _PLACEHOLDER.split(part)) if isinstance(part, str) else [part]:
+                is_place = piece in ("<audio>", Audio(None))
+                places += is_place
+                parts.append(Audio(left.pop() if left else None) if is_place else piece)
+        filled.append(type(message)(message, content=parts) if Audio in map(type, parts) else message)
+    if places != count:
+        raise BadRow("wrong_clips", f"its messages have {places} places for audio, and it lists {count} clips")
+    return filled

@@ -1,0 +1,123 @@
+"""The kind `chat`, which is stored as a text field with a loss mask."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
+
+import pydantic
+
+from converters.fields.chat.conversation import HISTORY, INPUT, SYSTEM, column_cells, role_of
+from converters.fields.chat.maker import ChatMaker
+from converters.fields.chat.settings import ChatSettings, load_settings
+from converters.fields.spec import Keys, Target
+from converters.fields.vocabulary import VocabularySpec, end_token, refuse_spelled_specials, vocabulary_keys
+from converters.reading.rows import Rows
+from jaxdata.errors import ConfigError
+from jaxdata.fields import Text
+from jaxdata.store.format.tokenizer import LoadedTokenizer
+from jaxdata.text.templates import TokenId
+
+if TYPE_CHECKING:
+    from converters.recipes.sample import Sample
+
+_LABELS = ("label", "kto_tag")
+
+
+class ChatSpec(VocabularySpec):
+    """`kind: chat` renders a row with the model's chat template, and gives loss to the assistant's replies.
+
+    `from` names the column of messages, or lists the columns of a prompt and then that of its completion. Among those
+    of the prompt, `system` is a system prompt, `history` holds earlier `[question, answer]` pairs, and `input` goes on
+    a line after the instruction. A row may lack these three.
+
+    Each reply ends with one stop token, which has loss. Where a template ends a turn with none, the special token that
+    follows is the stop, and the last reply gets one added. A row is rejected if the template leaves out any of its
+    content, other than the reasoning of earlier replies.
+    """
+
+    tokenises = True
+    takes_several_columns = True
+    deliberate = frozenset({"labelled_bad"})
+    lacking: ClassVar[tuple[str, ...]] = (SYSTEM, HISTORY, INPUT)
+
+    chat_template: str | None = None
+    """A Jinja file, or the template itself, in place of the model's. It runs in a sandbox, and its date is always
+    26 July 2024. If it has `{% generation %}` blocks, they mark the loss. Otherwise the loss is on what its loop writes
+    for a reply, after the header that a generation prompt gives. A token across the border of a reply has loss."""
+    tools: str | None = None
+    """The column of the tools' schemas. A row that has some uses the model's `tool_use` template, if there is one."""
+    as_messages: bool = False
+    """Whether a prompt and a completion that are strings go through the template, as messages of the user and the
+    assistant. They also do with a `chat_template`, `tools`, `system` or `history`. Otherwise they are joined as they
+    are, and the end token follows."""
+    prompt_only: bool = False
+    """The rows are prompts to generate from. They end with the header of a reply, and no token has loss."""
+    versus: str | None = None
+    """For one half of a preference pair, the column of the other half. What the two share at their start is the
+    prompt, which has no loss."""
+    label: str | Literal[False] | None = None
+    """The column that says whether a reply is good. Rows in which it is false are left out. `false` keeps them all, as
+    KTO needs. If a column `label` or `kto_tag` holds a false and this key is not set, the conversion stops to ask."""
+    audios: str | None = None
+    """The column that lists a row's clips, each of which takes the place of the next `<audio>` in its messages."""
+    clips: Annotated[int, pydantic.Field(ge=0, le=1024)] = 0
+    """The most clips of audio that a row may have. By default the whole source is searched for that number."""
+    allow_special: tuple[str, ...] | None = None
+    """The special tokens that become tokens where a message spells them. All others stay plain text. If most rows
+    spell one and this key is not set, the conversion stops to ask. `[]` says that they are meant as text."""
+    eos: TokenId | str | None = None
+    """The token that a template writes as `eos_token` and that ends a plain completion, if not the tokenizer's own."""
+
+    @pydantic.model_validator(mode="after")
+    def _chat_keys_agree(self) -> Self:
+        if self.prompt_only and (self.versus or self.label):
+            raise ValueError("`versus` and `label` judge a reply, and a row that is `prompt_only` has none")
+        return self
+
+    def uses_template(self, name: str) -> bool:
+        """Whether even strings go through the template."""
+        has_messages = any(role_of(column) in (SYSTEM, HISTORY) for column in self.columns(name)[:-1])
+        return bool(self.as_messages or self.chat_template or self.tools or self.audios or has_messages)
+
+    def own_columns(self, name: str) -> dict[str, bool]:
+        *prompts, last = self.columns(name)
+        columns = {column: self.optional or role_of(column) in self.lacking for column in prompts}
+        columns |= dict.fromkeys(filter(None, [last, self.versus]), self.optional)
+        return columns | dict.fromkeys(filter(None, [self.tools, self.label, self.audios]), True)
+
+    def columns_beside(self, name: str, sample: "Callable[[], Sample]", taken: set[str]) -> Keys:
+        if self.label is not None or self.prompt_only or self.versus:
+            return {}
+        for column in sample().columns:
+            values = sample().values(column) if role_of(column) in _LABELS else []
+            if values and all(type(value) is bool for value in values):
+                if all(values):
+                    return {"label": column}
+                raise ConfigError(
+                    f"fields.{name}: the column {column} marks some replies as bad. To leave those rows out, set "
+                    f"fields.{name}.label={column}. To give them loss too, as KTO needs, set fields.{name}.label=false."
+                )
+        return {}
+
+    def keys_from_rows(self, name: str, first: Sequence[Rows], tokenizer: LoadedTokenizer | None) -> Keys:
+        assert tokenizer is not None
+        if self.allow_special is None and first:
+            eos = end_token(name, self.eos, tokenizer)
+            ending = "" if eos is None else tokenizer.tokenizer.id_to_token(eos) or ""
+            columns = [column_cells(first[0].slice(0, 256).column(column)) for column in self.columns(name)]
+            texts = ["".join(map(str, values)).removesuffix(ending) for values in zip(*columns, strict=True)]
+            refuse_spelled_specials(name, texts, tokenizer)
+        return {}
+
+    def settings(self, name: str, tokenizer: LoadedTokenizer | None) -> ChatSettings:
+        assert tokenizer is not None
+        return load_settings(tokenizer, end_token(name, self.eos, tokenizer), self.chat_template, bool(self.tools))
+
+    def describe(self, name: str, tokenizer: LoadedTokenizer | None) -> Keys:
+        assert tokenizer is not None
+        keys = vocabulary_keys(tokenizer, end_token(name, self.eos, tokenizer))
+        # A template writes all of a chat's special tokens, so a layout must put none round it.
+        keys["tokenizer"] = keys["tokenizer"].model_copy(update={"prefix": (), "suffix": ()})
+        return keys | {"kind": Text.name, "has_loss": True, "holds_eos": True}
+
+    def maker(self, target: Target) -> ChatMaker:
+        return ChatMaker(self, target)

@@ -1,0 +1,109 @@
+"""The kind `tokens`, for rows that are tokenised already."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+
+from converters.fields import masks, numeric
+from converters.fields.arrays import gather
+from converters.fields.frames import IntegerDtype
+from converters.fields.spec import Keys, Maker, Positive, Target
+from converters.fields.vocabulary import VocabularySpec, end_token, vocabulary_keys, with_one_end
+from converters.reading.rows import Rows
+from jaxdata.errors import ConfigError
+from jaxdata.fields import Ragged
+from jaxdata.store.format.tokenizer import LoadedTokenizer
+from jaxdata.text.templates import TokenId
+
+if TYPE_CHECKING:
+    from converters.recipes.sample import Sample
+
+INPUT_IDS = "input_ids"
+_MASKS = {
+    "labels": ("labels",),
+    "loss_mask": ("loss_mask", "completion_mask", "assistant_masks"),
+    "attention_mask": ("attention_mask",),
+}
+"""The keys of the masks, each with the columns that tokenised rows have for it beside `input_ids`."""
+
+
+class TokensSpec(VocabularySpec):
+    """`kind: tokens` stores ids that the source holds ready made. Its `tokenizer` only records what made them.
+
+    For the column `input_ids`, the masks beside it are applied. Set a mask's key to name another column, or to false.
+    """
+
+    vocab_size: Positive | None = None
+    """A row with an id that is not below it is rejected. The default is the size of the tokenizer."""
+    eos: TokenId | str | None = None
+    """The id or the token that ends a document, if it is not the tokenizer's own or there is no tokenizer."""
+    holds_eos: bool = False
+    """`true` stores the rows as they are, and layouts add no end token. Without the key, each document ends with
+    exactly one end token in training, whether or not its row has it."""
+    dtype: IntegerDtype | None = None
+    """The type of the ids in raw little-endian bytes."""
+    labels: str | Literal[False] | None = None
+    """The column in which -100 marks the tokens without loss. Every other label must equal its token, so labels must
+    not be shifted. Layouts add no end token to rows with labels or a loss mask."""
+    loss_mask: str | Literal[False] | None = None
+    """The column in which 0 marks the tokens without loss. The default is `loss_mask`, `completion_mask` or
+    `assistant_masks`."""
+    attention_mask: str | Literal[False] | None = None
+    """The column in which 0 marks padding, which is not stored."""
+
+    @property
+    def has_loss(self) -> bool:
+        return bool(self.labels or self.loss_mask)
+
+    @property
+    def mask_columns(self) -> list[str]:
+        return [column for column in (self.labels, self.loss_mask, self.attention_mask) if column]
+
+    def own_columns(self, name: str) -> dict[str, bool]:
+        return dict.fromkeys([*self.columns(name), *self.mask_columns], self.optional)
+
+    def columns_beside(self, name: str, sample: "Callable[[], Sample]", taken: set[str]) -> Keys:
+        found = masks_in(sample()) if self.columns(name) == (INPUT_IDS,) else {}
+        return {key: column for key, column in found.items() if getattr(self, key) is None and column not in taken}
+
+    def keys_from_rows(self, name: str, first: Sequence[Rows], tokenizer: LoadedTokenizer | None) -> Keys:
+        eos = end_token(name, self.eos, tokenizer)
+        if eos is None or self.has_loss or "holds_eos" in self.model_fields_set or not first:
+            return {}
+        scratch = Rows({}, first[0].keys, untyped=first[0].untyped)
+        arrays = gather(first[0].column(self.columns(name)[0]), scratch, name, self.dtype)
+        last = arrays.values[np.cumsum(arrays.sizes)[arrays.sizes > 0] - 1]
+        return {"holds_eos": True} if 2 * (last == eos).sum() > len(last) else {}
+
+    def describe(self, name: str, tokenizer: LoadedTokenizer | None) -> Keys:
+        eos = end_token(name, self.eos, tokenizer)
+        if self.eos is not None and eos is not None and eos >= (self.vocab_size or np.inf):
+            raise ConfigError(f"fields.{name}.eos: expected an id below the vocab_size {self.vocab_size}, found {eos}.")
+        keys = vocabulary_keys(tokenizer, eos) if tokenizer else {"eos": eos}
+        # A row with labels is whole as it is, so an end token after it would be a wrong target.
+        keys |= {"has_loss": self.has_loss, "holds_eos": self.holds_eos or self.has_loss}
+        return keys | ({"size": self.vocab_size} if self.vocab_size else {})
+
+    def maker(self, target: Target) -> Maker:
+        name = target.name
+
+        def make(rows: Rows) -> Ragged:
+            arrays = gather(rows.column(self.columns(name)[0]), rows, name, self.dtype)
+            numeric.require_one_dimension(name, arrays, rows)
+            values = numeric.integers(name, target.field, arrays, rows, "token_out_of_range")
+            tokens = Ragged(values, arrays.sizes, arrays.present)
+            return with_one_end(masks.masked(name, self, tokens, rows) if self.mask_columns else tokens, target)
+
+        return make
+
+
+def masks_in(sample: "Sample") -> dict[str, str]:
+    """The keys for the masks beside `input_ids`. A `labels` of one number to a row is a class, and no mask."""
+    found: dict[str, str] = {}
+    for key, names in _MASKS.items():
+        for name in names:
+            values = sample.values(name) if name in sample.columns else []
+            if values and (isinstance(values[0], list) or np.ndim(values[0]) > 0):
+                found.setdefault(key, name)
+    return found

@@ -1,0 +1,93 @@
+"""What the kinds with tokens share: their tokenizer, and the rule that a document ends with one end token."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Self
+
+import numpy as np
+import pydantic
+
+from converters.fields.spec import FieldSpec, Keys, Target, present
+from converters.reading.rows import Rows
+from jaxdata.errors import ConfigError
+from jaxdata.fields import Ragged
+from jaxdata.store.format.tokenizer import LoadedTokenizer, vocabulary_size
+from jaxdata.text.encoder import Refusal, any_of
+
+_ENOUGH_ROWS = 10
+"""Fewer rows do not tell how a corpus is written."""
+
+
+class VocabularySpec(FieldSpec):
+    """The key of all kinds with tokens."""
+
+    takes_tokenizer = True
+    is_trainable = True
+
+    tokenizer: str | None = None
+    """A name on the Hugging Face hub, a folder, a `tokenizer.json`, a vocabulary file, or `bytes` for UTF-8 bytes. A
+    vocabulary file holds characters and inline tags: one on each line, a JSON list, or a JSON mapping to ids. The
+    default is the config's own `tokenizer`. The dataset keeps a copy."""
+
+    @pydantic.model_validator(mode="after")
+    def _text_needs_a_tokenizer(self) -> Self:
+        if self.tokenises and self.tokenizer is None:
+            raise ValueError(f"a {self.kind} field needs a `tokenizer`: a hub name, a folder, a file, or `bytes`")
+        return self
+
+
+def end_token(name: str, eos: int | str | None, tokenizer: LoadedTokenizer | None) -> int | None:
+    """The id that a field's key `eos` names, or else that of its tokenizer's end token."""
+    if eos is None:
+        return tokenizer.info.eos if tokenizer else None
+    number = eos if isinstance(eos, int) else tokenizer.tokenizer.token_to_id(eos) if tokenizer else None
+    if number is None:
+        cause = "the tokenizer has no token" if tokenizer else "without a `tokenizer`, expected an id and found"
+        raise ConfigError(f"fields.{name}.eos: {cause} {eos!r}.")
+    return number
+
+
+def vocabulary_keys(tokenizer: LoadedTokenizer, eos: int | None, others: Iterable[int] = ()) -> Keys:
+    """The keys of a stored field with this tokenizer and end token. `others` are ids that it may hold too."""
+    size = max(vocabulary_size(tokenizer.tokenizer), *(number + 1 for number in (eos or 0, *others)))
+    return {"tokenizer": tokenizer.info.model_copy(update={"eos": eos}), "size": size}
+
+
+def refusal(name: str, rows: Rows) -> Refusal:
+    """Rejects the row of a text that the tokenizer cannot encode."""
+    return lambda row, cause: rows.reject(row, "text_encoding_error", f"{name}: {cause}")
+
+
+def refuse_spelled_specials(name: str, texts: Sequence[str], tokenizer: LoadedTokenizer) -> None:
+    """Stops where most rows spell special tokens, since those may be the model's markers as well as mere text."""
+    pattern = any_of(each.content for each in tokenizer.added_tokens if each.special and len(each.content) > 1)
+    found = [spelled for text in texts if (spelled := set(pattern.findall(text)))]
+    if len(texts) >= _ENOUGH_ROWS and 2 * len(found) > len(texts):
+        tokens = [token for token, _ in Counter(token for each in found for token in sorted(each)).most_common(8)]
+        raise ConfigError(
+            f"fields.{name}: {len(found)} of the first {len(texts)} rows spell special tokens. To make tokens of them, "
+            f'set "fields.{name}.allow_special={tokens}". To keep them as text, set "fields.{name}.allow_special=[]".'
+        )
+
+
+def with_one_end(tokens: Ragged, target: Target) -> Ragged:
+    """Sees to it that each document ends with one end token in training, whether or not the source has it.
+
+    A layout adds one unless the field `holds_eos`. If the user has set that key, the rows stay as they are, because
+    they may be blocks that end inside a document.
+    """
+    eos, keeps = target.field.end_token, target.field.holds_eos
+    if eos is None or (keeps and "holds_eos" not in target.guessed):
+        return tokens
+    values, ends = tokens.values, np.cumsum(tokens.lengths)
+    if not keeps and not (values[ends[tokens.lengths > 0] - 1] == eos).any():
+        return tokens
+    others = np.append(-1, np.flatnonzero(values != eos))
+    trailing = np.minimum(ends - 1 - others[np.searchsorted(others, ends) - 1], tokens.lengths)
+    wanted = present(tokens) * int(keeps)
+    if (trailing == wanted).all():
+        return tokens
+    bare = tokens.lengths - trailing
+    values = values[np.arange(len(values)) < np.repeat(ends - trailing, tokens.lengths)]
+    values = np.insert(values, np.cumsum(bare)[wanted > 0], eos)
+    return tokens._replace(values=values, lengths=bare + wanted)
