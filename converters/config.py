@@ -125,6 +125,9 @@ class Config(Strict):
     listening: Annotated[int, pydantic.Field(ge=0)] = 0
     """Keeps the original audio of so many clips, for `jaxdata listen` to play beside what the codec made of them."""
 
+    _infer_is_implied: bool = False
+    """`infer` was set because the fields come from the command line, where they add to the inferred ones."""
+
     @pydantic.field_validator("fields", mode="before")
     @classmethod
     def _kinds_alone(cls, fields: Any) -> Any:
@@ -172,8 +175,8 @@ def load(config: ConfigLike, overrides: Iterable[str] = (), folder: Path | None 
         data["source"] = _listed(config["source"]) if data["source"] is None else data["source"]
     else:
         data, folder = configuration.load(config, overrides, folder)
-    if overrides and not _names_fields(config):
-        data.setdefault("infer", True)  # a field on the command line adds to the inferred ones
+    implies_infer = bool(overrides) and "infer" not in data and not _names_fields(config)
+    data |= {"infer": True} if implies_infer else {}
     if isinstance(data.get("output"), str | os.PathLike) and data["output"]:
         data["output"] = resolve(os.fspath(data["output"]).removeprefix("file://"), folder)
     fields = data.get("fields")
@@ -182,6 +185,7 @@ def load(config: ConfigLike, overrides: Iterable[str] = (), folder: Path | None 
             if isinstance(keys, dict) and isinstance(keys.get(key), str | os.PathLike):
                 keys[key] = _local_or_hub(os.fspath(keys[key]), folder)
     loaded = validate(Config, data, "config" if isinstance(config, Mapping) else os.fspath(config))
+    loaded._infer_is_implied = implies_infer
     items = admit(loaded.source if isinstance(loaded.source, list | tuple) else (loaded.source,))
     return loaded, Source(items, folder, loaded.options, loaded.fields, loaded.tokenizer, loaded.codec, loaded.turns)
 

@@ -29,7 +29,7 @@ def requested_keys(config: Config, reader: Reader) -> dict[str, Any]:
     infers = not _names_kinds(config.fields) if config.infer is None else config.infer
     if infers and not _names_kinds(defaults.get("fields", {})):
         keys["infer"] = ["fields", *(key for key in ("group", "split") if key not in given and not keys[key])]
-    elif config.infer:
+    elif config.infer and not config._infer_is_implied:
         raise ConfigError(f"infer: the format {reader.name} names its own fields. Add others under `fields`.")
     crossing = config.groups_cross_splits
     if crossing is None and "group" not in given and defaults.get("groups_cross_splits"):

@@ -89,6 +89,8 @@ class _Resolver:
         return (split, own) if split else (own, None)
 
     def _split_column(self) -> str | None:
+        if self._reader.name == Reader.name or self._reader.defaults().get("fields"):
+            return None  # a user's own reader may fail on a column that it lacks, and a corpus names its splits itself
         wanted = ("split", "json.split")
         first = first_batches(batches_of(self._reader, self._units, wanted), _GLANCE_ROWS)
         has_column = any(rows.find(column) is not None for rows in first for column in wanted)
