@@ -59,9 +59,10 @@ def refusal(name: str, rows: Rows) -> Refusal:
 
 
 def refuse_spelled_specials(name: str, texts: Sequence[str], tokenizer: LoadedTokenizer) -> None:
-    """Stops where most rows spell special tokens, since those may be the model's markers as well as mere text."""
+    """Stops where most rows begin or end with a special token, since they may be written out for the model already."""
     pattern = any_of(each.content for each in tokenizer.added_tokens if each.special and len(each.content) > 1)
-    found = [spelled for text in texts if (spelled := set(pattern.findall(text)))]
+    pieces = (pattern.split(text.strip()) for text in texts)
+    found = [set(each[1::2]) for each in pieces if len(each) > 1 and not (each[0] and each[-1])]
     if len(texts) >= _ENOUGH_ROWS and 2 * len(found) > len(texts):
         tokens = [token for token, _ in Counter(token for each in found for token in sorted(each)).most_common(8)]
         raise ConfigError(

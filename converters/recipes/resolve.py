@@ -89,7 +89,7 @@ class _Resolver:
         return (split, own) if split else (own, None)
 
     def _split_column(self) -> str | None:
-        if self._reader.name == Reader.name or self._reader.defaults().get("fields"):
+        if not type(self._reader).__module__.startswith("converters.") or self._reader.defaults().get("fields"):
             return None  # a user's own reader may fail on a column that it lacks, and a corpus names its splits itself
         wanted = ("split", "json.split")
         first = first_batches(batches_of(self._reader, self._units, wanted), _GLANCE_ROWS)

@@ -30,7 +30,7 @@ class TextForm(Strict):
     """The column that holds each row's language tag. A null gives no tag."""
     allow_special: tuple[str, ...] | None = None
     """The special tokens that become tokens where the source spells them. All others stay plain text. If most rows
-    spell one and this key is not set, the conversion stops to ask. `[]` says that they are meant as text."""
+    begin or end with one and this key is not set, the conversion stops to ask. `[]` keeps them as text."""
     tags: dict[Annotated[str, pydantic.Field(min_length=1)], TokenId] = {}
     """Turns spellings in the source into the given ids, as in `{"[S1]": 1}`."""
 

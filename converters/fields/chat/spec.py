@@ -1,16 +1,17 @@
 """The kind `chat`, which is stored as a text field with a loss mask."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
 
 from converters.fields.chat.conversation import HISTORY, INPUT, SYSTEM, column_cells, role_of
 from converters.fields.chat.maker import ChatMaker
+from converters.fields.chat.messages import is_chat, messages_of, text_of
 from converters.fields.chat.settings import ChatSettings, load_settings
 from converters.fields.spec import Keys, Target
 from converters.fields.vocabulary import VocabularySpec, end_token, refuse_spelled_specials, vocabulary_keys
-from converters.reading.rows import Rows
+from converters.reading.rows import BadRow, Rows
 from jaxdata.errors import ConfigError
 from jaxdata.fields import Text
 from jaxdata.store.format.tokenizer import LoadedTokenizer
@@ -63,7 +64,7 @@ class ChatSpec(VocabularySpec):
     """The most clips of audio that a row may have. By default the whole source is searched for that number."""
     allow_special: tuple[str, ...] | None = None
     """The special tokens that become tokens where a message spells them. All others stay plain text. If most rows
-    spell one and this key is not set, the conversion stops to ask. `[]` says that they are meant as text."""
+    begin or end with one and this key is not set, the conversion stops to ask. `[]` keeps them as text."""
     eos: TokenId | str | None = None
     """The token that a template writes as `eos_token` and that ends a plain completion, if not the tokenizer's own."""
 
@@ -104,7 +105,7 @@ class ChatSpec(VocabularySpec):
             eos = end_token(name, self.eos, tokenizer)
             ending = "" if eos is None else tokenizer.tokenizer.id_to_token(eos) or ""
             columns = [column_cells(first[0].slice(0, 256).column(column)) for column in self.columns(name)]
-            texts = ["".join(map(str, values)).removesuffix(ending) for values in zip(*columns, strict=True)]
+            texts = ["".join(map(_all_text, values)).removesuffix(ending) for values in zip(*columns, strict=True)]
             refuse_spelled_specials(name, texts, tokenizer)
         return {}
 
@@ -121,3 +122,10 @@ class ChatSpec(VocabularySpec):
 
     def maker(self, target: Target) -> ChatMaker:
         return ChatMaker(self, target)
+
+
+def _all_text(cell: Any) -> str:
+    try:
+        return "".join(map(text_of, messages_of(cell))) if is_chat(cell) else cell if isinstance(cell, str) else ""
+    except BadRow:
+        return ""
