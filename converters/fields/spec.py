@@ -1,6 +1,6 @@
 """The base class of what a conversion's config says about one field, and of how that field is made."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -119,6 +119,10 @@ class FieldSpec(Strict):
         """Whether later fields get the function's results under this name. They never hide the function's own input."""
         return self.function is not None and name not in self.columns(name)
 
+    def offered_columns(self, name: str) -> list[str]:
+        """The columns that later fields can read, although the source lacks them."""
+        return [name] if self.offers_results(name) else []
+
     def raw_columns(self, name: str) -> list[str]:
         """The columns of the raw text that the dataset keeps for this field."""
         return list(self.plain.own_columns(name)) if self.tokenises else []
@@ -138,6 +142,10 @@ class FieldSpec(Strict):
     def columns_beside(self, name: str, sample: "Callable[[], Sample]", taken: set[str]) -> Keys:
         """Keys that name further columns which belong to the field's own. Other fields keep those that are `taken`."""
         return {}
+
+    def with_companions(self, name: str, batches: Iterator[Rows]) -> tuple[Self, dict[str, Keys]]:
+        """The spec, and the fields that must come with it. `batches` are those of the whole source."""
+        return self, {}
 
     def shapes(self, name: str) -> "Shapes | None":
         """Collects the shapes of the column, if the data must tell something of the field's shape."""
@@ -160,6 +168,9 @@ class FieldSpec(Strict):
         return self.model_dump(mode="json", by_alias=True, exclude_defaults=True)
 
     # Making its values
+
+    def add_columns(self, name: str, rows: Rows, file: str) -> None:
+        """Adds the columns that its companions are made from to a batch, as soon as that is read from `file`."""
 
     def maker(self, target: Target) -> Maker:
         raise NotImplementedError

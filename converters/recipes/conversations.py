@@ -2,9 +2,10 @@
 
 import contextlib
 from collections.abc import Mapping
+from typing import Any
 
 from converters.fields.chat.conversation import HISTORY, INPUT, SYSTEM
-from converters.fields.chat.messages import ASSISTANT, is_chat, messages_of
+from converters.fields.chat.messages import ASSISTANT, is_chat, messages_of, parts_of
 from converters.fields.spec import Keys
 from converters.fields.timed_words import readable_words
 from converters.reading import roles
@@ -20,7 +21,12 @@ def chat_fields(sample: Sample) -> dict[str, Keys]:
     names = {column.removeprefix("json."): column for column in sample.columns}
     names |= {name: column.removesuffix(".value") for name in _PAIR if (column := names.get(f"{name}.value"))}
     chats = [name for name, column in names.items() if any(map(is_chat, sample.values(column)[:8]))]
-    beside = {"tools": roles.find(["tools", "functions"], names), "audios": roles.find(["audios"], names)}
+    names |= {"audio": "audio"} if names.keys() & {"audio.bytes", "audio.array"} else {}
+    has_places = any(_has_place(cell) for name in chats for cell in sample.values(names[name])[:32])
+    beside = {
+        "tools": roles.find(["tools", "functions"], names),
+        "audios": roles.find(["audios", "audio"] if has_places else ["audios"], names),
+    }
     common = {"kind": "chat"} | {key: names[name] for key, name in beside.items() if name}
 
     def field(*wanted: str | None, **keys: object) -> Keys:
@@ -62,6 +68,14 @@ def _prompt_of_pair(names: Mapping[str, str], chats: list[str], messages: str | 
     if "instruction" in names:
         return [HISTORY, "instruction", INPUT]
     return [name for name in [messages or roles.find(["question", INPUT], names)] if name]
+
+
+def _has_place(cell: Any) -> bool:
+    """Whether a chat says where a clip goes that lies beside it."""
+    with contextlib.suppress(BadRow):
+        parts = [part for message in messages_of(cell) for part in parts_of(message)]
+        return any("<audio>" in part if isinstance(part, str) else part.cell is None for part in parts)
+    return False
 
 
 def _has_replies(sample: Sample, column: str) -> bool:

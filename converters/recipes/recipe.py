@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -65,7 +65,7 @@ class Recipe:
             if (per := getattr(spec, "per", None)) and per not in self.specs:
                 wanted[length_column(per)] = False
             named += [(f"fields.{name}", column, absent) for column, absent in wanted.items() if column not in offered]
-            offered |= {name} if spec.offers_results(name) else set()
+            offered.update(spec.offered_columns(name))
         return {column: (key, optional) for key, column, optional in sorted(named, key=lambda each: not each[2])}
 
     @property
@@ -137,6 +137,14 @@ class Recipe:
         """The makers of the text fields that are made straight from the source's columns."""
         makers = {name: maker for name, maker in self._makers.items() if isinstance(maker, TextMaker)}
         return {name: maker for name, maker in makers.items() if not self.specs[name].function}
+
+    def read(self, reader: Reader, unit: Unit, sample: bool = False) -> Iterator[Rows]:
+        """A unit's batches with all columns that the fields need. With `sample`, the caller may stop early."""
+        for rows in (reader.sample if sample else reader.read)(unit, self.columns):
+            for name, spec in self.specs.items():
+                if not set(spec.offered_columns(name)).isdisjoint(self.audio.sources.values()):
+                    spec.add_columns(name, rows, unit.files[0] if unit.files else f"{reader.source.folder}/{unit.name}")
+            yield rows
 
     def audio_files(self, rows: Rows) -> list[str]:
         """The paths and URLs of the audio files that a batch's fields are made from."""

@@ -75,7 +75,7 @@ def with_inferred(keys: Mapping[str, Any], sample: Sample) -> tuple[dict[str, An
             raise ConfigError(" ".join([problem, *notes]))
     if (words := fields.get("words")) and words["kind"] == "words":
         fields = _with_both_channels(fields, words.get("from", "words"), sample)
-    if not encodes_audio and "codes" not in fields:
+    if not encodes_audio and "codes" not in fields and not any(keys and "audios" in keys for keys in fields.values()):
         notes += _unused_audio(sample, fields)
     _refuse_useless(fields, found, sample, keys.get("tokenizer"), notes)
     completed = dict(keys) | {"fields": fields, "id": keys["id"] or found.id}

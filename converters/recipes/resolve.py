@@ -109,9 +109,23 @@ class _Resolver:
         if self.appending:
             return specs
         taken = {column for name, spec in specs.items() for column in spec.columns(name)}
-        return {
+        specs = {
             name: spec.model_copy(update=spec.columns_beside(name, self.sample, taken)) for name, spec in specs.items()
         }
+        return specs if keys.get("from_dataset") else self._with_companions(specs)
+
+    def _with_companions(self, specs: dict[str, FieldSpec]) -> dict[str, FieldSpec]:
+        """Adds the fields that others bring along, unless the config lists them or the first of a pair has them."""
+        for name, spec in list(specs.items()):
+            batches = batches_of(self._reader, self._units, spec.reads(name))
+            specs[name], companions = spec.with_companions(name, batches)
+            offered = {column for each, other in specs.items() for column in other.offered_columns(each)}
+            for companion, keys in companions.items():
+                if specs.setdefault(companion, field_spec(companion, keys)).from_ not in offered:
+                    raise ConfigError(
+                        f"fields.{companion}: the clips of {name} take this name. Give the field another."
+                    )
+        return specs
 
     def _first_rows(self, recipe: Recipe, batches: Iterator[Rows]) -> list[Rows]:
         """Checks that they have the columns which the recipe reads."""
@@ -213,7 +227,7 @@ def _refuse_idle_keys(keys: Mapping[str, Any], recipe: Recipe) -> None:
         idle["tokenizer"] = "no field of text or tokens takes it. Give it to a field as fields.NAME.tokenizer"
     if keys.get("codec") and "codes" not in specs:
         idle["codec"] = "the field `codes` is dropped"
-    if not recipe.raw_text and not any(spec.tokenises for spec in specs.values()) and "own_split" not in keys:
+    if not recipe.raw_text and not any(spec.tokenises for spec in specs.values()) and not keys.get("from_dataset"):
         idle["raw_text"] = "no field is tokenised here"
     for key, why in idle.items():
         raise ConfigError(f"{key} has no effect, since {why}.")

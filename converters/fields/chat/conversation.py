@@ -57,7 +57,7 @@ def conversation(name: str, spec: "ChatSpec", values: Mapping[str, Any], reply: 
         before = [each for each in before if each not in messages[:shared]]
     messages = [*before, *messages]
     if spec.audios and values[spec.audios] is not None:
-        messages = _with_clips(messages, values[spec.audios])
+        messages = _with_clips(messages, _listed(values[spec.audios]))
     return _as_prompt(messages) if spec.prompt_only else messages
 
 
@@ -125,15 +125,21 @@ def _as_prompt(messages: list[Message]) -> list[Message]:
     return [dict(each) if isinstance(each, Reply) else each for each in messages]
 
 
-def _with_clips(messages: list[Message], clips: Any) -> list[Message]:
+def _listed(clips: Any) -> list[Any]:
+    """A column may hold one clip or several, and raw text holds them as JSON."""
+    clips = parsed(clips) if isinstance(clips, str) and clips.startswith(("[", "{")) else clips
+    return clips if isinstance(clips, list) else [clips]
+
+
+def _with_clips(messages: list[Message], clips: list[Any]) -> list[Message]:
     """Puts each clip of the list beside a chat in the place of the next `<audio>`, or of an audio part without one."""
-    left = list(reversed(clips if isinstance(clips, list) else [clips]))
+    left = list(reversed(clips))
     count, places, filled = len(left), 0, []
     for message in messages:
         parts: list[str | Audio] = []
         for part in parts_of(message):
             for piece in filter(None, _PLACEHOLDER.split(part)) if isinstance(part, str) else [part]:
-                is_place = piece in ("<audio>", Audio(None))
+                is_place = piece.cell is None if isinstance(piece, Audio) else piece == "<audio>"
                 places += is_place
                 parts.append(Audio(left.pop() if left else None) if is_place else piece)
         filled.append(type(message)(message, content=parts) if Audio in map(type, parts) else message)

@@ -101,7 +101,9 @@ class ChatMaker:
             raise BadRow("no_loss", "it has no reply of the assistant that could have loss")
         clips = sum(isinstance(part, Audio) for message in chat for part in parts_of(message))
         if clips > spec.clips:
-            raise BadRow("wrong_clips", f"it has {clips} clips of audio, and `clips` is {spec.clips}")
+            raise BadRow("wrong_clips", f"it has {clips} clips of audio, and the field's `clips` is {spec.clips}")
+        if clips and any(type(each) is Reply and Audio in map(type, parts_of(each)) for each in chat):
+            raise BadRow("wrong_clips", "a reply holds audio, and only its text could have loss")
         tools = self._guarded(tools_of(values[spec.tools])) if spec.tools else None
         messages = [self._guarded(self._without_stop(each)) for each in chat]
         text = self._template(tools is not None).render(messages, tools, spec.prompt_only)

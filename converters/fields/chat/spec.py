@@ -1,10 +1,12 @@
 """The kind `chat`, which is stored as a text field with a loss mask."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
 
+from converters.fields.chat.clips import add_clips, clip_columns, clip_fields, written_clips
 from converters.fields.chat.conversation import HISTORY, INPUT, SYSTEM, column_cells, role_of
 from converters.fields.chat.maker import ChatMaker
 from converters.fields.chat.messages import is_chat, messages_of, text_of
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
     from converters.recipes.sample import Sample
 
 _LABELS = ("label", "kto_tag")
+MAX_CLIPS = 256
+SEARCHED_ROWS = 1000
 
 
 class ChatSpec(VocabularySpec):
@@ -60,8 +64,10 @@ class ChatSpec(VocabularySpec):
     KTO needs. If a column `label` or `kto_tag` holds a false and this key is not set, the conversion stops to ask."""
     audios: str | None = None
     """The column that lists a row's clips, each of which takes the place of the next `<audio>` in its messages."""
-    clips: Annotated[int, pydantic.Field(ge=0, le=1024)] = 0
-    """The most clips of audio that a row may have. By default the whole source is searched for that number."""
+    clips: Annotated[int, pydantic.Field(ge=0, le=MAX_CLIPS)] = 0
+    """The most clips of audio that a row may have, up to 256. They are stored as the fields `audio`, `audio_2` and so
+    on, at 16 kHz unless `sample_rate` says otherwise. If one of the first 1,000 rows has audio, the default is found by
+    reading all chats once. Their paths start at the file of the chats."""
     allow_special: tuple[str, ...] | None = None
     """The special tokens that become tokens where a message spells them. All others stay plain text. If most rows
     begin or end with one and this key is not set, the conversion stops to ask. `[]` keeps them as text."""
@@ -98,6 +104,23 @@ class ChatSpec(VocabularySpec):
                     f"fields.{name}.label={column}. To give them loss too, as KTO needs, set fields.{name}.label=false."
                 )
         return {}
+
+    def offered_columns(self, name: str) -> list[str]:
+        return [*super().offered_columns(name), *clip_columns(name, self.clips)]
+
+    def idle_keys(self) -> dict[str, str]:
+        return {key: why for key, why in super().idle_keys().items() if key != "sample_rate" or not self.clips}
+
+    def with_companions(self, name: str, batches: Iterator[Rows]) -> tuple[Self, dict[str, Keys]]:
+        spec = self
+        if "clips" not in self.model_fields_set and not self.function:
+            counts = (len(each) for rows in batches for each in written_clips(name, self, rows))
+            if most := max(itertools.islice(counts, SEARCHED_ROWS), default=0):
+                spec = self.model_copy(update={"clips": min(max(most, max(counts, default=0)), MAX_CLIPS)})
+        return spec, clip_fields(name, spec)
+
+    def add_columns(self, name: str, rows: Rows, file: str) -> None:
+        add_clips(name, self, rows, file)
 
     def keys_from_rows(self, name: str, first: Sequence[Rows], tokenizer: LoadedTokenizer | None) -> Keys:
         assert tokenizer is not None
