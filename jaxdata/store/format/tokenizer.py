@@ -62,6 +62,19 @@ def vocabulary_size(tokenizer: Tokenizer) -> int:
     return max(tokenizer.get_vocab().values(), default=0) + 1
 
 
+def same_vocabulary(one: Tokenizer, other: Tokenizer) -> bool:
+    """Whether two tokenizers have one model, and no id that stands for another token in each.
+
+    They may still treat spaces differently, and one may have more added tokens.
+    """
+
+    def model(tokenizer: Tokenizer) -> tuple[dict[str, int], Any]:
+        return tokenizer.get_vocab(with_added_tokens=False), json.loads(tokenizer.to_str())["model"].get("merges")
+
+    pairs = {*one.get_vocab().items(), *other.get_vocab().items()}
+    return model(one) == model(other) and len(pairs) == len(dict(pairs)) == len({number for _, number in pairs})
+
+
 def model_file(name: str, file: str) -> str | None:
     """The text of a file that lies beside a tokenizer, in its folder or on the hub. None if there is no such file."""
     if name == BYTES:
