@@ -41,7 +41,7 @@ class Augmenter:
         }
 
     @classmethod
-    def if_needed(cls, sources: Sequence[BoundSource], sounds: Sounds) -> "Augmenter | None":
+    def if_needed(cls, sources: Sequence[BoundSource | None], sounds: Sounds) -> "Augmenter | None":
         augmented = {
             number: each for number, each in enumerate(sources) if each and getattr(each.config, "augment", None)
         }

@@ -80,9 +80,11 @@ class Batcher:
         transform: Transform | None = None,
         sounds: Sounds | None = None,
     ) -> None:
-        config, self._sources = planner.config, planner.sources
+        config, any_source = planner.config, next(filter(None, planner.sources))
+        # Examples know their source by its number. One that is gone gives none, so any other may keep its place.
+        self._sources = [source or any_source for source in planner.sources]
         form = RowForm(planner.mode.packed, planner.mode.cuts_examples)
-        self._augmenter = Augmenter.if_needed(self._sources, sounds or {})
+        self._augmenter = Augmenter.if_needed(planner.sources, sounds or {})
         self._transformer = None if transform is None else Transformer(transform, self._sources)
         layouts = self._transformer.layouts if self._transformer else [source.layout for source in self._sources]
         sides = layouts[0].sides

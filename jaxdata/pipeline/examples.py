@@ -34,7 +34,7 @@ class ExampleReader:
         planner = pipeline.run.planner.padded()
         self._batcher = Batcher(planner, pipeline.statistics, integers, pipeline.run.sources.transform)
         self._buffers = Buffers()
-        self._first_numbers = np.cumsum([0, *(source.count for source in self._sources)])
+        self._first_numbers = np.cumsum([0, *(source.count if source else 0 for source in self._sources)])
         _load_index(pipeline, self._batcher, blocks=False)
 
     def __len__(self) -> int:
