@@ -37,7 +37,7 @@ def compile_marked(source: str) -> tuple[jinja2.Template, bool]:
 def _mark_loops(node: nodes.Node, is_inner: bool) -> None:
     """Makes each outermost loop write `END` as a round ends, and `START` as one for the assistant's message begins.
 
-    An inner loop writes `PAUSE` and `RESUME` round a tool's result, which some templates put inside a reply.
+    A loop within it writes `PAUSE` and `RESUME` round a tool's result, which may lie inside a reply.
     """
     for name, children in node.iter_fields():
         if not isinstance(children, list):
@@ -45,14 +45,12 @@ def _mark_loops(node: nodes.Node, is_inner: bool) -> None:
         marked: list[Any] = []
         for child in children:
             marked.append(child)
-            if isinstance(child, nodes.Stmt) and not isinstance(child, _CAPTURING):
-                is_loop = isinstance(child, nodes.For)
+            is_loop = isinstance(child, nodes.For)
+            if isinstance(child, nodes.Stmt) and not isinstance(child, _CAPTURING) and not (is_loop and is_inner):
                 _mark_loops(child, is_inner or is_loop)
-            if isinstance(child, nodes.For):
-                begins = nodes.Filter(
-                    nodes.List(list(_items(child))), "round_begins", [nodes.Const(is_inner)], [], None, None
-                )
-                child.body.insert(0, nodes.Output([begins]))
+            if is_loop:
+                items, arguments = nodes.List(list(_items(child))), [nodes.Const(is_inner)]
+                child.body.insert(0, nodes.Output([nodes.Filter(items, "round_begins", arguments, [], None, None)]))
                 marked.append(nodes.Output([nodes.TemplateData(RESUME if is_inner else END)]))
         setattr(node, name, marked)
     node.set_lineno(node.lineno or 1)

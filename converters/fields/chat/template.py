@@ -98,7 +98,8 @@ class ChatTemplate:
         """The header, such as `<|im_start|>assistant\\n`, is given to a model and so has no loss."""
         if not self._results_inside:
             turn = turn.replace(RESUME, "")
-        start = next((place + len(each) for each in self._headers if (place := turn.find(each)) >= 0), 0)
+        headers = (each for each in self._headers if (each in turn if each.strip() else turn.startswith(each)))
+        start = next((turn.find(each) + len(each) for each in headers), 0)
         return f"{turn[:start]}{START}{turn[start:]}{END}" if _ANY_MARK.sub("", turn).strip() else turn
 
     def _without_results(self, stretch: re.Match[str]) -> str:
