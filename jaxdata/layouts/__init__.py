@@ -1,9 +1,23 @@
 """Layouts: how an example becomes a model's arrays."""
 
-from jaxdata.layouts.engine.kernels import IGNORED
+from jaxdata.layouts.engine.channels import IGNORED
 from jaxdata.layouts.latents import LatentStats
 from jaxdata.layouts.layout import Layout
-from jaxdata.layouts.parts import Audio, Choice, Codes, Interleave, Latents, Repeat, Stack, String, Text, Tokens, Words
+from jaxdata.layouts.parts import (
+    Audio,
+    Choice,
+    Codes,
+    Fim,
+    Interleave,
+    Latents,
+    Repeat,
+    Section,
+    Stack,
+    String,
+    Text,
+    Tokens,
+    Words,
+)
 from jaxdata.layouts.presets import PRESETS
 from jaxdata.layouts.transforms import ApplyLayout, NormalizeLatents
 
@@ -14,12 +28,14 @@ __all__ = [
     "Audio",
     "Choice",
     "Codes",
+    "Fim",
     "Interleave",
     "LatentStats",
     "Latents",
     "Layout",
     "NormalizeLatents",
     "Repeat",
+    "Section",
     "Stack",
     "String",
     "Text",

@@ -1,92 +1,150 @@
-"""What a model generates after its prompt: which tokens are allowed, and the way back from them to codes or text."""
+"""What a model generates after its prompt: which part that is, what may be sampled, and how to read it back."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from jaxdata.errors import DataError
-from jaxdata.layouts.engine.spans import Span
+from jaxdata.errors import ConfigError, suggest
+from jaxdata.layouts.engine.bound import BoundLayout, shared_vocab_size
+from jaxdata.layouts.engine.channels import TOKENS
+from jaxdata.layouts.engine.spans import Span, learnt_columns
+from jaxdata.layouts.outputs import ChannelOutput, Output, TextOutput, TokenOutput, until
 
 
-class TokenOutput(NamedTuple):
-    """Codes that are tokens: codebook k has the `size` tokens from `offsets[k]` on."""
+class Generation:
+    """A model generates the first audio that the layout learns, or if there is none, its last text.
 
-    span: Span
-    offsets: Sequence[int]
-    size: int
-    flat: bool
-    among_text: bool = False
-    """Other tokens come between them."""
+    A stack may hold that audio twice: its first codebook as a token, and all its codebooks in the code channels. The
+    token then tells where the audio ends, and the code channels give the frames. `mixture` are the layouts with which
+    this one shares its vocabulary.
+    """
 
-    def decode(self, tokens: np.ndarray) -> np.ndarray:
-        offsets, width = np.array(self.offsets), len(self.offsets)
-        is_code = (tokens >= offsets[0]) & (tokens < offsets[-1] + self.size)
-        if self.among_text:
-            tokens, is_code = tokens[is_code], is_code[is_code]
-        count = _until(~is_code)
-        if not count and is_code.any():
-            raise DataError(f"Token 0 is {tokens[0]}, which is no code. Pass only the tokens that follow the prompt.")
-        places = np.arange(count - count % width).reshape((-1, width), order="F" if self.flat else "C")
-        codes = tokens[places] - offsets
-        wrong = np.argwhere((codes < 0) | (codes >= self.size))
-        if len(wrong):
-            frame, k = wrong[0]
-            raise DataError(
-                f"Token {places[frame, k]} is {tokens[places[frame, k]]}, and codebook {k} has the tokens "
-                f"{offsets[k]} to {offsets[k] + self.size - 1}. Restrict sampling to each position's codebook, as "
-                "`allowed` gives it, or cut the sequence there."
+    def __init__(self, bound: BoundLayout, mixture: Sequence[BoundLayout] = ()) -> None:
+        self._bound, self._sequence, self._mixture = bound, bound.main, mixture
+        spans = [span for span in bound.main.spans if span.output]
+        audio = [span for span in spans if not isinstance(span.output, TextOutput)]
+        if not audio and (not spans or "latents" in bound.main.channels):
+            raise ConfigError(
+                "A prompt is what precedes the codes or the text that a model learns, and this layout has no codes and "
+                "no such text. Use `map`, and for latents `statistics.denormalize`."
             )
-        return codes
+        self.span: Span = audio[0] if audio else spans[-1]
+        self.slot = self.span.size.slot or 0
+        self.field = bound.slots[self.slot].field
+        stacked = [span for span in audio if span.overlay and self.span.overlay and span.size.slot == self.slot]
+        outputs = [span.output for span in stacked or [self.span]]
+        self.tokens = next((each for each in outputs if isinstance(each, TokenOutput)), None)
+        self.codes = next((each for each in outputs if isinstance(each, ChannelOutput)), None)
+        self.text = next((each for each in outputs if isinstance(each, TextOutput)), None)
 
-    def allowed(self, position: int, stop: int | None, vocab_size: int) -> np.ndarray:
-        allowed = np.full(vocab_size, self.among_text)
-        codebook = position % len(self.offsets)
-        for offset in self.offsets if self.flat else [self.offsets[codebook]]:
-            allowed[offset : offset + self.size] = True
-        if stop is not None and position and not codebook:
-            allowed[stop] = True
+    def is_batch(self, generated: Any) -> bool:
+        """Whether this is several sequences. They may differ in length."""
+        if isinstance(generated, Mapping):
+            generated = generated.get(self._array_of("codes" if self.codes else self._token_channel), ())
+        axes = np.ndim(generated[0]) + 1 if isinstance(generated, list | tuple) and generated else np.ndim(generated)
+        return axes == (3 if self.codes else 2)
+
+    def decode(self, generated: Any) -> np.ndarray:
+        """The codes or the ids of the text in one generated sequence, which is an array or the arrays by name."""
+        if self.codes:
+            tokens, channels = self._tokens_and_codes(generated)
+            codes = self.codes.decode(channels)
+            return codes[: until(~self.tokens.is_code(tokens))] if self.tokens and tokens is not None else codes
+        if isinstance(generated, Mapping):
+            generated = self._channel_of(generated, self._token_channel)
+        tokens = _integers(generated, [()])
+        if self.tokens:
+            return self.tokens.decode(tokens)
+        assert self.text is not None
+        field = self._bound.snapshot.fields[self.field]
+        return self.text.decode(
+            tokens, [each for each in (self._stop, field.end_token) if each is not None], field.size
+        )
+
+    def allowed(self, position: Any, channel: str | None = None) -> Any:
+        positions = position if hasattr(position, "shape") else np.asarray(position)
+        outputs: dict[str, Output] = {each.channel: each for each in (self.tokens, self.text) if each}
+        outputs |= {"codes": self.codes} if self.codes else {}
+        if channel is not None and channel not in outputs:
+            raise ConfigError(f"A model does not generate the channel {channel!r}. {suggest(channel, outputs)}")
+        output = outputs[channel or next(iter(outputs))]
+        if isinstance(output, ChannelOutput):
+            return output.allowed(positions, self._bound.code_vocab_size)
+        if isinstance(output, TokenOutput):
+            return output.allowed(positions, self._stop, self._vocab_size)
+        return (positions[..., None] >= 0) & self._text_tokens
+
+    @property
+    def _token_channel(self) -> str:
+        output = self.tokens or self.text
+        return output.channel if output else TOKENS.name
+
+    @functools.cached_property
+    def _vocab_size(self) -> int:
+        if self._token_channel == TOKENS.name:
+            size = shared_vocab_size([self._bound, *self._mixture])
+        else:
+            size = self._sequence.vocab_size(self._token_channel)
+        if size is None:
+            raise ConfigError(
+                f"A `tokens` field of {self._bound.snapshot} does not know its vocabulary. "
+                "Convert it with `vocab_size`."
+            )
+        return size
+
+    @functools.cached_property
+    def _stop(self) -> int | None:
+        """The first literal token after what is generated."""
+        later = self._sequence.spans[self.span.number + 1 :]
+        literals = (span for span in later if span.size.slot is None and span.table == self.span.table)
+        tokens = (ids for span in literals if span.size.extra for ids in span.ids if ids.channel == self._token_channel)
+        return next((ids.first for ids in tokens if ids.kind != "text"), None)
+
+    @functools.cached_property
+    def _text_tokens(self) -> np.ndarray:
+        """True for the text's vocabulary and for the token that ends it, and false for codes."""
+        allowed = np.arange(self._vocab_size) < (self._bound.snapshot.fields[self.field].size or 0)
+        for ids in (ids for span in self._sequence.spans for ids in span.ids):
+            if ids.kind == "codes" and ids.channel == self._token_channel:
+                allowed[ids.first : ids.end] = False
+        if self._stop is not None:
+            allowed[self._stop] = True
         return allowed
 
+    def _tokens_and_codes(self, generated: Any) -> tuple[np.ndarray | None, np.ndarray]:
+        """Takes the arrays by name, the code channels, or these after a column of tokens."""
+        if isinstance(generated, Mapping):
+            tokens = _integers(self._channel_of(generated, self._token_channel), [()]) if self.tokens else None
+            return tokens, np.asarray(self._channel_of(generated, "codes")).astype(np.int64)
+        # A position has all the code channels, or only those with labels.
+        widths = [self._sequence.channels["codes"].shape[0], learnt_columns(self._sequence.spans, "code_labels")]
+        shares_array = self._sequence.arrays.get(self._array_of("codes")) != "codes"
+        with_tokens = [(1 + width,) for width in widths if shares_array or self.tokens]
+        positions = _integers(generated, [*with_tokens, *((width,) for width in widths)])
+        return (positions[:, 0], positions[:, 1:]) if positions.shape[1:] in with_tokens else (None, positions)
 
-class ChannelOutput(NamedTuple):
-    """Codes in the code channels from `column` on."""
+    def _array_of(self, channel: str) -> str:
+        return next((name for name, joined in self._sequence.arrays.items() if channel in joined.split("+")), channel)
 
-    span: Span
-    column: int
-    delays: Sequence[int]
-    size: int
-    before: int
-    end: int | None
-    after: int
-
-    def decode(self, channels: np.ndarray) -> np.ndarray:
-        delays = np.array(self.delays) - min(self.delays)
-        frames = max(len(channels) - int(delays.max()), 0)
-        codes = np.stack([channels[delay : delay + frames, self.column + k] for k, delay in enumerate(delays)], axis=1)
-        stop = ((codes < 0) | (codes >= self.size)).any(axis=1)
-        return codes[: _until(stop if self.end is None else stop | (codes == self.end).all(axis=1))]
-
-    def allowed(self, position: int, code_vocab_size: int) -> np.ndarray:
-        allowed = np.zeros((len(self.delays), code_vocab_size), bool)
-        for own, delay in zip(allowed, self.delays, strict=True):
-            frame = position + min(self.delays) - delay
-            own[: self.size] = frame >= 0
-            fillers = [self.before] if frame < 0 else [self.end, self.after] if frame else []
-            own[[value for value in fillers if value is not None and value >= 0]] = True
-        return allowed
+    def _channel_of(self, arrays: Mapping[str, Any], channel: str) -> np.ndarray:
+        name = self._array_of(channel)
+        if name not in arrays:
+            raise ConfigError(f"Expected the array {name!r} among the generated ones, found {list(arrays)}.")
+        array, joined = np.asarray(arrays[name]), self._sequence.arrays[name].split("+")
+        if len(joined) == 1:
+            return array
+        shapes = [self._sequence.channels[each].shape for each in joined[: joined.index(channel) + 1]]
+        first = sum(map(math.prod, shapes[:-1]))
+        return array[..., first : first + shapes[-1][0]] if shapes[-1] else array[..., first]
 
 
-class TextOutput(NamedTuple):
-    span: Span
-    field: str
-
-    def decode(self, tokens: np.ndarray, stops: Sequence[int], vocab_size: int | None) -> np.ndarray:
-        return tokens[: _until(np.isin(tokens, stops) | (tokens < 0) | (tokens >= (vocab_size or np.inf)))]
-
-
-Output = TokenOutput | ChannelOutput | TextOutput
-
-
-def _until(stop: Any) -> int:
-    return int(stop.argmax()) if stop.any() else len(stop)
+def _integers(generated: Any, shapes: Sequence[tuple[int, ...]]) -> np.ndarray:
+    """One generated sequence, whose positions must have one of these shapes."""
+    sequence = np.asarray(generated)
+    if not sequence.ndim or sequence.shape[1:] not in shapes:
+        expected = " or ".join(str(["positions", *shape]) for shape in dict.fromkeys(shapes))
+        raise ConfigError(f"Expected a sequence of shape {expected}, or a batch of them, found {list(sequence.shape)}.")
+    return sequence.astype(np.int64)

@@ -1,74 +1,123 @@
 """A layout: the description of a model's sequence, from which both lengths and arrays follow."""
 
 from collections.abc import Iterator
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import pydantic
 
 from jaxdata.configuration import Strict, as_tuple
-from jaxdata.layouts.parts import Id, Latents, Part, Parts, Token
+from jaxdata.layouts.parts import Id, Part, Parts, Token, Value
 
-Channel = Literal[
-    "tokens",
-    "token_labels",
-    "codes",
-    "code_labels",
-    "tokens+codes",
-    "token_labels+code_labels",
-    "latents",
-    "audio",
-    "units",
-    "tables",
-    "stop_labels",
-    "audio_mask",
-    "text_mask",
-    "token_mask",
-    "loss_mask",
-    "attention_mask",
-]
 
-_DEFAULT_ARRAYS: dict[str, dict[str, Channel]] = {
-    "codes": {"audio_codes": "codes", "audio_labels": "code_labels", "audio_mask": "audio_mask"},
-    "latents": {"latents": "latents", "audio_mask": "audio_mask"},
-    "audio": {"audio": "audio", "audio_mask": "audio_mask"},
-}
-"""By the channel that a part needs."""
+class DeclaredChannel(Strict):
+    """A channel of the layout's own, which parts fill with `write` or `into`."""
+
+    dtype: Literal["int", "bool", "float32"] = "int"
+    """The type of its values. A channel `x` of integers also gives the channel `x_labels`, which holds its labels."""
+    shape: Annotated[tuple[pydantic.PositiveInt, ...], as_tuple] = ()
+    """The shape of one position. A literal fills all of it."""
+    padding: Value = 0
+    """The value on padding, and on the positions of parts that write nothing here."""
+    label: bool = False
+    """It holds labels. They are padding where a part has no loss, and they move where labels are shifted."""
+
+
+def _as_mapping(names: Any) -> Any:
+    return (
+        dict.fromkeys([names] if isinstance(names, str) else names) if isinstance(names, str | list | tuple) else names
+    )
 
 
 class Layout(Strict):
-    """A sequence of parts. Each position of it has one token, and one code per codebook."""
+    """A list of parts, which says how an example becomes a model's arrays.
+
+    ```python
+    layout = Layout(parts=[Text("text"), Tokens(50257), Codes("codes", offset=50300)], labels="shifted", loss="audio")
+    ```
+
+    A config's `layout` takes the same keys. A key that can have no effect on the batches is refused.
+    """
 
     parts: Parts
-    arrays: dict[str, Channel] | None = None
-    """The batch's arrays by name. Default: see `channels`."""
+    """The parts of the sequence, in order."""
+    channels: dict[str, DeclaredChannel] = {}
+    """Further channels by name, such as a second token channel or a mask. Each takes `dtype` (`int`, `bool` or
+    `float32`), `shape`, `padding` and `label`."""
+    arrays: dict[str, str] | None = None
+    """The channel of each of the batch's arrays, by the array's name.
+
+    The default is `input_ids`, `labels`, `attention_mask`, and an array for each channel that a part or `channels`
+    declares. `a+b` puts two channels of integers side by side in one array, as in `tokens+codes`.
+
+    | Channel | Holds at each position |
+    |---|---|
+    | `tokens`, `token_labels` | the token, and its label |
+    | `codes`, `code_labels` | a code for each codebook, and their labels up to the last codebook that has loss |
+    | `latents`, `audio` | a latent frame or patch; a sample |
+    | `tables` | the number of the token's embedding table |
+    | `units` | the number of the frame's unit, from `timings` |
+    | `stop_labels` | 1 on the last position of the example's own latents |
+    | `audio_mask` | true on codes, latents and samples |
+    | `text_mask` | true on the tokens of a text field |
+    | `token_mask` | true on all tokens that are no audio, literals included |
+    | `loss_mask` | true on latents and samples that have loss |
+    | `attention_mask`, `padding_mask` | true on an example; true on padding. Packed batches have neither. |
+    """
     labels: Literal["shifted", "unshifted"] = "unshifted"
-    """Shifted: the label at a position is what the next position holds."""
+    """With `shifted`, the label at a position is what the next position holds. Otherwise the model shifts."""
     drop_last: bool | None = None
-    """The last position is only a label. Default: where labels are shifted."""
+    """Whether an example's last position is only a label, and no input. By default it is where labels are shifted."""
     loss: Literal["all", "audio"] = "all"
-    """`audio`: from the example's own audio to the end, so that the model learns to stop."""
+    """Which parts have loss, unless they say otherwise. `audio` runs from the example's own audio to the end, so that
+    the model also learns to stop."""
     pad: Token = 0
+    """The token on padding."""
     audio_pad: Id = 0
-    """The code channels on text and on padding."""
+    """The value of the code channels on text and on padding."""
     specials: dict[str, Id | tuple[Id, ...]] = {}
-    """Ids of token names and literal strings. `tts` may stand for `<|tts|>`."""
+    """The ids of token names and of literal strings. They come before the tokenizer's. `tts` stands for `<|tts|>`."""
     default_specials: dict[str, Id] = {}
-    """Ids of token names where the dataset has no tokenizer."""
+    """The ids of token names for a dataset that has no tokenizer."""
+    along: Annotated[dict[str, pydantic.FiniteFloat | None], pydantic.BeforeValidator(_as_mapping)] = {}
+    """Fields of the kind `array` that have a value for each token or frame of another field, such as weights.
+
+    Each becomes an array of its name, whose value at a position belongs to that position's label. It is 0 on parts
+    without loss, and on the labels that the field does not cover, such as an EOS that the layout adds. A mapping, as
+    in `along: {weights: 1}`, gives those labels another value. Beside delayed codes, a position has a value for each
+    codebook. In a layout without labels, a value belongs to its own position.
+    """
+    pair: dict[str, str] = {}
+    """Lays out each example twice. The second time, it reads these fields in place of those, as in
+    `{codes: rejected_codes}`.
+
+    The second sequence is the side `rejected`. It has every array again with the prefix `rejected_`, and the same
+    reference, earlier turns and choices. Both halves are in the same row, with the same segment id.
+    """
     values: Annotated[tuple[str, ...], as_tuple] = ()
-    """Number, category and vector fields that come with each example."""
+    """Number, category and vector fields that come with each example. One that can be null has a mask
+    `<name>_present`, and a null category has the id one past its last class."""
     presence: bool = False
-    """Every number among the values has a `<name>_present` mask, not only those that can be null."""
+    """Gives every number among the values a mask `<name>_present`, and not only those that can be null."""
     normalize: bool = True
+    """Whether latents are normalised with the mean and the deviation of the train split."""
     dtype: Literal["float32", "bfloat16"] | None = None
-    """Of latents. Default: float32, or as stored when they are not normalised."""
+    """The type of latents and samples. The default is float32, or the stored type if latents are not normalised."""
     first_codebooks: pydantic.PositiveInt | None = None
-    """Uses only so many codebooks of each codes field."""
+    """Uses only the first so many codebooks of each codes field."""
+    codec: Annotated[str | None, pydantic.Field(exclude=True)] = None
+    """The codec that the layout's ids stand for, such as `snac`. Codes that record another known codec are refused.
+    It only checks, so a run can resume with another value."""
     depth_label_share: Annotated[float, pydantic.Field(ge=0, le=1)] = 1
-    """The share of frames that have labels beyond their first codebook."""
+    """The share of each example's frames that keep their labels beyond the first codebook, for `parallel` codes."""
+    counters: bool | None = None
+    """Whether the batch has `segment_ids` and `positions`. Set it to false for waveforms, where they would be most of
+    the bytes. That needs a row for each example. By default only an unpacked side that is a waveform goes without."""
     length: pydantic.PositiveInt | None = None
-    """Of a side: its positions in a row, unless `batch.side_lengths` gives them. Default: the batch's `length`."""
+    """For a side, its positions in a row, unless `batch.side_lengths` gives them. The default is `batch.length`."""
     sides: dict[str, "Layout"] = {}
-    """Sequences with a length of their own, such as an encoder's text."""
+    """Further sequences by name, each with a length of its own, such as an encoder's text. A side is any layout
+    without `sides`, `values` or `pair`. It adds `<side>_segment_ids`, numbered as the main sequence's, and
+    `<side>_positions`."""
 
     @property
     def shifted(self) -> bool:
@@ -79,51 +128,35 @@ class Layout(Strict):
         return self.shifted if self.drop_last is None else self.drop_last
 
     def all_parts(self) -> Iterator[Part]:
-        """In order, with the parts inside others."""
+        """Its parts in order, with the parts inside others."""
         for part in self.parts:
             yield from part.walk()
 
-    def channels(self) -> dict[str, Channel]:
-        """By the name of their array."""
-        if self.arrays is not None:
-            return self.arrays
-        arrays: dict[str, Channel] = {"input_ids": "tokens", "labels": "token_labels"}
-        needed = self._needed_channels()
-        for channel, more in _DEFAULT_ARRAYS.items():
-            arrays |= more if channel in needed else {}
-        return arrays | {"attention_mask": "attention_mask"}
+    def names(self) -> list[str]:
+        """The token names and strings to which `specials` can give ids."""
+        names: list[Any] = [*self.default_specials, self.pad, *(channel.padding for channel in self.channels.values())]
+        for part in self.all_parts():
+            names += part.names()
+            for values in part.write.values():
+                names += values if isinstance(values, tuple) else [values]
+        return [name for name in dict.fromkeys(names) if isinstance(name, str)]
 
     def single_channels(self) -> list[str]:
-        """As `channels`, with those that share an array taken apart."""
-        return [each for channel in self.channels().values() for each in channel.split("+")]
-
-    def _needed_channels(self) -> set[str]:
-        return {channel for part in self.all_parts() for channel in part.channels()}
+        """The channels that `arrays` lists, with those that share an array taken apart."""
+        return [each for channel in (self.arrays or {}).values() for each in channel.split("+")]
 
     @pydantic.model_validator(mode="after")
-    def _arrays_suit_the_parts(self) -> "Layout":
-        channels, needed = self.single_channels(), self._needed_channels()
+    def _keys_go_together(self) -> "Layout":
+        channels = self.single_channels()
         if len(set(channels)) < len(channels):
             raise ValueError("`arrays` names a channel twice")
-        if "codes" in needed and "codes" not in channels:
-            raise ValueError("`arrays` needs code channels, since a `codes` part is parallel or delayed")
-        for channel in ("latents", "audio"):
-            if (channel in needed) != (channel in channels):
-                raise ValueError(f"`arrays` has `{channel}` if, and only if, a part has")
-        if "units" in channels and not any(isinstance(part, Latents) and part.timings for part in self.all_parts()):
-            raise ValueError("`units` needs a `latents` part with `timings`")
-        if "token_labels" in channels and "tokens" not in channels:
-            raise ValueError("`token_labels` needs `tokens` among the arrays")
-        if "latents" in needed and self.drops_last:
-            raise ValueError("a layout with latents needs `drop_last: false`")
         if self.loss == "audio" and not any(part.is_target for part in self.all_parts()):
             raise ValueError("`loss: audio` needs a part with audio")
-        for side in self.sides.values():
-            if side.sides or side.values or not all(map(_suits_a_side, side.parts)):
-                raise ValueError("a side holds only the example's own text or waveform, and literals")
+        for name, side in self.sides.items():
+            if side.sides or side.values or side.pair:
+                raise ValueError(
+                    f"`sides`, `values` and `pair` belong to the whole layout, and not to its side {name!r}"
+                )
+            if not name or (self.pair and name.split("_")[0] == "rejected"):
+                raise ValueError(f"give the side {name!r} another name")
         return self
-
-
-def _suits_a_side(part: Part) -> bool:
-    simple = part.key in ("tokens", "string", "text", "audio")
-    return simple and not (part.is_reference or part.when or part.unless)

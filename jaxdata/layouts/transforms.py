@@ -9,16 +9,16 @@ import numpy as np
 
 from jaxdata.dataset import Dataset
 from jaxdata.errors import ConfigError
-from jaxdata.layouts.engine import kernels
+from jaxdata.fields.ragged import hash_text
 from jaxdata.layouts.engine.bound import BoundLayout, shared_vocab_size
 from jaxdata.layouts.engine.dicts import Example, ExampleCodec, joined
 from jaxdata.layouts.engine.examples import REFERENCE, REFERENCE_TEXT, ExampleSizes
-from jaxdata.layouts.engine.renderer import TrackRenderer
+from jaxdata.layouts.engine.pair import RejectedSequence
+from jaxdata.layouts.engine.renderer import SequenceRenderer
 from jaxdata.layouts.engine.values import value_specs
-from jaxdata.layouts.generation import ChannelOutput, Output, TextOutput, TokenOutput
+from jaxdata.layouts.generation import Generation
 from jaxdata.layouts.latents import LatentStats, statistics_of
 from jaxdata.layouts.presets import LayoutLike, resolve
-from jaxdata.store.index.columns import hash_text
 from jaxdata.store.reading.snapshot import Snapshot
 
 if TYPE_CHECKING:
@@ -27,6 +27,11 @@ if TYPE_CHECKING:
 
 class ApplyLayout(grain.transforms.Map):
     """Turns an example of `dataset` into the layout's arrays, unpadded, with the kernels that write batches.
+
+    ```python
+    dataset = jaxdata.open("data/speech")
+    arrays = ApplyLayout("csm", dataset)(dataset[0])
+    ```
 
     Another example under the key "reference" is the reference. With `reference={"codes": ..., "text": ...}`, it
     is in these fields of the example itself. A list under the key "context" holds the earlier turns. A text may be
@@ -48,21 +53,19 @@ class ApplyLayout(grain.transforms.Map):
             raise ConfigError(f"reference: expected the keys `codes` and perhaps `text`, found {list(reference)}.")
         self._snapshot, self._statistics, self._mixture = snapshot, statistics, mixture
         self._own = {roles[key]: field for key, field in (reference or {}).items()}
-        self._writers: dict[bool, _Writer] = {}
-        self._bound = self._writer(False).bound
-        self.vocab_size = shared_vocab_size([self._bound, *mixture])
+        self._writers: dict[bool, _ExampleWriter] = {}
+        self.vocab_size = shared_vocab_size([self._writer(False).bound, *mixture])
         """One more than the largest token. None if a `tokens` field was stored without its vocabulary's size."""
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_writers": {}}
 
     def map(self, element: Example) -> dict[str, np.ndarray]:
-        """What the layout leaves to chance follows the example's `random_key`, or else its `id`."""
+        """The example's arrays. What the layout leaves to chance follows its `random_key`, or else its `id`."""
         writer = self._writer(element.get("reference") is not None)
         examples = writer.pack(element)
         if writer.bound.is_random:
-            key = np.asarray(element.get("random_key", element.get("id", ""))).tolist()
-            examples = examples._replace(noise=np.array([hash_text(str(key))], np.uint64))
+            examples = _with_noise(examples, str(np.asarray(element.get("random_key", element.get("id", ""))).tolist()))
         return writer.render(element, examples)
 
     __call__ = map
@@ -70,147 +73,178 @@ class ApplyLayout(grain.transforms.Map):
     def prompt(self, example: Example | str) -> dict[str, np.ndarray]:
         """What the model sees before it generates: the positions up to the first code, and no labels.
 
-        The example needs no audio of its own, and a string stands for its text. Where the layout learns text and no
-        audio, the prompt ends before that text. If the text is all there is, the model is to continue it.
+        ```python
+        input_ids = pipeline.layout.prompt("Hello there.")["input_ids"]
+        ```
+
+        The example needs no audio of its own, and a string stands for its text. A string goes through the template
+        that its field was converted with. Where the layout learns text and no audio, the prompt ends before that text.
+        If the text is all there is, the model is to continue it, and a chat ends before its last reply.
         """
         if isinstance(example, str):
-            texts = self._bound.with_role("transcript") + self._bound.with_role("other")
-            example = {self._bound.slots[slot].field: example for slot in texts[:1]}
-        writer = self._writer(example.get("reference") is not None)
-        bound, output = writer.bound, _output(writer.bound)
-        slot = output.span.size.slot or 0
-        continues = isinstance(output, TextOutput) and len(bound.fields) == 1
-        if not continues:
-            width = bound.field(slot).width
-            example = {**example, bound.slots[slot].field: np.zeros((2, width) if width else 2, np.int32)}
-        examples = writer.pack(example)
-        runs = bound.main.expand(examples).runs
-        own = runs[(runs["span"] == output.span.number) & (runs["skip"] == 0)]
-        length = int(own["position"][-1]) if len(own) else 0
-        if isinstance(output, ChannelOutput):
-            length += min(output.delays)
-        elif isinstance(output, TextOutput) and continues:
-            length += _before_last_reply(example.get(f"{output.field}_loss"), examples.sizes[0, slot])
-        arrays = writer.render(example, examples, length)
-        labels = [name for name, spec in writer.renderers[""].arrays.items() if "labels" in spec.channel]
-        return {name: array for name, array in arrays.items() if name not in labels}
+            bound = self._writer(False).bound
+            texts = [
+                slot
+                for slot in bound.with_role("transcript") + bound.with_role("other")
+                if bound.field(slot).holds_tokens
+            ]
+            example = {bound.slots[slot].field: example for slot in texts[:1]}
+        return self._writer(example.get("reference") is not None).prompt(example)
 
     def decode(self, generated: Any) -> Any:
         """`[frames, codebooks]` from the tokens or positions that follow the prompt, up to the first that is no code.
 
-        Where the layout learns text, this is the text up to the token that ends it: a string, or without a
-        tokenizer, ids.
-        """
-        output, sequence = _output(self._bound), np.asarray(generated).astype(np.int64)
-        with_tokens = "tokens+codes" in self.layout.channels().values()
-        expected: tuple[int, ...] = ()
-        if isinstance(output, ChannelOutput):  # a position has all the channels, or only those with labels
-            main = self._bound.main
-            has_all = sequence.shape[1:] == (main.width + with_tokens,)
-            expected = ((main.width if has_all else main.label_width) + with_tokens,)
-        if not sequence.ndim or sequence.shape[1:] != expected:
-            raise ConfigError(f"Expected one sequence of shape {['rows', *expected]}, found {list(sequence.shape)}.")
-        if isinstance(output, ChannelOutput):
-            return output.decode(sequence[:, int(with_tokens) :]).astype(np.int32)
-        if isinstance(output, TokenOutput):
-            return output.decode(sequence).astype(np.int32)
-        field = self._snapshot.fields[output.field]
-        eos = field.tokenizer.eos if field.tokenizer else None
-        stops = [token for token in (self._stop, eos) if token is not None]
-        ids = output.decode(sequence, stops, field.size).astype(np.int32)
-        tokenizer = self._writer(False).codec.tokenizer(output.field)
-        return tokenizer.decode(ids.tolist()) if tokenizer else ids
+        ```python
+        codes = pipeline.layout.decode(tokens[len(input_ids) :])
+        ```
 
-    def waveform(self, generated: Any, codec: str | None = None, device: str = "auto") -> "Waveform":
-        """The sound of what `decode` gives, through the codec that made the field."""
+        `generated` may also be a dict of the layout's arrays. A batch of sequences gives a list. Where the layout
+        learns text, this is the text up to the token that ends it: a string, or without a tokenizer, ids.
+        """
+        writer = self._writer(False)
+        generation = writer.generation
+        if generation.is_batch(generated):
+            return [self.decode(sequence) for sequence in _rows(generated)]
+        decoded = generation.decode(generated).astype(np.int32)
+        tokenizer = generation.text and writer.codec.tokenizer(generation.field)
+        return tokenizer.decode(decoded.tolist()) if tokenizer else decoded
+
+    def waveform(self, generated: Any, codec: str | None = None, device: str = "auto") -> "Waveform | list[Waveform]":
+        """The sound of what `decode` gives, through the codec that made the field.
+
+        ```python
+        pipeline.layout.waveform(generated).save("sample.wav")
+        ```
+        """
         from jaxdata.audio.waveforms import decode_codes
 
-        output = _output(self._bound)
-        if isinstance(output, TextOutput):
+        generation = self._writer(False).generation
+        if generation.text:
             raise ConfigError("This layout learns text and no codes, so it has no waveform. Use `decode`.")
-        field = self._bound.slots[output.span.size.slot or 0].field
-        return decode_codes(self.decode(generated), self._snapshot, field, codec, device)
+        sound = functools.partial(
+            decode_codes, snapshot=self._snapshot, field=generation.field, codec=codec, device=device
+        )
+        codes = self.decode(generated)
+        return [sound(each) for each in codes] if isinstance(codes, list) else sound(codes)
 
-    def allowed(self, position: int) -> np.ndarray:
+    def allowed(self, position: Any, channel: str | None = None) -> Any:
         """What a model may generate so many positions after the prompt, as a mask over its logits.
 
-        That is `[vocab_size]` for tokens, and `[codebooks, code_vocab_size]` for codes in channels of their own.
+        ```python
+        logits = jnp.where(pipeline.layout.allowed(position), logits, -jnp.inf)
+        ```
+
+        That is `[vocab_size]` for tokens, and `[codebooks, code_vocab_size]` for codes in channels of their own. Where
+        a model generates both, this is the token's mask, and `channel="codes"` gives the other. `position` may be
+        traced by `jax.jit`, and an array of positions gives a mask for each.
         """
-        output = _output(self._bound)
-        if isinstance(output, ChannelOutput):
-            return output.allowed(position, self._bound.code_vocab_size)
-        if self.vocab_size is None:
-            raise ConfigError(
-                f"A `tokens` field of {self._snapshot} does not know its vocabulary. Convert it with `vocab_size`."
-            )
-        if isinstance(output, TokenOutput):
-            return output.allowed(position, self._stop, self.vocab_size)
-        allowed = np.arange(self.vocab_size) < (self._snapshot.fields[output.field].size or 0)
-        for ids in (ids for span in self._bound.main.spans for ids in span.ids if ids.kind == "codes"):
-            allowed[ids.first : ids.end] = False
-        if self._stop is not None:
-            allowed[self._stop] = True
-        return allowed
+        return self._writer(False).generation.allowed(position, channel)
 
-    @functools.cached_property
-    def _stop(self) -> int | None:
-        """The first literal token after what is generated."""
-        output = _output(self._bound).span
-        later = (span for span in self._bound.main.spans[output.number :] if span.table == output.table)
-        tokens = (each for span in later for each in span.writes.get("tokens", ()))
-        return next((each.constants[0] for each in tokens if each.op == kernels.LITERAL and each.constants), None)
-
-    def _writer(self, with_reference: bool) -> "_Writer":
+    def _writer(self, with_reference: bool) -> "_ExampleWriter":
         if with_reference not in self._writers:
-            bound = BoundLayout(self.layout, self._snapshot, with_reference or self._own or False, wide=True)
-            self._writers[with_reference] = _Writer(bound, self._mixture, self._statistics or statistics_of([bound]))
+            keys = {"rules": self._mixture[0].rules} if self._mixture else {}
+            bound = BoundLayout(self.layout, self._snapshot, with_reference or self._own or False, wide=True, **keys)
+            self._writers[with_reference] = _ExampleWriter(
+                bound, self._mixture, self._statistics or statistics_of([bound])
+            )
         return self._writers[with_reference]
 
 
-class _Writer:
+class _ExampleWriter:
+    """Lays out single examples with a layout that is bound with a reference, or without."""
+
     def __init__(self, bound: BoundLayout, mixture: Sequence[BoundLayout], statistics: LatentStats | None) -> None:
-        self.bound, self.codec = bound, ExampleCodec(bound)
-        self.renderers = {side: TrackRenderer([bound, *mixture], side, None, statistics) for side in bound.tracks}
+        self.bound, self.codec, self._mixture = bound, ExampleCodec(bound), mixture
+        self._renderers = {
+            side: SequenceRenderer([bound, *mixture], side, None, statistics) for side in bound.sequences
+        }
         self._values = value_specs([bound])
 
-    def pack(self, example: Example) -> ExampleSizes:
-        examples, pieces = self.codec.pack([example])
+    @functools.cached_property
+    def generation(self) -> Generation:
+        return Generation(self.bound, self._mixture)
+
+    def pack(self, example: Example, without: frozenset[int] = frozenset()) -> ExampleSizes:
+        examples, pieces = self.codec.pack([example], without=without)
         return examples.with_data(joined(pieces))
 
-    def render(self, example: Example, examples: ExampleSizes, length: int | None = None) -> dict[str, np.ndarray]:
-        """`length` cuts the main sequence."""
+    def render(self, example: Example, examples: ExampleSizes) -> dict[str, np.ndarray]:
         arrays = {}
-        for side, renderer in self.renderers.items():
-            arrays.update(renderer.render_one(examples, None if side else length))
+        for renderer in self._renderers.values():
+            arrays.update(renderer.render_one(examples))
+        return arrays | self._value_arrays(example) if self._values else arrays
+
+    def prompt(self, example: Example) -> dict[str, np.ndarray]:
+        bound, generation = self.bound, self.generation
+        name, field = generation.field, bound.field(generation.slot)
+        unseen = frozenset([*bound.with_role("along"), *bound.rejected_slots])
+        seen = {slot.field for number, slot in enumerate(bound.slots) if number not in unseen and slot.role != "value"}
+        continues = generation.text and (seen == {name} or (field.has_loss and name in example))
+        if not continues:  # made-up units give the part its positions
+            example = {
+                **example,
+                name: np.zeros((2, field.width) if field.width else 2, np.int32),
+                f"{name}_loss": None,
+            }
+        elif (loss := example.get(f"{name}_loss")) is not None and np.any(loss):
+            reply = np.flatnonzero(np.diff(np.asarray(loss, int), prepend=0) > 0)[-1]
+            example = {**example, name: example[name][:reply], f"{name}_loss": None}
+
+        examples = self.pack(example, without=unseen)
+        copies = bound.main.expand(examples).copies
+        own = copies[copies["span"] == generation.span.number]
+        if continues:
+            length = int((own["position"] + own["count"]).max(initial=0))
+        else:
+            length = int(own["position"][own["skip"] == 0].max(initial=0))
+            length += min(generation.codes.delays) if generation.codes and not generation.tokens else 0
+
+        arrays = {}
+        for side, renderer in self._renderers.items():
+            if not isinstance(bound.sequences[side], RejectedSequence):
+                rendered = renderer.render_one(examples, None if side else length)
+                arrays |= {name: array for name, array in rendered.items() if not renderer.channels[name][0].label}
+        return arrays | {
+            name: array
+            for name, array in self._value_arrays(example).items()
+            if name.removesuffix("_present") in bound.layout.values
+        }
+
+    def _value_arrays(self, example: Example) -> dict[str, np.ndarray]:
+        arrays = {}
         for name, spec in self._values.items():
-            value = example.get(name)
-            arrays[name] = np.full(spec.tail, spec.null, spec.dtype) if value is None else np.asarray(value, spec.dtype)
+            value = example.get(self.bound.value_arrays[name])
+            arrays[name] = (
+                np.full(spec.shape, spec.null, spec.dtype) if value is None else np.asarray(value, spec.dtype)
+            )
             if spec.masked:
                 arrays[f"{name}_present"] = np.asarray(value is not None)
         return arrays
 
 
-def _output(bound: BoundLayout) -> Output:
-    """What a model generates: the first audio that it learns, or if there is none, the last text."""
-    outputs = bound.main.outputs
-    audio = [output for output in outputs if not isinstance(output, TextOutput)]
-    if audio or (outputs and "latents" not in bound.main.floats):
-        return audio[0] if audio else outputs[-1]
-    raise ConfigError(
-        "A prompt is what precedes the codes or the text that a model learns, and this layout has no codes and no "
-        "such text. Use `map`, and for latents `statistics.denormalize`."
-    )
+def _with_noise(examples: ExampleSizes, key: str) -> ExampleSizes:
+    """Gives one example, and each of its earlier turns, random bits that follow from the key."""
+    earlier = examples.earlier
+    if earlier is not None:
+        earlier = earlier._replace(
+            noise=np.array([hash_text(f"{key} {turn}") for turn in range(len(earlier.sizes))], np.uint64)
+        )
+    return examples._replace(noise=np.array([hash_text(key)], np.uint64), earlier=earlier)
 
 
-def _before_last_reply(loss: Any, tokens: int) -> int:
-    """The tokens before the last stretch with loss, if the text ends with one, and otherwise all."""
-    if loss is None or not tokens or not loss[-1]:
-        return tokens
-    return int(np.flatnonzero(~np.append(False, np.asarray(loss, bool)))[-1])
+def _rows(batch: Any) -> Any:
+    if isinstance(batch, Mapping):
+        return [dict(zip(batch, row, strict=True)) for row in zip(*map(_rows, batch.values()), strict=True)]
+    return batch if isinstance(batch, list | tuple) else np.asarray(batch)
 
 
 class NormalizeLatents(grain.transforms.Map):
-    """Replaces an example's latents by their normalised float32 values."""
+    """Replaces an example's latents by their normalised float32 values.
+
+    ```python
+    examples = grain.MapDataset.source(dataset).map(NormalizeLatents(LatentStats.of(dataset)))
+    ```
+    """
 
     def __init__(self, statistics: LatentStats, field: str = "latents") -> None:
         self._statistics, self._field = statistics, field

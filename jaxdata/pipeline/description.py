@@ -25,7 +25,7 @@ class ArrayDescription:
     """Of one position, or of one example's value."""
     dtype: np.dtype
     side: str = ""
-    """The name of the side that it belongs to."""
+    """The name of the side that it belongs to, or "" for the main sequence."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,40 +14,43 @@ from jaxdata.plan.source import BoundSource
 
 
 class Values:
+    """The arrays of a batch that have one entry for each example."""
+
     """Loads the arrays that have one entry for each example. `arrays` describes them."""
 
     def __init__(self, sources: Sequence[BoundSource], random_key: bool, integers: Any) -> None:
         self._sources, self._random_key = sources, random_key
         dropped = {
-            name
+            array
             for source in sources
-            for name in source.layout.values
+            for array, name in source.layout.value_arrays.items()
             if source.config.dropout.get(name) or source.config.dropout.get("all")
         }
         self._specs = value_specs([source.layout for source in sources], dropped, integers)
         self.arrays: list[tuple[str, ArrayDescription]] = []
         for name, spec in self._specs.items():
-            self.arrays.append((name, ArrayDescription("value", spec.kind, spec.tail, spec.dtype)))
+            self.arrays.append((name, ArrayDescription("value", spec.kind, spec.shape, spec.dtype)))
             if spec.masked:
                 self.arrays.append((f"{name}_present", ArrayDescription("value", "present", (), np.dtype(bool))))
         if random_key:
             self.arrays.append(("random_key", ArrayDescription("value", "random_key", (2,), np.dtype(np.uint32))))
 
     def load(self, count: int, wanted: Sequence[Wanted], groups: Sequence[Group]) -> dict[str, np.ndarray]:
-        """For `count` examples, whose fields have been read."""
+        """The values of `count` examples, whose fields have been read."""
         values = {name: np.zeros((count, *array.shape), array.dtype) for name, array in self.arrays}
         for each, group in zip(wanted, groups, strict=True) if values else ():
             source, which = self._sources[each.number], np.arange(count)[each.which]
-            for name, spec in self._specs.items():
+            for array, spec in self._specs.items():
+                name = source.layout.value_arrays[array]
                 present = _present(source, name, each.planned)
-                values[name][which[~present]] = spec.null
+                values[array][which[~present]] = spec.null
                 if source.snapshot.fields[name].in_record:
                     starts = group.examples.starts[present, source.layout.slot_of_value(name)]
-                    values[name][which[present]] = _vectors(group.examples.data, starts, spec.tail[0])
+                    values[array][which[present]] = _vectors(group.examples.data, starts, spec.shape[0])
                 else:
-                    values[name][which[present]] = source.snapshot.column(name, "value")[each.planned.record[present]]
+                    values[array][which[present]] = source.snapshot.column(name, "value")[each.planned.record[present]]
                 if spec.masked:
-                    values[f"{name}_present"][which] = present
+                    values[f"{array}_present"][which] = present
             if self._random_key:
                 bits = source.example_hashes("random_key", each.planned)
                 values["random_key"][which] = bits.view(np.uint32).reshape(-1, 2)

@@ -16,8 +16,8 @@ from tests.fixtures import clips
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 CODECS = {name: each[1:3] for name, each in oracle.PRESETS.items()}
-CODECS |= {"moshi": (16, 2048), "cosyvoice": (1, 6561), "glm_4_voice": (1, 16384)}
-FIRST_CODES = {"llasa": "s_0", "neutts": "speech_0", "glm_4_voice": "audio_0"}
+CODECS |= {"moshi": (16, 2048), "cosyvoice": (1, 6561), "glm_4_voice": (1, 16384), "qwen3_tts": (16, 2048)}
+FIRST_CODES = {"llasa": "s_0", "neutts": "speech_0", "glm_4_voice": "audio_0", "fish_speech": "semantic:0"}
 MARKERS = [
     *oracle.HIGGS,
     *(
@@ -26,6 +26,7 @@ MARKERS = [
         for edge in ("START", "END")
     ),
     *("startoftranscript", "en", "transcribe", "notimestamps", "endoftext", "user", "assistant"),
+    *("im_end", "end_of_text"),
 ]
 
 
@@ -45,6 +46,9 @@ def test_a_ready_config_gives_batches(tmp_path, name):
     columns = {"words": "hello", "alignments": [["hello", [0, 0.1], "SPEAKER_MAIN"]]}
     if name in ("waveform", "whisper"):
         fields["audio"], columns["audio"] = "audio", {"array": np.zeros(99, np.float32), "sampling_rate": 16000}
+    if name == "preference":
+        fields = {half: {"kind": "tokens", "from": "ids", "loss_mask": "mask"} for half in ("chosen", "rejected")}
+        columns |= {"ids": [5, 6, 7], "mask": [0, 1, 1]}
     rows = clips(9, frames=(5, 9), codebooks=codebooks, size=size)
     rows = [row | columns | {"latents": row["codes"] / 3} for row in rows]
     converters.convert({"source": iter(rows), "output": str(tmp_path / "data"), "group": "group", "fields": fields})

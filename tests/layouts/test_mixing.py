@@ -54,8 +54,9 @@ def mixture(*sources, **config):
     ],
 )
 def test_an_id_with_two_meanings_is_refused(data, parts, message):
+    specials = {"one": 400, "two": 400} if "'one'" in message else {}
     with pytest.raises(jaxdata.ConfigError, match=message):
-        pipeline(data["speech"], layout={"parts": parts, "specials": {"one": 400, "two": 400}})
+        pipeline(data["speech"], layout={"parts": parts, "specials": specials})
 
 
 @pytest.mark.parametrize(

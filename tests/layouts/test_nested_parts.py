@@ -56,7 +56,7 @@ def nested_part(rng, depth=2, choices=True):
     if kind == 2:
         left = {"codes": "half", "pattern": "delayed", "before": -1, "after": -2, "loss": True}
         right = {"codes": "codes", "channel": 1, "pattern": "parallel", "loss": bool(rng.integers(2))}
-        return {"stack": [left, {"text": "text", "loss": bool(rng.integers(2))}, right]}
+        return {"stack": [left, {"text": "text", "loss": bool(rng.integers(2))}, right], "aligned": False}
     if kind == 3 and choices:
         return {"choice": [[nested_part(rng, depth - 1, False)], [simple_part(rng), simple_part(rng)]]}
     return simple_part(rng)

@@ -34,15 +34,14 @@ def rows_of(part, example):
     for row in range(len(frames) + max(delays)):
         inside = [0 <= row - delay < len(frames) for delay in delays]
         cells = [frames[row - d][k] if inside[k] else -1 if row < d else -2 for k, d in enumerate(delays)]
-        rows.append((11 if row < len(codes) else 12, cells, inside))
+        rows.append((11 if row < len(codes) else part.get("tail_token", 11), cells, inside))
     return rows
 
 
-block = {"codes": st.just("codes"), "before": st.just(-1), "after": st.just(-2), "end": st.none() | st.just(-3)}
-block |= {"token": st.just(11), "tail_token": st.just(12), "loss": st.booleans()}
-blocks = st.fixed_dictionaries(block | {"pattern": st.just("parallel")}) | st.fixed_dictionaries(
-    block | {"pattern": st.just("delayed"), "delays": st.lists(st.integers(0, 9), min_size=WIDTH, max_size=WIDTH)}
-)
+block = {"codes": st.just("codes"), "end": st.none() | st.just(-3), "token": st.just(11), "loss": st.booleans()}
+delayed = {"pattern": st.just("delayed"), "before": st.just(-1), "after": st.just(-2), "tail_token": st.just(12)}
+delayed["delays"] = st.lists(st.integers(0, 9), min_size=WIDTH, max_size=WIDTH)
+blocks = st.fixed_dictionaries(block | {"pattern": st.just("parallel")}) | st.fixed_dictionaries(block | delayed)
 others = st.one_of(
     st.fixed_dictionaries({"tokens": st.lists(st.integers(0, 9), max_size=3), "loss": st.booleans()}),
     st.fixed_dictionaries({"text": st.just("text"), "loss": st.booleans()}),
@@ -129,7 +128,7 @@ def test_flat_codes_decode(path):
         ({"parts": [{"codes": "codes", "ofset": 1}]}, "Did you mean 'offset'"),
         ({"parts": [{"codes": "codes", "delays": [0, 1, 2]}]}, "`delays` does not apply"),
         ({"parts": [{"codes": "codes", "offset": 2**31 - 9}]}, "exceed int32"),
-        ({"parts": [{"codes": "codes", "pattern": "delayed"}], "arrays": {"x": "tokens"}}, "code channels"),
+        ({"parts": [{"codes": "codes", "pattern": "delayed"}], "arrays": {"x": "tokens"}}, "channel `codes`.*no place"),
         ({"parts": [{"text": "text"}], "arrays": {"positions": "tokens"}}, "'positions' already"),
         ({"parts": [{"tokens": [1, 2]}]}, "only literals"),
     ],

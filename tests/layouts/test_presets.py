@@ -58,9 +58,8 @@ def test_the_transform_equals_the_oracle_in_a_grain_pipeline(preset):
 def test_the_prompt_and_what_follows_it_decode_to_the_codes(preset):
     name, layout, _, path, rows = preset
     transform = ApplyLayout(layout, jaxdata.open(path))
-    inputs = next(
-        (key for key, channel in transform.layout.channels().items() if channel.endswith("codes")), "input_ids"
-    )
+    arrays = transform.layout.arrays or {}
+    inputs = next((key for key, channel in arrays.items() if channel.endswith("codes")), "input_ids")
     for row in rows.values():
         whole, prompt = transform(row), transform.prompt({"text": row["text"]})
         assert "labels" not in prompt

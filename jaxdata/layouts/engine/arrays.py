@@ -1,106 +1,121 @@
 """The arrays of a batch: their names, shapes and types, from the layouts of all its sources."""
 
+import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
-from jaxdata.errors import ConfigError
+from jaxdata.errors import ConfigError, suggest
 from jaxdata.layouts.engine.bound import BoundLayout
-from jaxdata.layouts.layout import Layout
-
-FLOAT_CHANNELS = ("latents", "audio")
+from jaxdata.layouts.engine.channels import ATTENTION_MASK, PADDING_MASK, POSITIONS, SEGMENT_IDS, SOURCE_IDS, Channel
+from jaxdata.layouts.engine.sequence import BoundSequence, summary
+from jaxdata.layouts.engine.spans import learnt_columns
 
 
 class ArraySpec(NamedTuple):
+    """One array of a sequence."""
+
     channel: str
-    tail: tuple[int, ...]
+    """The name of its channel. A `+` joins the names of several."""
+    shape: tuple[int, ...]
     """The shape of one position."""
     dtype: np.dtype
+
+    @property
+    def tail(self) -> tuple[int, ...]:
+        return self.shape
 
 
 class RowForm(NamedTuple):
     """What a batch mode does with examples."""
 
     packed: bool
-    """A row can hold several."""
+    """A row can hold several examples."""
     cuts_examples: bool
-    """One can run on into the next row."""
+    """An example can run on into the next row."""
 
 
-def batch_arrays(
-    layouts: Sequence[BoundLayout], side: str, form: RowForm | None, integers: Any, source_ids: bool = False
-) -> dict[str, ArraySpec]:
-    """Those of one sequence. `form` is None for a lone example, which has no segment ids or positions.
+def batch_channels(
+    layouts: Sequence[BoundLayout], side: str, form: RowForm | None, source_ids: bool = False
+) -> dict[str, list[Channel]]:
+    """The channels of each array of one sequence. `form` is None for a lone example, which has no segment ids.
 
-    The layout with the most channels names them. A channel that it lacks has the name that another layout gives it.
+    The layout with the most channels names the arrays. A channel that it lacks has the name that another gives it.
     """
-    _check_agreement(layouts, side)
+    sequences = [layout.sequences[side] for layout in layouts]
+    if len({sequence.layout.labels for sequence in sequences}) > 1:
+        raise _mismatch(layouts, "some have shifted labels and some unshifted. Give them the same `labels`")
     packed = form is not None and form.packed
-    arrays: dict[str, ArraySpec] = {}
+    arrays: dict[str, list[Channel]] = {}
     taken: set[str] = set()
-    for layout in sorted(layouts, key=lambda each: _precedence(each.tracks[side].layout), reverse=True):
-        for name, channel in layout.tracks[side].layout.channels().items():
-            singles = set(channel.split("+"))
-            if singles <= taken or (channel == "attention_mask" and packed):
+    for layout in sorted(layouts, key=lambda each: _precedence(each.sequences[side]), reverse=True):
+        for name, joined in layout.sequences[side].arrays.items():
+            names = joined.split("+")
+            if taken.issuperset(names) or (packed and joined in (ATTENTION_MASK.name, PADDING_MASK.name)):
                 continue
-            if name in arrays or singles & taken:
+            if name in arrays or taken.intersection(names):
                 raise _mismatch(layouts, f"the array {name!r} of {layout.snapshot} has no place among {list(arrays)}")
-            arrays[name] = _spec(channel, layouts, side, integers)
-            taken |= singles
-    # Beside an unpacked waveform they would take several times its bytes, and tell no more than its mask.
-    needs_counters = packed or (form is not None and not (side and {"audio", "audio_mask"} <= taken))
-    counters = ["segment_ids", "positions"] if needs_counters else []
-    for counter in [*counters, "source_ids"] if source_ids else counters:
-        name = f"{side}_{counter}" if side else counter
+            arrays[name] = [_shared_channel(each, layouts, side) for each in names]
+            taken.update(names)
+
+    counters = [SEGMENT_IDS, POSITIONS] if form and _has_counters(sequences, side, packed, taken) else []
+    for counter in [*counters, SOURCE_IDS] if source_ids else counters:
+        name = f"{side}_{counter.name}" if side else counter.name
         if name in arrays:
             raise ConfigError(f"Every batch has an array {name!r} already. Give the layout's another name.")
-        arrays[name] = ArraySpec(counter, (), np.dtype(integers))
+        arrays[name] = [counter]
     return arrays
 
 
-def _precedence(layout: Layout) -> tuple[bool, int]:
+def array_spec(channels: Sequence[Channel], integers: Any) -> ArraySpec:
+    """The array that holds these channels side by side. `integers` is the pipeline's type for them."""
+    name, first = "+".join(channel.name for channel in channels), channels[0]
+    dtype = np.dtype(integers if first.dtype is int else first.dtype)
+    if len(channels) == 1:
+        return ArraySpec(name, first.shape, dtype)
+    if any(each.dtype is not int or len(each.shape) > 1 or each.label != first.label for each in channels):
+        found = ", ".join(f"`{each.name}` is {summary(each)}" for each in channels)
+        raise ConfigError(f"`{name}` joins channels of integers that are all labels or all inputs, but {found}.")
+    return ArraySpec(name, (sum(math.prod(each.shape) for each in channels),), dtype)
+
+
+def _precedence(sequence: BoundSequence) -> tuple[bool, int]:
     """The names of the `text` preset are no model's own, so they come last."""
-    return list(layout.channels()) != ["inputs", "targets"], len(layout.single_channels())
+    return list(sequence.layout.arrays or ()) != ["inputs", "targets"], len(sequence.in_arrays)
 
 
-def _spec(channel: str, layouts: Sequence[BoundLayout], side: str, integers: Any) -> ArraySpec:
-    if channel.endswith("_mask"):
-        return ArraySpec(channel, (), np.dtype(bool))
-    if channel in FLOAT_CHANNELS:
-        specs = {_float_spec(channel, layout, side) for layout in layouts if channel in layout.tracks[side].floats}
-        if len(specs) != 1:
-            raise _mismatch(layouts, f"{channel} are {' and '.join(sorted(f'{s.dtype}{list(s.tail)}' for s in specs))}")
-        return specs.pop()
-    if "code" not in channel:
-        return ArraySpec(channel, (), np.dtype(integers))
-    widths = {layout.tracks[side].width for layout in layouts} - {0}
-    if not widths:
-        raise ConfigError("The layout's `arrays` has code channels, and no `codes` part is parallel or delayed.")
-    if len(widths) > 1:
-        raise _mismatch(layouts, f"they have {sorted(widths)} code channels")
-    label_width = max(layout.tracks[side].label_width for layout in layouts) if "labels" in channel else 0
-    return ArraySpec(channel, ((label_width or widths.pop()) + ("+" in channel),), np.dtype(integers))
+def _has_counters(sequences: Sequence[BoundSequence], side: str, packed: bool, channels: set[str]) -> bool:
+    wishes = {sequence.layout.counters for sequence in sequences} - {None}
+    if packed and False in wishes:
+        raise ConfigError(
+            "`counters: false` is for rows of one example, since only `segment_ids` tell packed examples apart. "
+            "Use `mode: pad` or `mode: bucket`."
+        )
+    # Beside an unpacked waveform they would take several times its bytes, and tell no more than its mask.
+    return any(wishes) if wishes else packed or not (side and {"audio", "audio_mask"} <= channels)
 
 
-def _float_spec(channel: str, layout: BoundLayout, side: str) -> ArraySpec:
-    track = layout.tracks[side]
-    shapes, stored = zip(*track.floats[channel], strict=True)
-    if len(set(shapes)) != 1:
-        raise ConfigError(f"The layout reads {channel} of the shapes {sorted(set(shapes))} from {layout.snapshot}.")
-    if track.layout.dtype == "bfloat16":
-        return ArraySpec(channel, shapes[0], np.dtype(ml_dtypes.bfloat16))
-    as_stored = track.layout.dtype is None and not track.layout.normalize
-    return ArraySpec(channel, shapes[0], np.result_type(*stored) if as_stored else np.dtype(np.float32))
-
-
-def _check_agreement(layouts: Sequence[BoundLayout], side: str) -> None:
-    tracks = [layout.tracks[side] for layout in layouts]
-    if len({track.layout.labels for track in tracks}) > 1:
-        raise _mismatch(layouts, "some have shifted labels and some unshifted. Give them the same `labels`")
-    if len({track.layout.normalize for track in tracks if "latents" in track.floats}) > 1:
-        raise _mismatch(layouts, "some have normalised latents and some raw latents")
+def _shared_channel(name: str, layouts: Sequence[BoundLayout], side: str) -> Channel:
+    """A channel as all the layouts that have it declare it. Each of them keeps its own padding."""
+    sequences = [layout.sequences[side] for layout in layouts]
+    declared = [sequence.channels[name] for sequence in sequences if name in sequence.channels]
+    if not declared:
+        known = [name for sequence in sequences for name in sequence.channels]
+        raise ConfigError(f"The layout's `arrays` has `{name}`, and no part has that channel. {suggest(name, known)}")
+    if len(forms := sorted(set(map(summary, declared)))) > 1:
+        raise _mismatch(layouts, f"`{name}` is {' and '.join(forms)}")
+    channel = declared[0]
+    is_along = any(name in sequence.layout.along for sequence in sequences)
+    if is_along and len(declared) < len(sequences) and channel.other_labels is None:
+        raise _mismatch(
+            layouts, f"only some have {name!r} along. Give the others a value, as in `along: {{{name}: 1}}`"
+        )
+    if channel.labels_of and len(channel.shape) == 1:
+        spans = [span for sequence in sequences for span in sequence.spans]
+        channel = dataclasses.replace(channel, shape=(learnt_columns(spans, name) or channel.shape[0],))
+    return channel
 
 
 def _mismatch(layouts: Sequence[BoundLayout], fault: str) -> ConfigError:

@@ -4,74 +4,84 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from jaxdata.fields import FRAME_KINDS, TOKEN_KINDS, Field
+from jaxdata.errors import ConfigError
+from jaxdata.fields import Field
+from jaxdata.layouts.engine.along import along_spans
+from jaxdata.layouts.engine.channels import AUDIO_MASK, TABLES, TOKEN_LABELS, TOKEN_MASK, TOKENS, Channel
+from jaxdata.layouts.engine.copies import BoundPart
 from jaxdata.layouts.engine.examples import REFERENCE, REFERENCE_TEXT, Slot
-from jaxdata.layouts.engine.instructions import Instruction, Stored
-from jaxdata.layouts.engine.runs import BoundPart
+from jaxdata.layouts.engine.instructions import Instruction, Stored, fill, literal
+from jaxdata.layouts.engine.reads import FieldRead, Reads, value_type
+from jaxdata.layouts.engine.requirements import NotEmpty
 from jaxdata.layouts.engine.schema import Vocabulary, need
-from jaxdata.layouts.engine.spans import Ids, Span, Spans, chain
-from jaxdata.layouts.generation import Output
+from jaxdata.layouts.engine.spans import Ids, Size, Span, Spans, chain
 from jaxdata.store.reading.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from jaxdata.layouts.layout import Layout
+    from jaxdata.layouts.outputs import Output
     from jaxdata.layouts.parts.base import Part
 
-
-@dataclasses.dataclass
-class Reads:
-    """What a layout and its sides read of a dataset. Parts add to it as they are bound."""
-
-    snapshot: Snapshot
-    reference: bool | Mapping[str, str]
-    wide: bool
-    slots: list[Slot] = dataclasses.field(default_factory=list)
-    required: set[int] = dataclasses.field(default_factory=set)
-    overlays: list[tuple[int, int]] = dataclasses.field(default_factory=list)
-    turn_slots: set[int] = dataclasses.field(default_factory=set)
-    stream_slots: set[int] = dataclasses.field(default_factory=set)
-    random: bool = False
-
-    def number(self, slot: Slot) -> int:
-        if slot not in self.slots:
-            self.slots.append(slot)
-        return self.slots.index(slot)
+_NO_SIZE = Size()
 
 
-@dataclasses.dataclass
-class Found:
-    """What the parts of one sequence have registered so far."""
+class SpanNumbers:
+    """Numbers the spans of one sequence in the order in which they are made."""
 
-    spans: list[Span] = dataclasses.field(default_factory=list)
-    code_widths: set[int] = dataclasses.field(default_factory=set)
-    code_vocab_size: int = 0
-    floats: dict[str, list[tuple[tuple[int, ...], np.dtype]]] = dataclasses.field(default_factory=dict)
-    """By channel, the shape of a position and the stored type, for each part that writes it."""
-    turn_parts: list[BoundPart] = dataclasses.field(default_factory=list)
-    outputs: list[Output] = dataclasses.field(default_factory=list)
-    """What a model could be asked to generate."""
-    past_target: bool = False
+    def __init__(self) -> None:
+        self.next = 0
+
+    def new(self) -> int:
+        self.next += 1
+        return self.next - 1
 
 
 @dataclasses.dataclass(frozen=True)
 class Binder:
-    """The dataset, the layout, and what a part takes over from the parts round it."""
+    """What `Part.bind` is given. It looks up fields with `read`, makes spans with `span`, and binds inner parts.
+
+    ```python
+    def bind(self, binder):
+        image = binder.read(self.patches, ArrayField)
+        channel = Channel("patches", np.float32, (image.field.width,))
+        return Spans([binder.span({channel: copy(image.stored)}, Size(image.slot), token=self.token)])
+    ```
+
+    A binder never changes. It holds what a part takes over from the parts round it and before it, such as `loss` and
+    `when`, and `span` applies all that.
+    """
 
     layout: "Layout"
+    """The layout of the sequence, which may be a side."""
+    all_parts: Sequence["Part"]
+    """The parts of all the layout's sequences."""
     reads: Reads
     vocabulary: Vocabulary
-    found: Found
+    numbers: SpanNumbers = dataclasses.field(default_factory=SpanNumbers)
+
     when: tuple[int, ...] = ()
     unless: tuple[int, ...] = ()
     loss: bool | None = None
     table: int = 0
+    into: str = TOKENS.name
+    literals: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    part: tuple[str, str] = ("", "")
+    is_target: bool = False
+    past_target: bool = False
+    """The example's own audio has begun."""
     overlay: bool = False
     column: int | None = None
     """In a stack, the first code channel that is free."""
+    streams: tuple[Slot, ...] = ()
+    """In a stack, the audio whose frames its positions are."""
     in_turn: bool = False
-    part: tuple[str, str] = ("", "")
+    """The part is laid out for earlier turns too."""
+    in_own_turn: bool = True
+    """The part is laid out for the example itself."""
+    interleaved: bool = False
+    """Another part's positions come between this one's."""
+    choices: int = 0
+    """The number of choices round the part."""
 
     @property
     def snapshot(self) -> Snapshot:
@@ -79,74 +89,138 @@ class Binder:
 
     @property
     def has_loss(self) -> bool:
-        return (self.layout.loss == "all" or self.found.past_target) if self.loss is None else self.loss
+        return (self.layout.loss == "all" or self.past_target) if self.loss is None else self.loss
 
     def but(self, **changes: Any) -> "Binder":
         return dataclasses.replace(self, **changes)
 
+    def after(self, bound: BoundPart) -> "Binder":
+        """The binder for what follows a bound part."""
+        return self.but(past_target=True) if bound.holds_target() else self
+
+    def over(self) -> "Binder":
+        """The binder for spans that are written over others. Those others have the part's literals."""
+        return self.but(overlay=True, literals={})
+
     def bind(self, parts: Sequence["Part"]) -> BoundPart:
-        """These parts, one after another."""
-        return chain([self._bind(part) for part in parts])
+        """Binds these parts, one after another."""
+        binder, bound = self, []
+        for part in parts:
+            is_target = part.is_target and self.loss is not False
+            binder = binder.but(past_target=binder.past_target or is_target)
+            inner = binder._inside(part)
+            bound.append(part.bind(inner.but(is_target=is_target)) if inner else Spans([]))
+            binder = binder.after(bound[-1])
+        return chain(bound)
 
-    def span(self, writes: Mapping[str, Sequence[Instruction]], ids: Sequence[Ids] = (), **keys: Any) -> Span:
-        """Registers a span of the part that is being bound. `keys` are further fields of `Span`."""
-        names = ("when", "unless", "table", "overlay", "part")
-        inherited: dict[str, Any] = {name: getattr(self, name) for name in names} | {"loss": self.has_loss}
-        span = Span(len(self.found.spans), writes, ids=tuple(ids), **inherited | keys)
-        self.found.spans.append(span)
-        return span
-
-    def read(self, slot: Slot, kinds: tuple[str, ...], required: bool = False) -> tuple[int, Field, Stored]:
-        """Has a field read for each example. Gives its slot's number, its description, and how its values will lie."""
-        field, number = need(self.snapshot, slot.field, kinds), self._number(slot)
+    def read(self, field: str | Slot, kind: type[Field] | tuple[type[Field], ...], required: bool = False) -> FieldRead:
+        """Has a field of this kind read for each example. An example with an empty `required` field is an error."""
+        found = need(self.snapshot, field if isinstance(field, str) else field.field, kind)
+        slot = Slot(field, column=found.count_column) if isinstance(field, str) else field
+        number = self.number(slot)
         if required:
-            self.reads.required.add(number)
-        if self.column is not None and field.kind in FRAME_KINDS and slot.role in ("target", "other"):
+            self.reads.require(NotEmpty, number)
+        if self.column is not None and found.holds_frames and slot.role in ("target", "other"):
             self.reads.stream_slots.add(number)
-        return number, field, Stored(value_type(field, self.reads.wide).itemsize, field.width or 1)
+        return FieldRead(number, found, Stored(value_type(found, self.reads.wide), found.width or 1))
 
-    def reference_slot(self, slot: Slot, role: str) -> Slot | None:
-        """The slot as the reference has it. None if the config gives no such reference."""
-        reference = self.reads.reference
-        if isinstance(reference, Mapping):
-            return slot._replace(field=reference[role], role=role) if role in reference else None
-        return slot._replace(role=role, foreign=True) if reference else None
-
-    def _bind(self, part: "Part") -> BoundPart:
-        self.found.past_target |= part.is_target and self.loss is not False
-        conditions = [self._condition(name) for name in part.when]
-        if part.is_reference:
-            conditions += [part.slot(self), self._condition(REFERENCE)]
-        if None in conditions:
-            return Spans([])
-        excluded = self._condition(part.unless) if part.unless else None
-        kind, name = part.shown_as()
-        inner = self.but(
-            when=(*self.when, *(self._number(slot) for slot in conditions if slot)),
-            unless=(*self.unless, self._number(excluded)) if excluded else self.unless,
-            loss=self.loss if part.loss is None else part.loss,
-            table=self.table if part.table is None else part.table,
-            part=(f"reference_{kind}" if part.is_reference else kind, name),
-        )
-        return part.bind(inner)
-
-    def _condition(self, name: str) -> Slot | None:
-        """The slot that tells whether an example has this. None for a reference that the config does not give."""
-        slots = [slot for part in self.layout.all_parts() if (slot := part.slot(self))]
-        if name in (REFERENCE, REFERENCE_TEXT):
-            return next((slot for slot in slots if slot.role == name), None)
-        need(self.snapshot, name, (*FRAME_KINDS, *TOKEN_KINDS))
-        own = (slot for slot in slots if slot.field == name and slot.role not in (REFERENCE, REFERENCE_TEXT))
-        return next(own, Slot(name, "other"))
-
-    def _number(self, slot: Slot) -> int:
+    def number(self, slot: Slot) -> int:
+        """The number of a slot, which is read from now on."""
         number = self.reads.number(slot)
         if self.in_turn:
             self.reads.turn_slots.add(number)
         return number
 
+    def reference_slot(self, slot: Slot, role: str) -> Slot | None:
+        """The slot as the reference has it. None if the config gives no such reference."""
+        reference = self.reads.reference
+        if isinstance(reference, Mapping):
+            return Slot(reference[role], role, slot.column) if role in reference else None
+        return Slot(slot.field, role, slot.column, foreign=True) if reference else None
 
-def value_type(field: Field, wide: bool) -> np.dtype:
-    """Of a field's values in the bytes that the kernels get. `wide` ids are int32, as `dataset[i]` gives them."""
-    stored = np.dtype(np.float32 if field.kind == "audio" else field.dtype)
-    return np.dtype(np.int32) if wide and stored.kind in "iu" else stored
+    def span(
+        self,
+        writes: Mapping[Channel, Sequence[Instruction]],
+        size: Size = _NO_SIZE,
+        ids: Sequence[Ids] = (),
+        token: int | str | None = None,
+        output: "Output | None" = None,
+        delays: Sequence[int] = (0,),
+    ) -> Span:
+        """A stretch of positions of this `size`, which declares the channels that it `writes`.
+
+        `token` is an id or a name that fills the token channel. `ids` tells which other ids it writes, so that they can
+        be kept apart from those of other parts. `delays` are those of the columns, if the field's units are delayed.
+        """
+        if token is not None and self.column is None:
+            marker = self.vocabulary.filler(token)
+            writes, ids = {**writes, TOKENS: fill(marker.first)}, [*ids, marker]
+        elif token:
+            self.reads.refuse_unused("token", "the part is in a `stack`, whose `write` can fill the token channel")
+
+        renamed = {} if self.into == TOKENS.name else {TOKENS.name: self.into, TOKEN_LABELS.name: f"{self.into}_labels"}
+        named = {renamed.get(channel.name, channel.name): instructions for channel, instructions in writes.items()}
+        ids = [each._replace(channel=renamed.get(each.channel, each.channel)) for each in ids]
+        for name, values in self.literals.items():
+            named[name], literal_ids = self._literal(name, values, size)
+            ids = [each for each in ids if each.channel != name] + literal_ids
+        if TOKENS.name in named:
+            named.setdefault(TABLES.name, fill(self.table))
+            if AUDIO_MASK.name not in named:
+                named.setdefault(TOKEN_MASK.name, fill(True))
+
+        channels = tuple(channel for channel in writes if channel.name not in renamed)
+        inherited = (self.has_loss, self.overlay, self.when, self.unless)
+        span = Span(self.numbers.new(), named, channels, size, *inherited, tuple(ids), self.table, self.part)
+        output = output if self.has_loss and self.in_own_turn else None
+        return dataclasses.replace(
+            span, is_target=self.is_target, output=output, beside=along_spans(self, size, delays)
+        )
+
+    def _literal(self, channel: str, values: Any, size: Size) -> tuple[list[Instruction], list[Ids]]:
+        """The instructions for one entry of a part's `write`, and the ids that they write."""
+        if isinstance(values, tuple) and size != Size(extra=len(values)):
+            raise ConfigError(
+                f"The part {self.part[1]!r} writes a list of {len(values)} into {channel!r}. A list needs a part with "
+                "as many literal tokens. Give any other part one value."
+            )
+        numbers, ids = [], []
+        for value in values if isinstance(values, tuple) else (values,):
+            if not isinstance(value, bool | float):
+                ids.append(self.vocabulary.filler(value)._replace(channel=channel))
+                value = ids[-1].first
+            numbers.append(value)
+        return literal(numbers), ids
+
+    def _inside(self, part: "Part") -> "Binder | None":
+        """The binder with a part's own keys. None if the part needs a reference, and the config gives none."""
+        conditions = [self._condition(name) for name in part.when]
+        if part.is_reference:
+            conditions += [part.slot(self), self._condition(REFERENCE)]
+        if None in conditions:
+            return None
+        excluded = self._condition(part.unless) if part.unless else None
+        kind, name = part.shown_as()
+        return self.but(
+            when=(*self.when, *(self.number(slot) for slot in conditions if slot)),
+            unless=(*self.unless, self.number(excluded)) if excluded else self.unless,
+            loss=self.loss if part.loss is None else part.loss,
+            table=self.table if part.table is None else part.table,
+            into=part.into or self.into,
+            literals={**self.literals, **part.write},
+            part=(f"reference_{kind}" if part.is_reference else kind, name),
+        )
+
+    def _condition(self, name: str) -> Slot | None:
+        """The slot that tells whether an example has this. None for a reference that the config does not give."""
+        slots = [slot for part in self.all_parts if (slot := part.slot(self))]
+        if name in (REFERENCE, REFERENCE_TEXT):
+            return next((slot for slot in slots if slot.role == name), None)
+        field = need(self.snapshot, name, Field)
+        if field.is_single_value or field.key_column:
+            raise ConfigError(
+                f"`when` and `unless` ask whether a sequence is empty, and {name!r} of {self.snapshot} is a "
+                f"{field.kind}. Give each case a source of its own, with a `filter` and a layout."
+            )
+        own = (slot for slot in slots if slot.field == name and slot.role not in (REFERENCE, REFERENCE_TEXT))
+        return next(own, Slot(name, column=field.count_column))

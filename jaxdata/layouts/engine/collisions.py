@@ -16,7 +16,7 @@ from jaxdata.store.reading.snapshot import Snapshot
 
 
 class _Use(NamedTuple):
-    """Some ids of the token channel, and the dataset whose layout writes them."""
+    """Some ids of a token channel, and the dataset whose layout writes them."""
 
     ids: Ids
     snapshot: Snapshot
@@ -30,21 +30,22 @@ class _Use(NamedTuple):
         return self.ids.end or 0
 
     def __str__(self) -> str:
-        kind, name, first, _, codebook = self.ids
+        kind, name, first, _, codebook, _ = self.ids
         if kind == "codes":
             return f"codebook {codebook} of field {name!r} of {self.snapshot} (ids {first} to {self.end - 1})"
         return f"the token {name!r} (id {first})" if name else f"the literal token {first}"
 
 
 def check_ids(layouts: Sequence[BoundLayout], side: str) -> None:
-    """Checks the token channel of one sequence, over all the sources of a batch. Each table has ids of its own."""
-    tables: dict[int, dict[tuple[Ids, str], _Use]] = collections.defaultdict(dict)
+    """Checks the token channels of one sequence, over all the sources of a batch. Each table has ids of its own."""
+    tables: dict[tuple[str, int], dict[tuple[Ids, str], _Use]] = collections.defaultdict(dict)
     for layout in layouts:
-        track = layout.tracks[side]
-        for span in track.spans if "tokens" in track.layout.single_channels() else ():
+        sequence = layout.sequences[side]
+        for span in sequence.spans:
             for ids in span.ids:
-                dataset = layout.snapshot.fingerprint if ids.kind in ("text", "codes") else ""
-                tables[span.table][ids, dataset] = _Use(ids, layout.snapshot)
+                if ids.channel in sequence.in_arrays and not sequence.channels[ids.channel].shape:
+                    dataset = layout.snapshot.fingerprint if ids.kind in ("text", "codes") else ""
+                    tables[ids.channel, span.table][ids, dataset] = _Use(ids, layout.snapshot)
     for uses in tables.values():
         texts, codes, markers, ordinary = (
             [use for use in uses.values() if use.ids.kind == kind] for kind in ("text", "codes", "marker", "ordinary")

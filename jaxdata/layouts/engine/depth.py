@@ -4,42 +4,53 @@ import numpy as np
 
 from jaxdata.errors import ConfigError
 from jaxdata.jit import bare_kernel
-from jaxdata.layouts.engine import instructions
 from jaxdata.layouts.engine.binder import Binder
+from jaxdata.layouts.engine.channels import IGNORED
+from jaxdata.layouts.engine.copies import BoundPart, Expansion, merged, new_copies
 from jaxdata.layouts.engine.examples import ExampleSizes
-from jaxdata.layouts.engine.kernels import IGNORED
-from jaxdata.layouts.engine.runs import BoundPart, Expansion, merged, new_runs
+from jaxdata.layouts.engine.instructions import Fill
+from jaxdata.layouts.engine.spans import learnt_columns
 
 
-class ThinnedLabels:
+class ThinnedLabels(BoundPart):
     """Of an example's F frames with loss, `int(F * (1 - share))` are drawn, and keep only their first label."""
 
-    def __init__(self, part: BoundPart, binder: Binder, width: int) -> None:
-        spans = binder.found.spans
-        if width < 2 or any(copy.delay for span in spans for copy in span.writes.get("codes", ())):
+    is_random = True
+
+    def __init__(self, part: BoundPart, binder: Binder) -> None:
+        spans = part.spans()
+        labels = next((channel for channel in part.channels() if channel.name == "code_labels"), None)
+        width = learnt_columns(spans, "code_labels") or (labels.shape[0] if labels else 0)
+        codes = (each for span in spans for each in span.writes.get("codes", ()))
+        if (
+            not labels
+            or width < 2
+            or any(getattr(each, "delay", 0) or any(getattr(each, "delays", ())) for each in codes)
+        ):
             raise ConfigError("`depth_label_share` is for a layout with `parallel` codes of two codebooks or more.")
-        binder.reads.random = True
         self._part, self._share = part, binder.layout.depth_label_share
-        self._has_frames = np.array(["codes" in span.writes for span in spans])
-        ignore = instructions.fill(IGNORED, column=1, width=width - 1)
-        self._span = binder.span({"code_labels": [ignore]}, overlay=True, loss=True)
+        self._has_frames = np.isin(
+            range(binder.numbers.next), [each.number for each in spans if labels.name in each.writes]
+        )
+        self._span = binder.over().but(loss=True).span({labels: [Fill(IGNORED, IGNORED, column=1, width=width - 1)]})
+        self.inner, self.own_spans = [part], [self._span]
 
     def lengths(self, examples: ExampleSizes) -> np.ndarray:
         return self._part.lengths(examples)
 
     def expand(self, examples: ExampleSizes) -> Expansion:
-        runs, lengths = self._part.expand(examples)
+        copies, lengths = self._part.expand(examples)
         if examples.noise is None:
-            return Expansion(runs, lengths)
-        blocks = runs[self._has_frames[runs["span"]] & (runs["loss"] > 0)]
+            return Expansion(copies, lengths)
+        blocks = copies[self._has_frames[copies["span"]] & (copies["loss"] > 0)]
         frames = np.clip(blocks["size"] - blocks["skip"], 0, blocks["count"])
         totals = np.bincount(blocks["example"], frames, len(lengths)).astype(np.int64)
         dropped = (totals * (1 - self._share)).astype(np.int64)
         stretches = np.empty((len(blocks) + np.minimum(dropped, totals - dropped).sum(), 3), np.int64)
         used = _draw(blocks, frames, totals, dropped, examples.noise.astype(np.uint64), stretches)
         example, position, count = stretches[:used].T
-        thinned = new_runs(example, span=self._span.number, loss=1, position=position, count=count)
-        return Expansion(merged([runs, thinned]), lengths)
+        thinned = new_copies(example, span=self._span.number, loss=1, position=position, count=count)
+        return Expansion(merged([copies, thinned]), lengths)
 
 
 @bare_kernel

@@ -1,7 +1,8 @@
 """Examples of one source as the parts of a layout see them: the sizes of their fields, and where their bytes lie."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,33 +15,43 @@ Allocate = Callable[[int, np.dtype], np.ndarray]
 """Gives a flat array of this size and type, whose contents do not matter."""
 
 
-class Slot(NamedTuple):
-    """A field that a layout reads. Each slot is a column of the tables in `ExampleSizes`."""
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """A field as a layout reads it. Each slot is a column of the tables in `ExampleSizes`."""
 
     field: str
-    role: str
-    """`target`, `transcript`, `reference`, `reference_text`, `words`, `value` or `other`."""
-    aspect: str = "length"
+    role: str = "other"
+    """One of `target`, `transcript`, `reference`, `reference_text`, `words`, `value`, `along` and `other`."""
+    column: str = "length"
     """The index column that holds its size in the layout."""
     foreign: bool = False
     """It is read from the reference's record."""
+    follows: int | None = None
+    """For the role `along`, the slot for each of whose units it has one."""
+
+    @property
+    def aspect(self) -> str:
+        return self.column
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.field, self.role, self.column, self.foreign))
 
 
 class Turns(NamedTuple):
     """The earlier turns that the plan has given to some examples."""
 
     counts: np.ndarray
-    """How many each example has."""
+    """The number of earlier turns that each example has."""
     records: np.ndarray
-    """Of all those turns, example by example, and the oldest first."""
+    """The records of all those turns, example by example, and the oldest first."""
     loss: np.ndarray
     """Whether each of them has loss."""
     own_loss: np.ndarray
-    """Whether each example's own turn has."""
+    """Whether each example's own turn has loss."""
 
 
 class Computed:
-    """Tokens that parts work out as they expand. They will follow the bytes that were read, for runs to copy."""
+    """Tokens that parts work out as they expand. They will follow the bytes that were read, for the kernels to copy."""
 
     def __init__(self, data: np.ndarray) -> None:
         self._pieces, self._end = [data], len(data)
@@ -68,11 +79,11 @@ class ExampleSizes(NamedTuple):
     """`[examples, slots]`: the byte of `data` at which they begin."""
     data: np.ndarray = NO_DATA
     noise: np.ndarray | None = None
-    """Random bits for each example, new in each epoch. None: a choice counts as its longest option."""
+    """Random bits for each example, new in each epoch. Without them, a choice counts as its longest option."""
     loss: np.ndarray | None = None
-    """False for the examples that have no loss at all. None: all have."""
+    """False for the examples that have no loss at all. With None, all have loss."""
     first_frames: np.ndarray | None = None
-    """Where in its recording each example's crop or window begins. None: at 0."""
+    """Where in its recording each example's crop or chunk begins. None stands for 0."""
     computed: Computed | None = None
     earlier: "ExampleSizes | None" = None
     """The earlier turns of all the examples, in order."""
@@ -89,8 +100,17 @@ class ExampleSizes(NamedTuple):
     def with_computed(self, computed: Computed) -> "ExampleSizes":
         return self._replace(computed=computed, earlier=self.earlier and self.earlier._replace(computed=computed))
 
-    def take(self, which: np.ndarray) -> "ExampleSizes":
+    def select(self, which: np.ndarray) -> "ExampleSizes":
         """Some of the examples, without their earlier turns."""
         columns = (self.noise, self.loss, self.first_frames)
         noise, loss, first_frames = (None if column is None else column[which] for column in columns)
         return ExampleSizes(self.sizes[which], self.starts[which], self.data, noise, loss, first_frames, self.computed)
+
+    def uniform(self, salt: int) -> np.ndarray:
+        """For each example, a number from 0 up to 1 that follows from its noise. Each `salt` gives independent ones."""
+        assert self.noise is not None
+        # This is SplitMix64's step and mix.
+        bits = self.noise.view(np.uint64) + np.uint64(salt * 0x9E3779B97F4A7C15 % 2**64)
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+            bits = (bits ^ bits >> np.uint64(shift)) * np.uint64(factor)
+        return (bits >> np.uint64(11)) / 2**53

@@ -1,7 +1,7 @@
-"""The kernel that writes latents and samples into a batch, and normalises them on the way."""
+"""The kernels that write floats, such as latents and samples, into a batch, and normalise them on the way."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -11,7 +11,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from jaxdata.jit import bare_kernel, from_half
-from jaxdata.layouts.engine.instructions import FLOATS, Instruction
+from jaxdata.layouts.engine.instructions import CopyFloats, Instruction
 
 _LEAVE, _ZERO = -1, 0
 UNSCALED = np.empty((2, 0), np.float32)
@@ -20,18 +20,30 @@ _AT_ONCE = 1 << 14
 _LINE_BYTES = 64
 
 
-def item_sizes(lists: Sequence[Sequence[Instruction]]) -> np.ndarray:
-    """For each list of instructions, the bytes of a stored value. 0 stands for zeros, and -1 for no instruction."""
-    return np.array([(each[0].stored.item if each[0].op == FLOATS else _ZERO) if each else _LEAVE for each in lists])
+class FloatTable(NamedTuple):
+    """What each span writes into an array of floats, without loss and with."""
+
+    items: np.ndarray
+    """The bytes of one stored value. 0 stands for zeros, and -1 for nothing at all."""
+    dim: int
+    """The values of one unit of the fields."""
+
+    @classmethod
+    def of(cls, variants: Sequence[Sequence[Instruction]]) -> "FloatTable":
+        items, dim = np.full(len(variants), _LEAVE), 1
+        for number, instructions in enumerate(variants):
+            for each in instructions:
+                items[number] = _ZERO
+                if isinstance(each, CopyFloats):
+                    items[number], dim = each.stored.dtype.itemsize, each.stored.gap
+        return cls(items, dim)
 
 
 def write_floats(
-    placed: np.ndarray, items: np.ndarray, data: np.ndarray, scale: np.ndarray, out: np.ndarray, dim: int, stride: int
+    placed: np.ndarray, table: FloatTable, data: np.ndarray, scale: np.ndarray, out: np.ndarray, stride: int
 ) -> None:
-    """Writes frames of `dim` values as `(x - scale[0]) / scale[1]`, in positions of `stride` values.
-
-    `items` are the `item_sizes` of each span, without loss and with. A float16 `out` gets the stored bits.
-    """
+    """Writes units as `(x - scale[0]) / scale[1]`, in positions of `stride` values. Float16 gets the stored bits."""
+    items, dim = table
     if out.dtype == np.float32:
         _write_float32(placed, items, data, scale, out, dim, stride)
     else:
@@ -67,13 +79,13 @@ def _zero(out: np.ndarray) -> None:
 
 
 @bare_kernel
-def _prepare(run: np.void, item: int, data: np.ndarray, out: np.ndarray, dim: int, stride: int) -> tuple[int, int]:
-    """Zeroes what the field leaves of a run. Returns the byte at which the run's values begin, and their number."""
-    first, cells, skipped = run["position"] * stride, run["count"] * stride, run["skip"] * stride
-    count = min(max(run["size"] * dim - skipped, 0), cells) if item else 0
-    start = run["start"] + skipped * item
+def _prepare(copy: np.void, item: int, data: np.ndarray, out: np.ndarray, dim: int, stride: int) -> tuple[int, int]:
+    """Zeroes what the field leaves of a copy. Returns the byte at which the copy's values begin, and their number."""
+    first, cells, skipped = copy["position"] * stride, copy["count"] * stride, copy["skip"] * stride
+    count = min(max(copy["size"] * dim - skipped, 0), cells) if item else 0
+    start = copy["start"] + skipped * item
     if first + cells > len(out) or (count and (start < 0 or start + count * item > len(data))):
-        raise AssertionError("A run reaches beyond its array, or beyond the bytes that were read.")
+        raise AssertionError("A copy reaches beyond its array, or beyond the bytes that were read.")
     _zero(out[first + count : first + cells])
     return start, count
 
@@ -102,10 +114,10 @@ def _write_float32(
     placed: np.ndarray, items: np.ndarray, data: np.ndarray, scale: np.ndarray, out: np.ndarray, dim: int, stride: int
 ) -> None:
     for index in range(len(placed)):
-        run = placed[index]
-        item, first = items[2 * run["span"] + run["loss"]], run["position"] * stride
+        copy = placed[index]
+        item, first = items[2 * copy["span"] + copy["loss"]], copy["position"] * stride
         if item != _LEAVE:
-            start, count = _prepare(run, item, data, out, dim, stride)
+            start, count = _prepare(copy, item, data, out, dim, stride)
             scale_values(data, start, item, scale, out[first : first + count])
 
 
@@ -122,11 +134,11 @@ def _write_16_bits(
 ) -> None:
     """Writes bfloat16 by way of `scratch`, or if that is empty, copies float16."""
     for index in range(len(placed)):
-        run = placed[index]
-        item, first = items[2 * run["span"] + run["loss"]], run["position"] * stride
+        copy = placed[index]
+        item, first = items[2 * copy["span"] + copy["loss"]], copy["position"] * stride
         if item == _LEAVE:
             continue
-        start, count = _prepare(run, item, data, out, dim, stride)
+        start, count = _prepare(copy, item, data, out, dim, stride)
         if not len(scratch):
             stored, target = data.view(np.uint16)[start // 2 :], out[first : first + count]
             for i in range(len(target)):

@@ -1,109 +1,161 @@
-"""What a span can write into a channel. Parts make instructions with these functions, and the kernels follow them."""
+"""What a span can write into a channel. Each kind of instruction has one kernel that follows it.
 
-from collections.abc import Sequence
-from typing import NamedTuple
+A part needs only the functions at the end, which choose among the kinds.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from jaxdata.layouts.engine import kernels
+from jaxdata.layouts.engine.channels import IGNORED
 
-FLOATS = -1
-"""The operation of `jaxdata.layouts.engine.floats`."""
+ALL_COLUMNS = 0
+"""As the `width` of an instruction, this stands for the width of its channel."""
 
 
 class Stored(NamedTuple):
     """How a field's values lie in the bytes that were read."""
 
-    item: int
-    """The bytes of one value."""
+    dtype: np.dtype
     gap: int = 1
     """The values from one unit, such as a frame, to the next."""
     first: int = 0
     """The first value of each unit that is used."""
 
 
-class Instruction(NamedTuple):
-    op: int
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Instruction:
+    """Writes `width` columns of a channel, from `column` on. Its fields become the record that its kernel reads."""
+
+    kernel: ClassVar[Callable[..., None]]
     column: int = 0
-    width: int = 1
-    stored: Stored = Stored(4)
-    constants: tuple[int, ...] = ()
-    compared: int = 0
+    width: int = ALL_COLUMNS
+
+
+@dataclasses.dataclass(frozen=True)
+class Fill(Instruction):
+    """Writes `value` on as many positions as the span's field has units, and `tail` on the rest."""
+
+    kernel = kernels.fill
+    value: float
+    tail: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Spell(Instruction):
+    """Writes one of the `values` on each position."""
+
+    kernel = kernels.spell
+    values: tuple[float, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Count(Instruction):
+    """Writes 0, 1, 2 and so on. With a `step` of 0, it writes the number that each copy holds in its `start`."""
+
+    kernel = kernels.count
+    step: int
+
+
+@dataclasses.dataclass(frozen=True)
+class FieldInstruction(Instruction):
+    """An instruction that reads the span's field."""
+
+    stored: Stored
+
+
+@dataclasses.dataclass(frozen=True)
+class CopyUnits(FieldInstruction):
+    """Writes `delay` positions of `before`, a unit of the field on each position, `end` once, and then `after`."""
+
+    kernel = kernels.copy_units
     delay: int = 0
-    before: int = 0
-    end: int = 0
-    after: int = 0
+    before: float = 0
+    end: float = 0
+    after: float = 0
 
 
-def fill(value: int, tail: int | None = None, column: int = 0, width: int = 1) -> Instruction:
-    """`value` on as many positions as the span's field has units, and `tail`, by default the same, on the rest."""
-    tail = value if tail is None else tail
-    return Instruction(kernels.FILL, column, width, before=value, end=tail, after=tail)
+@dataclasses.dataclass(frozen=True)
+class CopyDelayed(FieldInstruction):
+    """As `CopyUnits`, but each column has a delay of its own."""
+
+    kernel = kernels.copy_delayed
+    delays: tuple[int, ...]
+    offsets: tuple[int, ...]
+    """At position p, column k holds the field's value number `p * gap + offsets[k]`."""
+    before: int
+    end: int
+    after: int
 
 
-def number() -> Instruction:
-    """The number that each run holds in its `start`."""
-    return Instruction(kernels.NUMBER)
+@dataclasses.dataclass(frozen=True)
+class CopyRepeated(FieldInstruction):
+    """Writes each unit of the field on so many positions in a row."""
+
+    kernel = kernels.copy_repeated
+    times: int
 
 
-def count() -> Instruction:
-    """0, 1, 2, and so on."""
-    return Instruction(kernels.COUNT)
+@dataclasses.dataclass(frozen=True)
+class CopyAsTokens(FieldInstruction):
+    """Writes a token for each of the first `codebooks` codes of each frame: the code plus its codebook's offset."""
+
+    kernel = kernels.copy_as_tokens
+    codebooks: int
+    offsets: tuple[int, ...]
+    compared: int = 0
+    """A frame is left out if so many of its first codes equal those of the frame before."""
 
 
-def literal(tokens: Sequence[int]) -> Instruction:
-    return Instruction(kernels.LITERAL, constants=tuple(tokens))
+@dataclasses.dataclass(frozen=True)
+class CopyChat(FieldInstruction):
+    """Writes the tokens or the labels of a field that stores which tokens have loss."""
+
+    kernel = kernels.copy_chat
+    as_labels: bool
+    ignored: int = IGNORED
 
 
-def tokens(stored: Stored, offsets: Sequence[int] = (0,), compared: int = 0) -> Instruction:
-    """For each unit of the field, one token per offset: the value plus the offset.
+@dataclasses.dataclass(frozen=True)
+class CopyFloats(FieldInstruction):
+    """Writes the field's floats end to end, and zeros where they run out. `floats.py` has its kernels."""
 
-    A unit is left out if its first `compared` values equal those of the unit before.
+
+def fill(value: float) -> list[Instruction]:
+    """Writes one value on every position of a span.
+
+    ```python
+    binder.span({IMAGE_MASK: fill(True)}, Size(image.slot))
+    ```
     """
-    return Instruction(kernels.TOKENS, width=len(offsets), stored=stored, constants=tuple(offsets), compared=compared)
+    return [Fill(value, value)]
 
 
-def chat(stored: Stored, labels: bool) -> Instruction:
-    """The tokens or the labels of a field that stores each token without loss as `~id`."""
-    return Instruction(kernels.CHAT_LABELS if labels else kernels.CHAT_TOKENS, stored=stored, constants=(0,))
+def literal(values: Sequence[float]) -> list[Instruction]:
+    """Writes these values, one to a position."""
+    return fill(values[0]) if len(set(values)) == 1 else [Spell(tuple(values))]
+
+
+def copy(stored: Stored) -> list[Instruction]:
+    """Writes the units of the span's field, one to a position. Integers become the channel's type, floats too.
+
+    ```python
+    image = binder.read("image", ArrayField)
+    binder.span({PATCHES: copy(image.stored)}, Size(image.slot))
+    ```
+    """
+    return [CopyFloats(stored) if stored.dtype.kind == "f" else CopyUnits(stored, width=stored.gap)]
 
 
 def codes(
-    stored: Stored, column: int, delays: Sequence[int], before: int, end: int | None, after: int
+    stored: Stored, column: int, order: Sequence[int], delays: Sequence[int], before: int, end: int | None, after: int
 ) -> list[Instruction]:
-    """In a column per codebook: `delays[k]` positions of `before`, the codes, `end` once if given, and `after`."""
-    end = after if end is None else end
-    copy = Instruction(kernels.CODES, column, len(delays), stored, (0,), 0, max(delays), before, end, after)
-    if len(set(delays)) == 1:
-        return [copy]
-    if stored.item == 2:
-        return [copy._replace(op=kernels.DELAYED, constants=tuple(delays))]
-    return [
-        copy._replace(column=column + k, width=1, stored=stored._replace(first=stored.first + k), delay=delay)
-        for k, delay in enumerate(delays)
-    ]
-
-
-def floats(stored: Stored) -> Instruction:
-    """The field's values end to end, and zeros where they run out."""
-    return Instruction(FLOATS, stored=stored)
-
-
-class Table(NamedTuple):
-    """Lists of instructions in the form that the kernels take."""
-
-    instructions: np.ndarray
-    edges: np.ndarray
-    """Where each list begins, and where the last ends."""
-    constants: np.ndarray
-
-    @classmethod
-    def of(cls, lists: Sequence[Sequence[Instruction]]) -> "Table":
-        records = []
-        constants: list[int] = []
-        for each in (each for instructions in lists for each in instructions):
-            values = each._asdict() | each.stored._asdict() | {"constants": len(constants)}
-            records.append(tuple(values[name] for name in kernels.INSTRUCTION.names or ()))
-            constants += each.constants
-        edges = np.cumsum([0, *map(len, lists)])
-        return cls(np.array(records, kernels.INSTRUCTION), edges, np.array(constants, np.int64))
+    """Column k gets `delays[k]` positions of `before`, the codebook `order[k]`, `end` once if given, and `after`."""
+    end, width = after if end is None else end, len(delays)
+    if len(set(delays)) == 1 and list(order) == list(range(width)):
+        return [CopyUnits(stored, delays[0], before, end, after, column=column, width=width)]
+    offsets = tuple(stored.first + codebook - delay * stored.gap for codebook, delay in zip(order, delays, strict=True))
+    return [CopyDelayed(stored, tuple(delays), offsets, before, end, after, column=column, width=width)]

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from jaxdata.errors import ConfigError, suggest
-from jaxdata.fields import Field
+from jaxdata.fields import KINDS, Field
+from jaxdata.fields import Codes as CodesField
+from jaxdata.fields import Tokens as TokensField
 from jaxdata.layouts.engine.spans import Ids
 from jaxdata.store.reading.snapshot import Snapshot
 
@@ -14,16 +16,19 @@ if TYPE_CHECKING:
     from jaxdata.layouts.layout import Layout
 
 _RECIPES = {
-    "text": "{kind: text, from: COLUMN, tokenizer: NAME}",
-    "codes": "{kind: codes, from: COLUMN, codebooks: K, codebook_size: N}",
+    TokensField: "{kind: text, from: COLUMN, tokenizer: NAME}",
+    CodesField: "{kind: codes, from: COLUMN, codebooks: K, codebook_size: N}",
 }
 
 
-def need(snapshot: Snapshot, name: str, kinds: tuple[str, ...], recipes: dict[str, str] | None = None) -> Field:
-    """A field of one of these kinds, or an error that shows the conversion config that makes it."""
+def need(
+    snapshot: Snapshot, name: str, kind: type[Field] | tuple[type[Field], ...], recipes: dict[str, str] | None = None
+) -> Field:
+    """A field of this kind, or an error that shows the conversion config that makes it."""
     field = snapshot.fields.get(name)
-    if field is not None and field.kind in kinds:
-        if field.kind == "codes" and field.size is None:
+    kind = KINDS["string"] if kind == ("string",) else kind  # type: ignore[comparison-overlap]
+    if isinstance(field, kind):
+        if isinstance(field, CodesField) and field.size is None:
             raise ConfigError(
                 f"The layout needs the codebook size of field {name!r}, and {snapshot} was converted without it. "
                 f"Convert again with `fields.{name}.codebook_size=N`."
@@ -32,10 +37,14 @@ def need(snapshot: Snapshot, name: str, kinds: tuple[str, ...], recipes: dict[st
     found = (
         f"which has no such field. {suggest(name, snapshot.fields)}" if field is None else f"where it is {field.kind}."
     )
-    recipes = recipes or {name: _RECIPES.get(kinds[0], f"{{kind: {kinds[0]}, from: COLUMN}}")}
+    if kind is Field:
+        raise ConfigError(f"The layout tests a field {name!r} of {snapshot}, {found}")
+    kinds = kind if isinstance(kind, tuple) else (kind,)
+    recipes = recipes or {name: _RECIPES.get(kinds[0], f"{{kind: {kinds[0].name}, from: COLUMN}}")}
     lines = "".join(f"\n    {key}: {recipe}" for key, recipe in recipes.items())
+    names = " or ".join(key for key, each in KINDS.items() if issubclass(each, kinds))
     raise ConfigError(
-        f"The layout reads a {' or '.join(kinds)} field {name!r} from {snapshot}, {found} "
+        f"The layout reads a {names} field {name!r} from {snapshot}, {found} "
         f"Name another field in the layout, or convert with:\n  fields:{lines}"
     )
 
@@ -69,6 +78,10 @@ class Vocabulary:
     @functools.cached_property
     def _tokenizer(self) -> Any:
         return self._field and self._snapshot.tokenizer(self._field)
+
+    def knows(self, name: str) -> bool:
+        """Whether the tokenizer has a token of this name."""
+        return bool(self._field) and self._tokenizer.token_to_id(name) is not None
 
     def token(self, token: int | str) -> int:
         return self.marker(token).first

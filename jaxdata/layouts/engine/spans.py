@@ -2,98 +2,128 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
 from jaxdata.jit import bare_kernel
+from jaxdata.layouts.engine.channels import TOKENS, Channel
+from jaxdata.layouts.engine.copies import BoundPart, Chain, Expansion
 from jaxdata.layouts.engine.examples import ExampleSizes
 from jaxdata.layouts.engine.instructions import Instruction
-from jaxdata.layouts.engine.kernels import RUN, record_type
-from jaxdata.layouts.engine.runs import BoundPart, Chain, Expansion
+from jaxdata.layouts.engine.placing import COPY, record_type
 
-_RULE = record_type("span", "loss", "slot", "per_unit", "units_per_position", "extra", "first_test", "end_test")
+if TYPE_CHECKING:
+    from jaxdata.layouts.outputs import Output
+
+_RULE = record_type(
+    "span", "loss", "advances", "slot", "per_unit", "units_per_position", "extra", "first_test", "end_test"
+)
 _TEST = record_type("slot", "present")
-_NO_RUNS = np.empty(0, RUN)
+_NO_COPIES = np.empty(0, COPY)
 
 
 class Ids(NamedTuple):
-    """Ids that a span can put into the token channel."""
+    """A range of ids that a span can put into a channel."""
 
     kind: Literal["text", "codes", "marker", "ordinary", "blank"]
     """`ordinary` is for literals that are meant as text, and `blank` for a token that a model does not look at."""
     name: str
-    """Of the field, or of the marker where it has one."""
+    """The name of the field, or of the marker where it has one."""
     first: int
     end: int | None
-    """None: unknown."""
+    """None if it is not known."""
     codebook: int = 0
-    """0 also where all codebooks share their ids."""
+    """It is 0 also where all codebooks share their ids."""
+    channel: str = TOKENS.name
 
 
 class Size(NamedTuple):
-    """A span takes `ceil(units * per_unit / units_per_position) + extra` positions."""
+    """The length of a span, which is `ceil(units * per_unit / units_per_position) + extra` positions.
+
+    ```python
+    Size(image.slot)  # a position for each unit of the field
+    Size(extra=2)  # two positions in every example
+    ```
+    """
 
     slot: int | None = None
-    """Whose units these are. The span is absent where the slot is empty."""
+    """The slot whose units are counted. An example in which it is empty does not have the span."""
     per_unit: int = 1
     units_per_position: int = 1
     extra: int = 0
 
 
-_NO_SIZE = Size()
-
-
 @dataclasses.dataclass(frozen=True)
 class Span:
-    """A stretch of positions that is written in one way. Each time that an example has it, it is a run."""
+    """A stretch of positions that is written in one way. Each time that an example has it, it is a copy."""
 
     number: int
     writes: Mapping[str, Sequence[Instruction]]
-    """By channel. Other channels get their blank value. `token_labels` defaults to `tokens`."""
-    size: Size = _NO_SIZE
-    loss: bool = False
-    overlay: bool = False
-    """It is written over other spans, and leaves alone the channels that it does not name."""
-    when: tuple[int, ...] = ()
-    """Slots that must not be empty."""
-    unless: tuple[int, ...] = ()
-    """Slots that must be."""
-    ids: tuple[Ids, ...] = ()
-    table: int = 0
+    """The instructions for each channel, by its name. Other channels get their padding."""
+    channels: tuple[Channel, ...]
+    """The channels that it declares."""
+    size: Size
+    loss: bool
+    overlay: bool
+    """It is written over spans with lower numbers, and leaves alone the channels that it does not name."""
+    when: tuple[int, ...]
+    """The slots that must not be empty."""
+    unless: tuple[int, ...]
+    """The slots that must be empty."""
+    ids: tuple[Ids, ...]
+    table: int
     """The embedding table of its tokens."""
-    part: tuple[str, str] = ("", "")
-    """The kind and name of its part in views. The spans of one part share this object."""
+    part: tuple[str, str]
+    """The kind and the name of its part in views. The spans of one part share this object."""
+    is_target: bool = False
+    """It holds audio that the example is to learn."""
+    output: "Output | None" = None
+    """How to read it back, if it is something that a model could be asked to generate."""
+    beside: tuple["Span", ...] = ()
+    """Overlays of the same length, for the fields that run along this span's field."""
 
 
-class Spans:
-    """Spans one after another, as a bound part."""
+class Spans(BoundPart):
+    """Spans one after another. This is what a simple part's `bind` gives.
+
+    ```python
+    return Spans([binder.span({PATCHES: copy(image.stored)}, Size(image.slot))])
+    ```
+    """
 
     def __init__(self, spans: Sequence[Span]) -> None:
-        self.spans = list(spans)
+        self.own_spans = list(spans)
         rules = []
         tests: list[tuple[int, bool]] = []
-        for span in spans:
-            slot, per_unit, units_per_position, extra = span.size
-            present = dict.fromkeys(span.when if slot is None else (*span.when, slot))
-            first_test = len(tests)
-            tests += [(each, True) for each in present] + [(each, False) for each in span.unless]
-            slot = -1 if slot is None else slot
-            rules.append((span.number, span.loss, slot, per_unit, units_per_position, extra, first_test, len(tests)))
+        for owner in spans:
+            for span in (*owner.beside, owner):
+                slot, *size = span.size
+                present = dict.fromkeys(each for each in (*span.when, slot, owner.size.slot) if each is not None)
+                first_test = len(tests)
+                tests += [(each, True) for each in present] + [(each, False) for each in span.unless]
+                slot = -1 if slot is None else slot
+                rules.append((span.number, span.loss, span is owner, slot, *size, first_test, len(tests)))
         self._rules, self._tests = np.array(rules, _RULE), np.array(tests, _TEST)
 
     def lengths(self, examples: ExampleSizes) -> np.ndarray:
         lengths = np.empty(len(examples.sizes), np.int64)
-        _expand(self._rules, self._tests, examples.sizes, examples.starts, lengths, _NO_RUNS)
+        _expand(self._rules, self._tests, examples.sizes, examples.starts, lengths, _NO_COPIES)
         return lengths
 
     def expand(self, examples: ExampleSizes) -> Expansion:
         lengths = np.empty(len(examples.sizes), np.int64)
-        runs = np.empty(len(lengths) * len(self._rules), RUN)
-        runs = runs[: _expand(self._rules, self._tests, examples.sizes, examples.starts, lengths, runs)]
+        copies = np.empty(len(lengths) * len(self._rules), COPY)
+        copies = copies[: _expand(self._rules, self._tests, examples.sizes, examples.starts, lengths, copies)]
         if examples.loss is not None:
-            runs["loss"] &= examples.loss[runs["example"]]
-        return Expansion(runs, lengths)
+            copies["loss"] &= examples.loss[copies["example"]]
+        return Expansion(copies, lengths)
+
+
+def learnt_columns(spans: Sequence[Span], labels: str) -> int:
+    """The columns of a channel of labels up to the last with loss. Later ones, such as a user's codes, are left out."""
+    instructions = (each for span in spans if span.loss for each in span.writes.get(labels, ()))
+    return max((each.column + each.width for each in instructions), default=0)
 
 
 def chain(parts: Sequence[BoundPart]) -> BoundPart:
@@ -101,8 +131,8 @@ def chain(parts: Sequence[BoundPart]) -> BoundPart:
     joined: list[BoundPart] = []
     for part in parts:
         if isinstance(part, Spans) and joined and isinstance(joined[-1], Spans):
-            joined[-1] = Spans(joined[-1].spans + part.spans)
-        elif not isinstance(part, Spans) or part.spans:
+            joined[-1] = Spans([*joined[-1].own_spans, *part.own_spans])
+        elif not isinstance(part, Spans) or part.own_spans:
             joined.append(part)
     if len(joined) > 1:
         return Chain(joined)
@@ -111,9 +141,9 @@ def chain(parts: Sequence[BoundPart]) -> BoundPart:
 
 @bare_kernel
 def _expand(
-    rules: np.ndarray, tests: np.ndarray, sizes: np.ndarray, starts: np.ndarray, lengths: np.ndarray, runs: np.ndarray
+    rules: np.ndarray, tests: np.ndarray, sizes: np.ndarray, starts: np.ndarray, lengths: np.ndarray, copies: np.ndarray
 ) -> int:
-    """Fills `lengths`, and `runs` unless that is empty. Returns the number of runs."""
+    """Fills `lengths`, and `copies` unless that is empty. Returns the number of copies."""
     used = 0
     for example in range(len(sizes)):
         position = 0
@@ -126,17 +156,17 @@ def _expand(
             if rule["units_per_position"] > 1:
                 count = -(-count // rule["units_per_position"])
             count = count + rule["extra"] if passed else 0
-            if len(runs) and count:
-                run = runs[used]
-                run["example"] = example
-                run["span"] = rule["span"]
-                run["loss"] = rule["loss"]
-                run["position"] = position
-                run["count"] = count
-                run["skip"] = 0
-                run["size"] = size
-                run["start"] = starts[example, rule["slot"]] if size else 0
+            if len(copies) and count:
+                copy = copies[used]
+                copy["example"] = example
+                copy["span"] = rule["span"]
+                copy["loss"] = rule["loss"]
+                copy["position"] = position
+                copy["count"] = count
+                copy["skip"] = 0
+                copy["size"] = size
+                copy["start"] = starts[example, rule["slot"]] if size else 0
                 used += 1
-            position += count
+            position += count * rule["advances"]
         lengths[example] = position
     return used

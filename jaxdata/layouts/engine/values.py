@@ -6,12 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxdata.errors import ConfigError
+from jaxdata.fields import Number as NumberField
 from jaxdata.layouts.engine.bound import BoundLayout
 
 
 class ValueSpec(NamedTuple):
+    """The array of one value."""
+
     kind: str
-    tail: tuple[int, ...]
+    shape: tuple[int, ...]
     dtype: np.dtype
     classes: tuple[str, ...] | None
     masked: bool
@@ -25,7 +28,7 @@ class ValueSpec(NamedTuple):
 def value_specs(
     layouts: Sequence[BoundLayout], dropped: Collection[str] = (), integers: Any = np.int32
 ) -> dict[str, ValueSpec]:
-    """The values that all these layouts give. `dropped` names those that dropout may make null."""
+    """The values that all these layouts give. `dropped` names the arrays that dropout may make null."""
     specs = _specs(layouts[0], integers)
     for layout in layouts[1:]:
         theirs = _specs(layout, integers)
@@ -38,16 +41,17 @@ def value_specs(
                 )
             specs[name] = specs[name]._replace(masked=specs[name].masked or theirs[name].masked)
     return {
-        name: spec._replace(masked=spec.kind != "category" and (spec.masked or name in dropped))
+        name: spec._replace(masked=spec.classes is None and (spec.masked or name in dropped))
         for name, spec in specs.items()
     }
 
 
 def _specs(layout: BoundLayout, integers: Any) -> dict[str, ValueSpec]:
     specs = {}
-    for name, field in layout.values.items():
-        whole = field.kind == "category" or field.dtype == "int64"
-        if field.kind == "number":
+    for array, name in layout.value_arrays.items():
+        field = layout.values[name]
+        whole = field.classes is not None or field.dtype == "int64"
+        if isinstance(field, NumberField):
             low, high = layout.snapshot.bounds(name, "value")
             limits = np.iinfo(np.int32) if whole else np.finfo(np.float32)
             if low < float(limits.min) or high > float(limits.max):
@@ -55,9 +59,9 @@ def _specs(layout: BoundLayout, integers: Any) -> dict[str, ValueSpec]:
                     f"Field {name!r} of {layout.snapshot} runs from {low} to {high}, which {limits.dtype} cannot "
                     "hold. Leave it out of the layout's `values`."
                 )
-        masked = field.optional or (field.kind == "number" and layout.layout.presence)
-        tail = (field.width,) if field.width else ()
-        specs[name] = ValueSpec(field.kind, tail, np.dtype(integers if whole else np.float32), field.classes, masked)
+        masked = field.optional or (isinstance(field, NumberField) and layout.layout.presence)
+        shape = (field.width,) if field.width else ()
+        specs[array] = ValueSpec(field.kind, shape, np.dtype(integers if whole else np.float32), field.classes, masked)
     return specs
 
 
@@ -65,5 +69,5 @@ def _summary(spec: ValueSpec | None) -> str:
     if spec is None:
         return "absent"
     return (
-        f"a {spec.kind} of {list(spec.classes)}" if spec.classes else f"a {spec.kind} ({spec.dtype}{list(spec.tail)})"
+        f"a {spec.kind} of {list(spec.classes)}" if spec.classes else f"a {spec.kind} ({spec.dtype}{list(spec.shape)})"
     )

@@ -6,12 +6,13 @@ import numpy as np
 import pydantic
 
 from jaxdata.errors import ConfigError
+from jaxdata.fields import Words as WordsField
 from jaxdata.jit import bare_kernel, inner_kernel
-from jaxdata.layouts.engine import instructions
 from jaxdata.layouts.engine.binder import Binder
+from jaxdata.layouts.engine.channels import TEXT_MASK, TOKENS
+from jaxdata.layouts.engine.copies import BoundPart, Expansion, new_copies
 from jaxdata.layouts.engine.examples import NO_DATA, ExampleSizes, Slot
-from jaxdata.layouts.engine.instructions import Stored
-from jaxdata.layouts.engine.runs import BoundPart, Expansion, new_runs
+from jaxdata.layouts.engine.instructions import Stored, copy, fill
 from jaxdata.layouts.engine.spans import Ids, Size, Span, Spans
 from jaxdata.layouts.parts.base import Part, Token
 
@@ -28,29 +29,35 @@ _NONE = 1 << 40
 
 
 class Words(Part):
-    """A `words` field. A word's tokens go one to a frame, from the frame in which it starts.
+    """Timed words in the token channel of a `stack`, beside the audio whose frames they follow.
 
-    It is a stream of a `stack`, and as long as the stack's audio. In a crop or a window, it has the words that start
-    there.
+    ```python
+    Stack([Words("words", pad=3, before_word=0), Codes("codes", pattern="parallel")])
+    ```
+
+    A word's tokens go one to a frame, from frame `floor(start * frame_rate)` on. In a crop or a chunk, times count from
+    its start, and words that start before it are left out. A recording whose words are null has the layout's `pad`
+    there, and no loss.
     """
 
     key = "words"
     __init__ = Part.__init__
     words: str
+    """The field, of the kind `words`."""
     pad: Token
-    """On frames without a word."""
+    """The token on frames without a word."""
     before_word: Token | None = None
-    """Replaces a pad that comes directly before a word."""
+    """The token that replaces a pad that comes directly before a word."""
     in_word: Token | None = None
-    """Replaces the pads from a word's last token to its end."""
+    """The token that replaces the pads from a word's last token to its end."""
     speaker: pydantic.NonNegativeInt | None = 0
-    """Whose words to keep: 0 is the main speaker. None: everybody's."""
+    """Whose words to keep. 0 is the main speaker, and `null` keeps everybody's."""
     turn_tokens: tuple[Token, Token] | None = None
-    """Come before the main speaker's first word of a turn, and before the first word of another after it."""
+    """Two tokens: one before the main speaker's first word of a turn, and one before the next word of another."""
     queue: bool = False
     """A word waits for the tokens of the one before. By default it replaces what is left of them."""
     advance: Annotated[float, pydantic.Field(allow_inf_nan=False)] = 0
-    """The seconds by which the text is ahead of the audio. If negative, the first frames are padding."""
+    """The seconds by which the text is ahead of the audio. If negative, the text trails, and begins with padding."""
 
     def names(self) -> tuple[Token | None, ...]:
         return self.pad, self.before_word, self.in_word, *(self.turn_tokens or ())
@@ -62,20 +69,17 @@ class Words(Part):
         return "text", self.words
 
     def bind(self, binder: Binder) -> BoundPart:
-        stacks = [part for part in binder.layout.all_parts() if part.key == "stack" and self in part.children()]
-        audio = [
-            slot for part in (stacks[0].children() if stacks else ()) if part.channels() and (slot := part.slot(binder))
-        ]
-        if binder.column is None or not audio:
+        streams = [slot for slot in binder.streams if binder.snapshot.field(slot.field).holds_frames]
+        if not streams:
             raise ConfigError("A `words` part goes into a `stack`, beside the audio whose frames it follows.")
-        streams = [binder.read(slot, ("codes", "latents")) for slot in audio]
-        frame_rate = streams[0][1].frame_rate
+        audio = [binder.number(slot) for slot in streams]
+        frame_rate = binder.snapshot.fields[streams[0].field].rate
         if not frame_rate:
             raise ConfigError(
-                f"Words are placed by time, and field {audio[0].field!r} of {binder.snapshot} has no frame rate. "
-                f"Convert with `fields.{audio[0].field}.frame_rate=N`."
+                f"Words are placed by time, and field {streams[0].field!r} of {binder.snapshot} has no frame rate. "
+                f"Convert with `fields.{streams[0].field}.frame_rate=N`."
             )
-        words, field, _ = binder.read(Slot(self.words, "words"), ("words",))
+        words, field, _ = binder.read(Slot(self.words, "words"), WordsField)
         pad, before_word, in_word, *turn = (
             None if token is None else binder.vocabulary.token(token) for token in self.names()
         )
@@ -84,17 +88,16 @@ class Words(Part):
         settings = (frame_rate, self.advance, speaker, self.queue, *tokens, *[_NONE] * (2 - len(turn)))
         ids = [Ids("text", self.words, 0, field.size)]
         ids += [Ids("ordinary", "", token, token + 1) for token in tokens if token is not None]
-        when = binder.when
         if field.optional:  # A recording without a transcript differs from one in which nothing is said.
-            when += (binder.read(Slot(self.words, "words", "present"), ("words",))[0],)
-        writes = {"tokens": [instructions.tokens(Stored(4))], "text_mask": [instructions.fill(True)]}
-        span = binder.span(writes, ids, size=Size(extra=1), when=when)
-        return _Aligned(span, words, [number for number, _, _ in streams], np.array([settings], _SETTINGS))
+            binder = binder.but(when=(*binder.when, binder.number(Slot(self.words, "words", "present"))))
+        span = binder.span({TOKENS: copy(Stored(np.dtype(np.int32))), TEXT_MASK: fill(True)}, Size(extra=1), ids)
+        return _AlignedWords(span, words, audio, np.array([settings], _SETTINGS))
 
 
-class _Aligned:
+class _AlignedWords(BoundPart):
     def __init__(self, span: Span, slot: int, audio: list[int], settings: np.ndarray) -> None:
         self._span, self._slot, self._audio, self._settings = span, slot, audio, settings
+        self.own_spans = [span]
         self._there = Spans([span])
         """Its length is 1 where the part's conditions hold, and otherwise 0."""
 
@@ -115,11 +118,11 @@ class _Aligned:
 
         starts = (examples.computed.add(streams) if examples.computed else 0) + streams.itemsize * firsts
         loss = self._span.loss & (True if examples.loss is None else examples.loss)
-        runs = new_runs(np.arange(len(lengths)), span=self._span.number, loss=loss, size=lengths, start=starts)
+        copies = new_copies(np.arange(len(lengths)), span=self._span.number, loss=loss, size=lengths, start=starts)
         # Text that trails the audio leaves the first frames to the stack's padding.
         late = max(int(-self._settings["advance"][0] * self._settings["frame_rate"][0]), 0)
-        runs["position"], runs["skip"], runs["count"] = late, late, lengths - late
-        return Expansion(runs, lengths)
+        copies["position"], copies["skip"], copies["count"] = late, late, lengths - late
+        return Expansion(copies, lengths)
 
 
 @bare_kernel

@@ -1,10 +1,14 @@
-"""Model presets: functions from a dataset and a few options to a `Layout` of the public parts."""
+"""Model presets: functions from a dataset and a few options to a `Layout` of the public parts.
+
+A preset of your own is such a function too, and a config names it as `layout: {name: "module:function", ...}`.
+"""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import pydantic
+import pydantic_core
 
 from jaxdata.configuration import describe, validate
 from jaxdata.errors import ConfigError, suggest
@@ -12,10 +16,13 @@ from jaxdata.layouts.engine.schema import plain_name
 from jaxdata.layouts.layout import Layout
 from jaxdata.layouts.presets.channels import csm, dia, higgs_v3, musicgen, parler
 from jaxdata.layouts.presets.moss import moss_delay, moss_local
-from jaxdata.layouts.presets.plain import latent, text, voxcpm
+from jaxdata.layouts.presets.plain import latent, preference, text, voxcpm
 from jaxdata.layouts.presets.streaming import cosyvoice, moshi
 from jaxdata.layouts.presets.vocabulary import kani, llasa, neutts, orpheus
 from jaxdata.layouts.presets.waveform import waveform, whisper
+from jaxdata.plugins import is_plugin, load_plugin
+from jaxdata.rules import NEWEST, Rules
+from jaxdata.store.format.manifest import digest
 from jaxdata.store.reading.snapshot import Snapshot
 
 _ALL = (
@@ -35,6 +42,7 @@ _ALL = (
     voxcpm,
     latent,
     text,
+    preference,
     waveform,
     whisper,
 )
@@ -50,59 +58,78 @@ LayoutLike = Layout | str | Mapping[str, Any]
 
 
 def normalized(layout: LayoutLike) -> Layout | dict[str, Any]:
-    """A `Layout`, or a preset's name with those options that are not at their defaults."""
+    """A `Layout`, or a preset's name with those options that are not at their defaults.
+
+    This imports a preset or a part that is named as `module:name`, so it is never called on what a state holds.
+    """
     if isinstance(layout, Layout):
         return layout
     options = {"name": layout} if isinstance(layout, str) else dict(layout)
     if "parts" in options:
-        options.pop("name", None)
+        if str(options.pop("name", "")).lower() in PRESETS:
+            raise ConfigError("layout: expected `parts` or the `name` of a preset, found both. Remove one.")
         return validate(Layout, options, "layout")
     name = options.pop("name", None)
-    if not isinstance(name, str) or name.lower() not in PRESETS:
-        raise ConfigError(
-            f"layout: expected `parts`, or the `name` of a preset, found {name!r}. {suggest(name, PRESETS)}"
-        )
-    own = _options(name.lower())
+    if not is_plugin(name):
+        if not isinstance(name, str) or name.lower() not in PRESETS:
+            raise ConfigError(
+                f"layout: expected `parts`, or the `name` of a preset, found {name!r}. {suggest(name, PRESETS)}"
+            )
+        name = name.lower()
+    own = _options(_preset(name))
     known = [*own, *(key for key in Layout.model_fields if key not in own and key != "parts")]
     for key in options:
         if key not in known:
             raise ConfigError(f"layout: the preset {name} has no option {key!r}. {suggest(key, known)}")
-    return {"name": name.lower()} | {key: each for key, each in options.items() if key not in own or each != own[key]}
+    return {"name": name} | {key: each for key, each in options.items() if key not in own or each != own[key]}
+
+
+def summary(layout: Layout | Mapping[str, Any]) -> Any:
+    """What a state holds of a normalized layout, as JSON. Keys that only check are left out."""
+    if isinstance(layout, Layout):
+        return {"digest": digest(layout.model_dump(mode="json", exclude_defaults=True))}
+    return pydantic_core.to_jsonable_python({key: value for key, value in layout.items() if key != "codec"})
 
 
 def packs_by_default(layout: LayoutLike) -> bool:
-    options = normalized(layout)
-    return isinstance(options, Layout) or options["name"] not in _UNPACKED
+    """Whether a config that names no batch mode packs this layout."""
+    options = dict(normalized(layout))
+    return options.get("name") not in _UNPACKED and options.get("counters") is not False
 
 
-def resolve(layout: LayoutLike, snapshot: Snapshot) -> Layout:
+def resolve(layout: LayoutLike, snapshot: Snapshot, rules: Rules = NEWEST) -> Layout:
     """The layout for this dataset. Options that a preset does not have replace keys of the layout that it makes."""
     options = normalized(layout)
     if isinstance(options, Layout):
         return options
     name = options.pop("name")
-    own = {key: options.pop(key) for key in _options(name) if key in options}
+    preset = _preset(name)
+    own = {key: options.pop(key) for key in _options(preset) if key in options}
+    takes_rules = "rules" in inspect.signature(preset).parameters
     try:
-        preset = _checked(PRESETS[name]) if own else PRESETS[name]
-        made = preset(snapshot, **own)
+        made = (_checked(preset) if own or is_plugin(name) else preset)(
+            snapshot, **own, **{"rules": rules} if takes_rules else {}
+        )
     except pydantic.ValidationError as error:
         raise ConfigError(f"layout {name}: {describe(error)}") from None
+    if not isinstance(made, Layout):
+        raise ConfigError(f"layout: expected the preset {name} to return a Layout, found {made!r:.80}.")
     if not options:
         return made
     result = validate(Layout, dict(made) | options, f"layout {name}")
-    given, known = result.specials if "specials" in options else {}, list(_names(made))
+    given, known = result.specials if "specials" in options else {}, result.names()
     for key in given:
-        if plain_name(key) not in map(plain_name, known):
+        if plain_name(key) not in map(plain_name, [*known, *made.specials]):
             raise ConfigError(f"layout {name}: `specials` has the unknown name {key!r}. {suggest(key, known)}")
-    return result.model_copy(update={"specials": made.specials | given})
+    used = {key: ids for key, ids in made.specials.items() if plain_name(key) in map(plain_name, known)}
+    return result.model_copy(update={"specials": used | given})
 
 
-def _options(name: str) -> dict[str, Any]:
-    parameters = list(inspect.signature(PRESETS[name]).parameters.values())[1:]
-    return {parameter.name: parameter.default for parameter in parameters}
+def _preset(name: str) -> Callable[..., Layout]:
+    return load_plugin(name, "layout") if is_plugin(name) else PRESETS[name]
 
 
-def _names(layout: Layout) -> Iterator[str]:
-    tokens: list[Any] = [*layout.specials, *layout.default_specials, layout.pad]
-    tokens += [name for part in layout.all_parts() for name in part.names()]
-    return (token for token in dict.fromkeys(tokens) if isinstance(token, str))
+def _options(preset: Callable[..., Layout]) -> dict[str, Any]:
+    """The default of each option. A preset's first parameter is the dataset, and its `rules` are the run's."""
+    parameters = list(inspect.signature(preset).parameters.values())[1:]
+    return {parameter.name: parameter.default for parameter in parameters if parameter.name != "rules"}

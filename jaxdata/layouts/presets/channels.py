@@ -2,19 +2,26 @@
 
 import itertools
 
+from jaxdata.fields import Codes as CodesField
 from jaxdata.layouts.engine.schema import need
 from jaxdata.layouts.layout import Layout
 from jaxdata.layouts.parts import REFERENCE, REFERENCE_TEXT, Codes, Part, Repeat, Text, Tokens
+from jaxdata.rules import NEWEST, Rules
 from jaxdata.store.reading.snapshot import Snapshot
 
 
 def shape_of(data: Snapshot, codes: str) -> tuple[int, int]:
     """The number of codebooks, and their size."""
-    field = need(data, codes, ("codes",))
+    field = need(data, codes, CodesField)
     return field.width or 0, field.size or 0
 
 
 def higgs_v3(data: Snapshot, text: str = "text", codes: str = "codes") -> Layout:
+    """Higgs Audio v3: a reference voice and the text, then delayed codebooks.
+
+    The arrays are `text_ids`, `audio_codes [K]`, `audio_mask` and shifted `labels [K]`. With codebooks of N, the start
+    code is N and the end code N + 1. The labels are the target's codes and one end code for each codebook.
+    """
     _, size = shape_of(data, codes)
     delayed = {"pattern": "delayed", "before": size, "after": size + 1}
     markers = {"tts": 151667, "audio": 151670, "text": 151672, "ref_audio": 151679, "ref_text": 151680}
@@ -44,11 +51,28 @@ def _side(text: str, prefix: str = "", transcript: bool = True) -> Layout:
     )
 
 
-def musicgen(data: Snapshot, codes: str = "codes", description: str | None = None, audio_channels: int = 1) -> Layout:
+def musicgen(
+    data: Snapshot,
+    codes: str = "codes",
+    description: str | None = None,
+    audio_channels: int = 1,
+    *,
+    rules: Rules = NEWEST,
+) -> Layout:
+    """MusicGen: delayed codebooks as `input_ids [K]` and shifted `labels [K]`. The codebook size fills both sides.
+
+    `description` is a text field for `encoder_input_ids` and `encoder_attention_mask`. A field that was encoded in
+    stereo is put into the model's order, which is left 0, right 0, left 1 and so on. `audio_channels: 2` is for stereo
+    codes that were stored in that order already.
+    """
     codebooks, size = shape_of(data, codes)
+    stored_channels, order = data.fields[codes].channels or 1, None
+    if stored_channels > 1 and rules.has("musicgen_alternates_channels"):
+        audio_channels, each = stored_channels, codebooks // stored_channels
+        order = [channel * each + k for k in range(each) for channel in range(stored_channels)]
     delays = [1 + k // max(audio_channels, 1) for k in range(codebooks)]
     return Layout(
-        parts=(Codes(codes, pattern="delayed", delays=delays),),
+        parts=(Codes(codes, pattern="delayed", delays=delays, order=order),),
         arrays={"input_ids": "codes", "labels": "code_labels"},
         labels="shifted",
         drop_last=False,
@@ -68,7 +92,11 @@ def _decoder(codes: Codes, audio_pad: int, sides: dict[str, Layout]) -> Layout:
 
 
 def parler(data: Snapshot, codes: str = "codes", text: str = "text", description: str = "description") -> Layout:
-    """The transcript and the description are each left out where the dataset has no field of the default name."""
+    """Parler-TTS: `decoder_input_ids [K]`, shifted `labels [K]` and `decoder_attention_mask`, with two sides.
+
+    The transcript is `prompt_input_ids`, and the description is `input_ids`, each with its mask. Either is left out
+    where the dataset has no field of the default name. The labels are the codes and one EOS for each codebook.
+    """
     codebooks, size = shape_of(data, codes)
     sides = {}
     if text != "text" or text in data.fields:
@@ -80,6 +108,10 @@ def parler(data: Snapshot, codes: str = "codes", text: str = "text", description
 
 
 def dia(data: Snapshot, text: str = "text", codes: str = "codes", delays: tuple[int, ...] | None = None) -> Layout:
+    """Dia: `decoder_input_ids [K]`, shifted `labels [K]` and `decoder_attention_mask`, with the text as `input_ids`.
+
+    The `delays` default to 0, 8, 9 and so on. The labels are the codes and one EOS for each codebook.
+    """
     codebooks, size = shape_of(data, codes)
     late = [1 + delay for delay in delays or (0, *range(8, 7 + codebooks))]
     block = Codes(codes, pattern="delayed", delays=late, before=size + 2, end=size)
@@ -93,7 +125,10 @@ def csm(
     turns: tuple[tuple[str, str], ...] | None = None,
     depth_decoder_labels_ratio: float = 1,
 ) -> Layout:
-    """A reference comes first, as a turn without loss, and then the earlier turns that `context` gives.
+    """CSM: `input_ids`, `frame_codes [K]` (-1 on text), `audio_mask`, unshifted `labels [K]` and `attention_mask`.
+
+    A reference comes first, as a turn without loss, and then the earlier turns that `context` gives. With
+    `depth_decoder_labels_ratio: r`, `int(F * (1 - r))` of an example's F frames keep only their first label.
 
     `turns` are the (text, codes) fields of later turns in the example itself: by default `text_2` and `codes_2`, and
     so on. One whose codes are null is left out.

@@ -6,7 +6,7 @@ whole of it without a reference, and `text_after_reference` is what follows a re
 
 import json
 
-from jaxdata.fields import TOKEN_KINDS
+from jaxdata.fields import Tokens as TokensField
 from jaxdata.layouts.engine.schema import need
 from jaxdata.layouts.layout import Layout
 from jaxdata.layouts.parts import REFERENCE, Codes, Part, String, Text, Tokens
@@ -24,6 +24,11 @@ def moss_local(
     codes: str = "codes",
     more_references: tuple[str, ...] = (),
 ) -> Layout:
+    """MOSS-TTS local: `input_ids [1 + K]`, shifted `labels [1 + K]` and `attention_mask`, a frame to a position.
+
+    `text` is the user's whole turn without a reference, and `text_after_reference` is what follows one.
+    `more_references` are codes fields of the example. The labels begin with the assistant's audio.
+    """
     ids = {"audio_start": 151669, "audio_end": 151670}
     return _moss(data, text, text_after_reference, codes, more_references, ids, delayed=False)
 
@@ -35,6 +40,7 @@ def moss_delay(
     codes: str = "codes",
     more_references: tuple[str, ...] = (),
 ) -> Layout:
+    """MOSS-TTS with delayed codebooks. Its arrays and options are those of `moss_local`."""
     ids = {"audio_start": 151652, "audio_end": 151653, "delay_slot": 151662}
     return _moss(data, text, text_after_reference, codes, more_references, ids, delayed=True)
 
@@ -48,7 +54,7 @@ def _moss(
         name: f"{{kind: text, tokenizer: NAME, template: {json.dumps(each)}}}" for name, each in templates.items()
     }
     for name in templates:
-        need(data, name, TOKEN_KINDS, recipes)
+        need(data, name, TokensField, recipes)
     pattern = "delayed" if delayed else "parallel"
     parts: list[Part] = [Tokens("im_start"), Text(text, unless=REFERENCE)]
     for number, field in enumerate([codes, *more]):

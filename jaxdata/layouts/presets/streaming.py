@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from jaxdata.fields import Codes as CodesField
 from jaxdata.layouts.engine.schema import need
 from jaxdata.layouts.layout import Layout
 from jaxdata.layouts.parts import Choice, Codes, Interleave, Part, Stack, Text, Tokens, Words
@@ -20,10 +21,14 @@ def moshi(
     queue: bool = False,
     advance: float = 0,
 ) -> Layout:
-    """`codes` is a stereo field with the model on the left, or with `user_codes`, the model's own channel."""
+    """Moshi: a word stream beside both sides of a call, as `codes [1 + 2K]`, unshifted `labels [1 + K]` and a mask.
+
+    `codes` is a stereo field with the model on the left, or with `user_codes`, the model's own side. Each side has so
+    many `codebooks`. `queue` and `advance` are those of the part `words`. Padding is -1.
+    """
     streams = [(codes, None), (user_codes, None)] if user_codes else [(codes, 0), (codes, 1)]
     # Unless a field is known to be stereo, only the expected number of codebooks tells that it is.
-    may_have_more = user_codes or need(data, codes, ("codes",)).channels == 2
+    may_have_more = user_codes or need(data, codes, CodesField).channels == 2
     count = {"first_codebooks" if may_have_more else "codebooks": codebooks}
     audio = [
         Codes(field, channel=channel, pattern="parallel", loss=is_model, **count)
@@ -47,7 +52,12 @@ def cosyvoice(
     bistream: float = 0.5,
     ratio: tuple[int, int] = (5, 15),
 ) -> Layout:
-    """`instruction` is a text field that follows the start. `bistream` is the chance of interleaving."""
+    """CosyVoice 2 or 3: `input_ids`, `input_table`, shifted `labels` and `attention_mask`.
+
+    `input_table` is 0 on text, 1 on speech, and 2 on the start and task tokens of version 2. `instruction` is a text
+    field that follows the start. An example whose speech outlasts its text is interleaved with the chance `bistream`,
+    in rounds of `ratio` text and speech tokens.
+    """
     _, size = shape_of(data, codes)
     if version == 2:
         start, task, fill = Tokens(0, table=_MARKER_TABLE), Tokens(1, table=_MARKER_TABLE), size + 2

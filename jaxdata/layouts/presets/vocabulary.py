@@ -22,6 +22,11 @@ def kani(
     codebooks: int = 4,
     codebook_size: int = 4032,
 ) -> Layout:
+    """Kani-TTS: the text, then NanoCodec's codes as tokens, without repeated frames.
+
+    The arrays are `input_ids`, unshifted `labels`, `attention_mask`, and `speaker_emb` and `encoded_len` if they are
+    stored. The markers and the codes follow from `base`.
+    """
     return Layout(
         parts=(
             Tokens(base + 3),
@@ -32,11 +37,16 @@ def kani(
             Tokens([base + 2, base + 6]),
         ),
         pad=base + 7,
+        codec="nano-codec" if (codebooks, codebook_size) == (4, 4032) else None,
         values=tuple(name for name in ("speaker_emb", "encoded_len") if name in data.fields),
     )
 
 
 def orpheus(data: Snapshot, text: str = "text", codes: str = "codes") -> Layout:
+    """Orpheus: the text, then SNAC's codes as tokens, without the frames that repeat the first code.
+
+    The arrays are `input_ids`, unshifted `labels` and `attention_mask`.
+    """
     return Layout(
         parts=(
             Tokens(128259),
@@ -46,6 +56,7 @@ def orpheus(data: Snapshot, text: str = "text", codes: str = "codes") -> Layout:
             Tokens([128258, 128262]),
         ),
         pad=128263,
+        codec="snac",
     )
 
 
@@ -56,7 +67,11 @@ def llasa(
     speech_base: Token = "<|s_0|>",
     chat: tuple[str, str, str] = ("", "", ""),
 ) -> Layout:
-    """`chat` is the chat template's text before the prompt, before the speech, and after it."""
+    """Llasa: the text, then X-Codec 2's codes as tokens from `speech_base` on, which have the loss.
+
+    The arrays are `input_ids`, unshifted `labels` and `attention_mask`. `chat` is the chat template's text before the
+    prompt, before the speech, and after it.
+    """
     before, between, after = ([String(each)] if each else [] for each in chat)
     return Layout(
         parts=(
@@ -72,11 +87,13 @@ def llasa(
         ),
         loss="audio",
         pad=128009,
+        codec="xcodec2",
         default_specials={name: 128256 + i for i, name in enumerate([*_LLASA_MARKERS, "<|s_0|>"])},
     )
 
 
 def neutts(data: Snapshot, text: str = "text", codes: str = "codes", speech_base: Token = "<|speech_0|>") -> Layout:
+    """NeuTTS: the text, then NeuCodec's codes as tokens from `speech_base` on. Its arrays are those of `llasa`."""
     return Layout(
         parts=(
             String("user: Convert the text to speech:"),
@@ -89,4 +106,5 @@ def neutts(data: Snapshot, text: str = "text", codes: str = "codes", speech_base
             Tokens(_SPEECH_END),
         ),
         loss="audio",
+        codec="neucodec",
     )

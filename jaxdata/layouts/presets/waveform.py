@@ -3,6 +3,7 @@
 from typing import Literal
 
 from jaxdata.errors import ConfigError
+from jaxdata.fields import Audio as AudioField
 from jaxdata.layouts.engine.schema import need
 from jaxdata.layouts.layout import Layout
 from jaxdata.layouts.parts import Audio, Part, Text, Tokens
@@ -13,7 +14,10 @@ _END = "<|endoftext|>"
 
 
 def waveform(data: Snapshot, audio: str = "audio", text: str | None = None) -> Layout:
-    """Whole clips or crops. With `text`, the transcript comes beside them, as CTC needs it."""
+    """Whole clips or crops, as `audio` and `attention_mask`. `counters: false` leaves out ids and positions.
+
+    With `text`, the transcript comes beside them as `text_ids` and `text_mask`, as CTC needs it.
+    """
     sides = {}
     if text:
         sides["text"] = Layout(
@@ -31,9 +35,13 @@ def whisper(
     timestamps: bool = False,
     previous_text: str | None = None,
 ) -> Layout:
-    """The decoder's tokens, with 30 seconds of waveform beside them. As in its tokenizer, unset tokens are left out."""
+    """Whisper: `decoder_input_ids` and shifted `labels`, with 30 seconds of waveform beside them as `audio`.
+
+    As in its tokenizer, `language` and `task` are left out unless they are set. `previous_text` is a text field that
+    comes first, without loss.
+    """
     recipe = f"{{kind: audio, from: COLUMN, sample_rate: {_WHISPER_RATE}}}"
-    rate = need(data, audio, ("audio",), {audio: recipe}).sample_rate
+    rate = need(data, audio, AudioField, {audio: recipe}).sample_rate
     if rate != _WHISPER_RATE:
         raise ConfigError(
             f"Whisper hears {_WHISPER_RATE} Hz, and the field {audio!r} of {data} has {rate} Hz. "
