@@ -26,6 +26,10 @@ def save(
 ) -> None:
     """Saves the model, `others` such as `optimizer=`, the iterator's state and any latent statistics.
 
+    ```python
+    jaxdata.jax.save("checkpoints", batches, model, optimizer=optimizer)
+    ```
+
     Every process calls it. `step` names the checkpoint, and defaults to the number of the iterator's next batch.
     """
     state, source = iterator.get_state(), _source(iterator)
@@ -52,6 +56,10 @@ def restore(
 ) -> int | None:
     """Loads the latest checkpoint, or `step`, into the objects given, each array with the sharding that it has now.
 
+    ```python
+    first_step = jaxdata.jax.restore("checkpoints", batches, model, optimizer=optimizer) or 0
+    ```
+
     Returns its step, or None if there is no checkpoint yet. If the iterator refuses the state, nothing is changed.
     """
     objects = {"model": model, **others}
@@ -75,13 +83,23 @@ def restore(
 
 
 def saved_state(directory: Directory, step: int | None = None) -> dict[str, Any]:
-    """The iterator's state alone, for `Pipeline.change`."""
+    """Reads only the iterator's state from the latest checkpoint, or from that of `step`.
+
+    ```python
+    changed = pipeline.change(jaxdata.jax.saved_state("checkpoints"))
+    ```
+    """
     with _manager(directory) as manager:
         return _json(manager, step, _ITERATOR)
 
 
 def saved_statistics(directory: Directory, step: int | None = None) -> LatentStats:
-    """The latent statistics alone, for inference without the dataset."""
+    """Reads only the latent statistics from a checkpoint, for inference without the dataset.
+
+    ```python
+    latents = jaxdata.jax.saved_statistics("checkpoints").denormalize(generated)
+    ```
+    """
     with _manager(directory) as manager:
         return LatentStats.from_json(_json(manager, step, _STATISTICS))
 

@@ -77,7 +77,9 @@ class Demand:
 
 
 class Prefetch(Generic[Result]):
-    """The workers also advance the tasks, one at a time, so that planning never holds the consumer up.
+    """Keeps `depth` tasks under way on `threads` threads, and gives their results in order.
+
+    The threads also take turns at making the next task, so that planning never holds the consumer up.
 
     `tasks` is given a way to start reads, which run on threads of their own, and the consumer's `Demand`. All
     work runs in `context`.

@@ -46,7 +46,7 @@ class Delivery(NamedTuple):
     damaged: list[DamagedExample]
 
 
-class _Share(NamedTuple):
+class _StepRows(NamedTuple):
     """Some of the host's rows of a step: all of them, except under block shuffle where a step spans windows."""
 
     step: Step
@@ -54,15 +54,17 @@ class _Share(NamedTuple):
     ends_step: bool
 
 
-class _LoadedShare(NamedTuple):
+class _LoadedRows(NamedTuple):
     """A share whose step no longer has its pieces, and the read in which its rows begin at `first_row`."""
 
-    share: _Share
+    share: _StepRows
     loaded: Callable[[], Loaded]
     first_row: int
 
 
 class ReadScheduler(NamedTuple):
+    """Makes the tasks that deliver one host's batches."""
+
     batcher: Batcher
     host_rows: Callable[[int], np.ndarray]
     """This host's ascending rows of a global batch with so many."""
@@ -72,6 +74,7 @@ class ReadScheduler(NamedTuple):
     record_bytes: float
     """About what an example reads."""
     blocks: bool
+    """Whether the run uses block shuffle."""
     singly_until: int
     """Steps before this one share no task, and without block shuffle no read."""
 
@@ -85,12 +88,12 @@ class ReadScheduler(NamedTuple):
             reads = _sharing(functools.cache(load), shares)
             yield functools.partial(self._deliver_all, [[each] for each in reads])
 
-    def _neighbouring_steps(self, steps: Iterator[Step], demand: Demand) -> Iterator[list[_Share]]:
-        shares: list[_Share] = []
+    def _neighbouring_steps(self, steps: Iterator[Step], demand: Demand) -> Iterator[list[_StepRows]]:
+        shares: list[_StepRows] = []
         size = 0.0
         for done, step in enumerate(steps):
             rows = self.host_rows(step.rows)
-            shares.append(_Share(step, rows, True))
+            shares.append(_StepRows(step, rows, True))
             size += self._batch_bytes(step) + len(rows) * step.pieces[0][0].examples_per_row * self.record_bytes
             full = len(shares) >= min(done // 4, _most_steps(size / len(shares), demand))
             # A task holds on to its steps' windows, and only those of a small dataset take next to no memory.
@@ -103,7 +106,7 @@ class ReadScheduler(NamedTuple):
             yield shares
 
     def _tasks_after_reads(self, steps: Iterator[Step], submit: Submit, demand: Demand) -> Tasks[list[Delivery]]:
-        task: list[list[_LoadedShare]] = []
+        task: list[list[_LoadedRows]] = []
         for done, reads in enumerate(self._read_ahead(self._windows(steps), submit)):
             task.append(reads)
             step = reads[0].share.step
@@ -114,9 +117,9 @@ class ReadScheduler(NamedTuple):
         if task:
             yield functools.partial(self._deliver_all, task)
 
-    def _windows(self, steps: Iterator[Step]) -> Iterator[list[_Share]]:
+    def _windows(self, steps: Iterator[Step]) -> Iterator[list[_StepRows]]:
         """The host's rows, a window at a time."""
-        shares: list[_Share] = []
+        shares: list[_StepRows] = []
         current, size = None, 0.0
         for step in steps:
             rows, first = self.host_rows(step.rows), 0
@@ -126,16 +129,16 @@ class ReadScheduler(NamedTuple):
                     shares, size = [], 0.0
                 last, current = number == len(step.pieces), window
                 own = rows if len(step.pieces) == 1 else rows[(rows >= first) & (last | (rows < first + len(order)))]
-                shares.append(_Share(step, own, last))
+                shares.append(_StepRows(step, own, last))
                 size += len(own) * window.examples_per_row * self.record_bytes
                 first += len(order)
         if shares:
             yield shares
 
-    def _read_ahead(self, windows: Iterator[list[_Share]], submit: Submit) -> Iterator[list[_LoadedShare]]:
+    def _read_ahead(self, windows: Iterator[list[_StepRows]], submit: Submit) -> Iterator[list[_LoadedRows]]:
         """Each step's shares, with their reads begun."""
-        waiting: collections.deque[_LoadedShare] = collections.deque()
-        of_step: list[_LoadedShare] = []
+        waiting: collections.deque[_LoadedRows] = collections.deque()
+        of_step: list[_LoadedRows] = []
         buffers, done, longest = ReadBuffers(), 0, 0
         while True:
             ahead = min(done // 16, (READ_THREADS - 1) * longest)
@@ -153,7 +156,7 @@ class ReadScheduler(NamedTuple):
     def _batch_bytes(self, step: Step) -> int:
         return len(self.host_rows(step.rows)) * step.length * self.batcher.position_bytes
 
-    def _deliver_all(self, steps: list[list[_LoadedShare]]) -> list[Delivery]:
+    def _deliver_all(self, steps: list[list[_LoadedRows]]) -> list[Delivery]:
         for shares in steps:
             for each in shares:
                 each.loaded()  # so that reading does not count as layout
@@ -167,7 +170,7 @@ class ReadScheduler(NamedTuple):
                 for each, shares in zip(deliveries, steps, strict=True)
             ]
 
-    def _deliver(self, shares: list[_LoadedShare]) -> Delivery:
+    def _deliver(self, shares: list[_LoadedRows]) -> Delivery:
         step, pieces, damaged = shares[0].share.step, [], []
         filled = rows = bytes_read = 0
         for share, load, first_row in shares:
@@ -181,21 +184,21 @@ class ReadScheduler(NamedTuple):
 
 
 def _most_steps(step_bytes: float, demand: Demand) -> int:
-    """In one task."""
+    """How many steps of this size one task may have."""
     return int(demand.level * min(_TASK_BYTES / step_bytes, _TASK_STEPS))
 
 
-def _take_rows(shares: list[_Share]) -> Segments:
+def _take_rows(shares: list[_StepRows]) -> Segments:
     """The shares' examples. Each share then lets go of its windows."""
     segments = gather([share.step for share in shares], [share.rows for share in shares])
     shares[:] = [share._replace(step=share.step._replace(pieces=())) for share in shares]
     return segments
 
 
-def _sharing(load: Callable[[], Loaded], shares: list[_Share]) -> list[_LoadedShare]:
-    """For shares whose rows lie end to end in one read."""
+def _sharing(load: Callable[[], Loaded], shares: list[_StepRows]) -> list[_LoadedRows]:
+    """Tells each share where its rows begin, in a read that holds them end to end."""
     reads, first_row = [], 0
     for share in shares:
-        reads.append(_LoadedShare(share, load, first_row))
+        reads.append(_LoadedRows(share, load, first_row))
         first_row += len(share.rows)
     return reads

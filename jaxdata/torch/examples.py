@@ -16,10 +16,16 @@ from jaxdata.torch.wrappers import SharedIntegers
 
 
 class Examples(Dataset):
-    """`examples[i]` is a dict of the layout's tensors, unpadded. Sources follow each other, in stored order.
+    """A pipeline's examples as a map-style dataset. `examples[i]` is a dict of the layout's tensors, unpadded.
 
-    Splits, filters, references, crops and dropout are the pipeline's. Its `shuffle`, `epochs`, `batch.mode` and
-    `batch.rows` give way to the sampler.
+    ```python
+    examples = Examples(pipeline)
+    batches = DataLoader(examples, batch_size=8, shuffle=True, collate_fn=examples.collate)
+    ```
+
+    Sources follow each other, in stored order. Splits, filters, references, crops, dropout and `batch.length` are the
+    pipeline's. Its `shuffle`, `epochs`, `batch.mode` and `batch.rows` give way to the sampler, and a config with
+    weights or `mode: stream` is refused.
     """
 
     def __init__(self, pipeline: Pipeline) -> None:

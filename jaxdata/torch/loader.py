@@ -23,14 +23,34 @@ _log = logging.getLogger("jaxdata")
 
 
 class Loader(IterableDataset):
-    """This rank's rows of each global batch, with int64 in place of int32. It needs no DataLoader.
+    """Gives this rank's rows of each global batch as a dict of tensors. It needs no DataLoader.
 
-    The rank is that in the default process group, in `group`, or along the data-parallel dimensions of `mesh`. These
-    are told by their names, unless `data_dims` lists them. `convention` is "huggingface",
-    "huggingface_padded" or "maxtext".
+    ```python
+    for batch in Loader(pipeline, device="cuda", convention="huggingface"):
+        model(**batch).loss.backward()
+    ```
+
+    Integers are int64, masks are bool, and floats keep their type. For a GPU, batches are written as int32 into pinned
+    memory, copied ahead on a side stream, and widened there. `convention` is `huggingface`, `huggingface_padded`,
+    `maxtext` or `trl`. `threads` and `prefetch` are those of `Pipeline.host_batches`.
 
     A pass goes through all the pipeline's epochs. It begins at the first step or, until a pass has reached the end, at
-    the state that was loaded.
+    the state that was loaded. Its threads stop when the loop is left.
+
+    The rows are divided among the ranks of `group`, along the data-parallel dimensions of `mesh`, or by `rank` and
+    `world_size`. The default is the process group as it is when a pass begins, and under Accelerate its device mesh or
+    DeepSpeed's tensor-parallel size. A mesh's dimensions are told apart by these names, unless `data_dims` lists the
+    data-parallel ones:
+
+    - Divide the rows: `dp`, `data`, `batch`, `ddp`, `fsdp`, `hsdp`, `replicate`, `shard`, `dp_replicate`, `dp_shard`,
+      `data_parallel`.
+    - Get equal rows: `tp`, `tensor`, `model`, `mp`, `pp`, `pipeline`, `cp`, `context`, `sp`, `sequence`,
+      `tensor_parallel`.
+
+    Ranks compare their data, config and step when a loader is made, when it loads a state, and when a pass begins. The
+    comparison waits for nobody, so one rank alone may look at a batch. It pairs loaders by the place in the program
+    that calls them, so ranks that run different scripts are not compared. A DataLoader's workers compare nothing, so
+    make such a loader after the process group.
     """
 
     def __init__(
@@ -78,7 +98,7 @@ class Loader(IterableDataset):
         prepare_for_fork(pipeline, np.int64)
 
     def __len__(self) -> int:
-        """The steps of a whole pass. The first call replays the plan."""
+        """The steps of a whole pass. The first call replays the plan. An endless run raises `TypeError`."""
         steps = (self._resumed or self.pipeline).num_steps
         if steps is None:
             raise EndlessError("The run never ends, so its loader has no len. Set `epochs` in the pipeline config.")
@@ -115,7 +135,10 @@ class Loader(IterableDataset):
         return LoaderIterator(self, self._latest, transfer)
 
     def state_dict(self) -> dict[str, Any]:
-        """After the last batch taken; equal on all ranks. Every jaxdata call that takes a state takes this one."""
+        """The state after the last batch taken, which is equal on all ranks.
+
+        Its keys are `step`, the number of the next batch, and `json`. `pipeline.resume` and `pipeline.change` take it.
+        """
         state = sealed(self._state())
         if get_worker_info() is not None:
             return state | {"turns_from": self._turns_from}

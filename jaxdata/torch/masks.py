@@ -11,6 +11,10 @@ if TYPE_CHECKING:
 def attention_mask(segment_ids: torch.Tensor, causal: bool = True) -> torch.Tensor:
     """Bool `[rows, 1, length, length]`, as `scaled_dot_product_attention` takes it: true where a query may attend.
 
+    ```python
+    scaled_dot_product_attention(query, key, value, attention_mask(batch["segment_ids"]))
+    ```
+
     Padding attends to padding alone, so every query has a key and no softmax gives NaN.
     """
     mask = segment_ids[..., None, :, None] == segment_ids[..., None, None, :]
@@ -22,30 +26,32 @@ def block_mask(segment_ids: torch.Tensor, causal: bool = True, block: int = 128)
 
     It is worked out from each block's first and last segment, so nothing of size `[length, length]` is built.
 
-    >>> flex_attention(query, key, value, block_mask=block_mask(batch["segment_ids"]))
+    ```python
+    flex_attention(query, key, value, block_mask=block_mask(batch["segment_ids"]))
+    ```
     """
     from torch.nn.attention.flex_attention import BlockMask
 
     length = segment_ids.shape[1]
     # Numbered anew so that they never fall, with padding as a segment. The last block is filled up with one more.
-    runs = _starts_of_runs(segment_ids).cumsum(1)
-    runs = torch.nn.functional.pad(runs, (0, -length % block), value=length + 1)
-    first, last = runs[:, ::block], runs[:, block - 1 :: block]
-    last_in_row = torch.minimum(last, runs[:, length - 1 : length])
+    segments = _segment_starts(segment_ids).cumsum(1)
+    segments = torch.nn.functional.pad(segments, (0, -length % block), value=length + 1)
+    first, last = segments[:, ::block], segments[:, block - 1 :: block]
+    last_in_row = torch.minimum(last, segments[:, length - 1 : length])
 
     # These are [rows, query blocks, key blocks].
     touching = (first[:, :, None] <= last_in_row[:, None, :]) & (first[:, None, :] <= last_in_row[:, :, None])
-    within_one_run = (first[:, :, None] == last[:, None, :]) & (first[:, None, :] == last[:, :, None])
+    within_one_segment = (first[:, :, None] == last[:, None, :]) & (first[:, None, :] == last[:, :, None])
     if causal:
-        touching, within_one_run = touching.tril(), within_one_run.tril(-1)
+        touching, within_one_segment = touching.tril(), within_one_segment.tril(-1)
 
     def may_attend(row: Any, head: Any, query: Any, key: Any) -> torch.Tensor:
-        same = runs[row, query] == runs[row, key]
+        same = segments[row, query] == segments[row, key]
         return same & (key <= query) if causal else same
 
     return BlockMask.from_kv_blocks(
-        *_listed(touching & ~within_one_run),
-        *_listed(within_one_run),
+        *_listed(touching & ~within_one_segment),
+        *_listed(within_one_segment),
         BLOCK_SIZE=block,
         mask_mod=may_attend,
         seq_lengths=(length, length),
@@ -57,14 +63,18 @@ def cumulative_lengths(segment_ids: torch.Tensor) -> tuple[torch.Tensor, int]:
 
     Each row's padding counts as one more sequence, so `[rows, length, ...]` only needs flattening.
 
-    >>> borders, longest = cumulative_lengths(batch["segment_ids"])
+    ```python
+    borders, longest = cumulative_lengths(batch["segment_ids"])
+    flat = [each.flatten(0, 1) for each in (query, key, value)]  # [rows * length, heads, head_dim]
+    attended = varlen_attn(*flat, borders, borders, longest, longest, window_size=(-1, 0))  # causal
+    ```
     """
-    starts = _starts_of_runs(segment_ids).flatten().nonzero().flatten()
+    starts = _segment_starts(segment_ids).flatten().nonzero().flatten()
     borders = torch.nn.functional.pad(starts, (0, 1), value=segment_ids.numel()).int()
     return borders, int(borders.diff().max())
 
 
-def _starts_of_runs(segment_ids: torch.Tensor) -> torch.Tensor:
+def _segment_starts(segment_ids: torch.Tensor) -> torch.Tensor:
     """True at each row's first position, and wherever the segment changes."""
     return torch.nn.functional.pad(segment_ids.diff() != 0, (1, 0), value=True)
 

@@ -20,8 +20,10 @@ _ABSENT = -1
 def adapt(model: Model) -> Model:
     """Lets `model(**batch)` give the loss of a batch, and returns the same model.
 
-        model = adapt(CsmForConditionalGeneration.from_pretrained("sesame/csm-1b"))
-        model(**next(iter(Loader(pipeline)))).loss.backward()
+    ```python
+    model = adapt(CsmForConditionalGeneration.from_pretrained("sesame/csm-1b"))
+    model(**next(iter(Loader(pipeline)))).loss.backward()
+    ```
 
     A batch is known by its `segment_ids`. Other calls, `generate` and saved checkpoints stay as they were.
     """

@@ -21,13 +21,20 @@ _KEY = "jaxdata"
 
 
 class Trainer(transformers.Trainer):
-    """Takes `Loader(pipeline, convention="huggingface")` as `train_dataset`, and as `eval_dataset` too.
+    """A `transformers.Trainer` that takes a `Loader` as `train_dataset` or `eval_dataset`, and resumes exactly.
 
-    The pipeline decides the batches, so the arguments for batch sizes, collators and workers have no effect on them.
-    `resume_from_checkpoint` continues at the next batch and reads none of those before it.
+    ```python
+    loader = Loader(pipeline, device=arguments.device, convention="huggingface")
+    Trainer(model, arguments, train_dataset=loader).train(resume_from_checkpoint=True)
+    ```
+
+    The pipeline decides the batches, so the arguments for batch sizes, collators and workers have no effect on them,
+    and arguments that would go through the loader twice are refused. The loader's state is in `trainer_state.json`.
 
     Before its first step, the model is tried on two packed documents. One that mixes them, as LFM2 and Mamba do, is
-    refused, and trains rightly with `convention="huggingface_padded"`.
+    refused, and trains rightly with `convention="huggingface_padded"`. If a subclass has its own `compute_loss` and
+    takes packed batches without a Hugging Face convention, the trial runs through that method, on the first batch with
+    two documents in a row. It then catches a forgotten mask too.
     """
 
     mixes_documents: bool | None = None

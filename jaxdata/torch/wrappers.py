@@ -1,6 +1,7 @@
 """What a loader must know of those who wrap it: DataLoader, its workers, Accelerate and Lightning.
 
-None of them tells a dataset how it is used, so callers are found on the stack, and workers report in shared memory.
+None of them has a hook through which a dataset could learn how it is used, and each can lose or repeat batches in
+silence. So the few questions below look for these libraries on the call stack. Workers report in shared memory.
 """
 
 import sys

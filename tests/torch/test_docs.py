@@ -4,10 +4,8 @@ import re
 import pytest
 import torch
 
-from jaxdata.torch import ranks
+from jaxdata.torch import Loader, ranks
 from tests.torch import support
-
-PAGE = (support.ROOT / "docs/torch.md").read_text()
 
 
 @pytest.fixture
@@ -39,6 +37,6 @@ def test_the_code_on_the_trainers_page_runs(run_page, tmp_path):
     assert (tmp_path / f"checkpoints/checkpoint-{len(names['loader'])}/trainer_state.json").exists()
 
 
-def test_the_page_lists_the_known_names_of_mesh_dimensions():
+def test_the_loader_lists_the_known_names_of_mesh_dimensions():
     for kind, known in (("Divide the rows", ranks._DATA_DIMS), ("Get equal rows", ranks._MODEL_DIMS)):
-        assert set(re.findall(r"`(\w+)`", re.search(rf"\| {kind} \|.*", PAGE)[0])) == known
+        assert set(re.findall(r"`(\w+)`", re.search(rf"- {kind}:[^.]*", Loader.__doc__)[0])) == known

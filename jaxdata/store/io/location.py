@@ -27,9 +27,11 @@ DRAFT_SUFFIX = ".draft"
 class Location:
     """A local folder, or an s3://, gs:// or http(s):// prefix. Keys are paths below it.
 
-        location = Location("s3://bucket/speech")
-        location.write("notes/a.txt", b"hello")
-        location.read_ranges([("notes/a.txt", 1, 4)])
+    ```python
+    location = Location("s3://bucket/speech")
+    location.write("notes/a.txt", b"hello")
+    location.read_ranges([("notes/a.txt", 1, 4)])
+    ```
 
     `str(location)` and `location / key` are for messages and records: they hold no password or query.
     `url` and `url_of(key)` hold them, and serve only to open the same place again.
