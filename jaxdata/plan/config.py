@@ -274,7 +274,7 @@ class SourceConfig(Choice):
     concatenated."""
     epochs: Epochs | None = None
     """In a mixture, its own number of epochs."""
-    too_long: TooLong = pydantic.Field("error", exclude=True)
+    too_long: TooLong = "error"
     """Its own rule for examples that exceed a row. By default, the one at the top of the config holds."""
 
     @pydantic.model_validator(mode="after")

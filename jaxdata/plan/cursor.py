@@ -1,7 +1,7 @@
 """Where a run stands. A cursor names a window, which is planned again from it alone.
 
-A window is the stretch of a run that is planned in one go. Its length is counted in ticks: a tick is a batch row, or
-in bucket mode, where the number of rows varies, a whole batch.
+A window is the stretch of a run that is planned in one go. A run is a grid with a line of *cells* for each step. A cell
+is a batch row, except in bucket mode, where the number of rows varies and a step is a single cell.
 """
 
 from typing import NamedTuple
@@ -15,21 +15,14 @@ class Place(NamedTuple):
 
     epoch: int = 0
     position: int = 0
+    """The next place in the order of the pool."""
     skip: int = 0
     """In stream mode: the tokens of the example at `position` that earlier windows took."""
     credit: int = 0
     """What the mixture owes the stream, in 65,536ths of an example or position."""
-
-
-class Take(NamedTuple):
-    """A stream's share of a window."""
-
-    places: int = 0
-    """How many places of its order the window covers."""
-    tokens: int = 0
-    """In stream mode: of these examples' tokens from `Place.skip` on, how many go into the window."""
-    credit: int = 0
-    """What the stream is owed afterwards."""
+    pool: int = 0
+    carried: int = 0
+    """How many examples that an earlier phase drew and did not deliver still come first. The plan passes it on."""
 
 
 class Tally(NamedTuple):
@@ -41,26 +34,17 @@ class Tally(NamedTuple):
     without_reference: int = 0
 
 
-class Interruption(NamedTuple):
-    """The first `ticks` of a window were delivered under these shapes, and then the run was changed."""
-
-    shapes: Shapes
-    first_column: int
-    ticks: int
-
-
 class WindowStart(NamedTuple):
+    """All that is needed to plan a window."""
+
     number: int
-    tick: int
-    """Its first, counted as if all earlier steps had today's number of rows."""
+    first_cell: int
+    """The number of the window's first cell in the run. After a change of `batch.rows`, earlier steps count with the
+    new size."""
     places: tuple[Place, ...]
+    """Where each stream stands."""
     tallies: tuple[Tally, ...]
-    """Per source, before this window, or before what is left of it."""
-    takes: tuple[Take, ...] = ()
-    """With `interruptions`, only for a window that was open when the run was changed."""
-    interruptions: tuple[Interruption, ...] = ()
-    carried: int = 0
-    """Above 0, the window draws nothing. It holds what was left of the open window when this phase began."""
+    """What each source has given before this window."""
 
 
 class Cursor(NamedTuple):

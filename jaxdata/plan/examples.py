@@ -29,13 +29,21 @@ class Picks(NamedTuple):
     """Which examples are meant. This much is the same in every epoch."""
 
     record: np.ndarray
-    piece: np.ndarray
-    """Which piece of the record, under `too_long: split`. Otherwise 0."""
+    start: np.ndarray | None = None
+    """With `end`, the range that each piece holds of its record: laid-out positions of a text, or frames of audio.
+    None stands for whole records."""
+    end: np.ndarray | None = None
     turns: EarlierTurns | None = None
-    """Where an example is a window of a conversation: the turns before `record`, which is its last."""
+    """Where an example is an excerpt of a conversation: the turns before `record`, which is its last."""
 
-    def take(self, which: np.ndarray) -> "Picks":
-        return Picks(self.record[which], self.piece[which], self.turns.take(which) if self.turns else None)
+    def take(self, which: np.ndarray | slice) -> "Picks":
+        start, end = (None if column is None else column[which] for column in (self.start, self.end))
+        return Picks(self.record[which], start, end, self.turns.take(which) if self.turns else None)
+
+    def all_turns(self) -> np.ndarray:
+        """The records of all turns of the excerpts, end to end."""
+        assert self.turns is not None
+        return np.insert(self.turns.records, np.cumsum(self.turns.counts), self.record)
 
 
 class PlannedExamples(NamedTuple):
@@ -43,7 +51,9 @@ class PlannedExamples(NamedTuple):
 
     source: np.ndarray
     record: np.ndarray
-    piece: np.ndarray
+    start: np.ndarray
+    """With `end`, as in `Picks`. Both are 0 in a source that cuts no records."""
+    end: np.ndarray
     epoch: np.ndarray
     reference: np.ndarray
     """Its record, which is the example's own where the reference is among its fields. -1: none."""
@@ -60,6 +70,10 @@ class PlannedExamples(NamedTuple):
     @property
     def size(self) -> int:
         return len(self.record)
+
+    @property
+    def picks(self) -> Picks:
+        return Picks(self.record, self.start, self.end, self.turns)
 
     def take(self, which: np.ndarray | slice) -> "PlannedExamples":
         if isinstance(which, slice):
@@ -98,9 +112,51 @@ def concatenate(tables: Sequence[PlannedExamples]) -> PlannedExamples:
     return _from_columns([np.concatenate(each) for each in columns], turns)
 
 
-def joined_in_order(tables: Sequence[PlannedExamples], numbers: Sequence[np.ndarray]) -> PlannedExamples:
-    """One table, sorted by the number that each example is given."""
-    return concatenate(tables).take(np.argsort(np.concatenate(numbers)))
+class DrawnExamples(NamedTuple):
+    """What a stream gives for a stretch of its order."""
+
+    examples: PlannedExamples
+    offsets: np.ndarray | None
+    """Where in the stretch each example stands. None means that every place has one, since none has been removed."""
+    places: int
+    """The length of the stretch."""
+    skip: int = 0
+    """In stream mode, the tokens of the first example that earlier windows took."""
+    tokens: int = 0
+    """In stream mode, how many tokens from there on the window takes."""
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self.examples.lengths[:, 0]
+
+    def offset(self, example: int) -> int:
+        return example if self.offsets is None else int(self.offsets[example])
+
+    def first(self, count: int) -> "DrawnExamples":
+        """The stretch up to the end of so many examples."""
+        if count >= self.examples.size:
+            return self
+        offsets = None if self.offsets is None else self.offsets[:count]
+        return DrawnExamples(self.examples.take(slice(count)), offsets, self.offset(count - 1) + 1 if count else 0)
+
+    @staticmethod
+    def joined(stretches: Sequence["DrawnExamples"]) -> "DrawnExamples":
+        """One stretch from some that follow each other."""
+        starts = np.cumsum([0, *(each.places for each in stretches)])
+        offsets = None
+        if any(each.offsets is not None for each in stretches):
+            own = [np.arange(each.places) if each.offsets is None else each.offsets for each in stretches]
+            offsets = np.concatenate([each + start for each, start in zip(own, starts, strict=False)])
+        return DrawnExamples(concatenate([each.examples for each in stretches]), offsets, int(starts[-1]))
+
+    @staticmethod
+    def merged(tables: Sequence[PlannedExamples], offsets: Sequence[np.ndarray], places: int) -> "DrawnExamples":
+        """One stretch from several tables, and the ascending offsets in it of each table's examples."""
+        examples, all_offsets = concatenate(tables), np.concatenate(offsets)
+        if len(tables) > 1 and (all_offsets[1:] < all_offsets[:-1]).any():
+            order = np.argsort(all_offsets)
+            examples, all_offsets = examples.take(order), all_offsets[order]
+        return DrawnExamples(examples, None if examples.size == places else all_offsets, places)
 
 
 def _from_columns(columns: list[np.ndarray], turns: EarlierTurns | None) -> PlannedExamples:

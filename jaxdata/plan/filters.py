@@ -1,20 +1,22 @@
 """Tests records against a filter, on the index alone."""
 
 import functools
+import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
 from jaxdata.errors import ConfigError, suggest
-from jaxdata.fields import FRAME_KINDS, audio_field
-from jaxdata.plan import PLAN_VERSION
+from jaxdata.fields import Category, Field, Number, audio_field
 from jaxdata.plan.conditions import Condition, Conditions, Value, hash_values, values_of
+from jaxdata.rules import NEWEST, Rules
 from jaxdata.store.reading.snapshot import Snapshot
 
 Test = Callable[[np.ndarray], np.ndarray]
 """From records to whether each passes."""
 
-_AT_ONCE = 1 << 20
+GROUP = ""
+"""The example's group, even in a dataset that has a field named `group`."""
 
 
 class Filter:
@@ -24,17 +26,17 @@ class Filter:
     """
 
     def __init__(
-        self, snapshot: Snapshot, conditions: Conditions, audio: Sequence[str] = (), plan_version: int = PLAN_VERSION
+        self, snapshot: Snapshot, conditions: Conditions, audio: Sequence[str] = (), rules: Rules = NEWEST
     ) -> None:
-        self._snapshot, self._audio, self._plan_version = snapshot, audio, plan_version
+        self._snapshot, self._audio, self._rules = snapshot, audio, rules
         self._name_tests: list[Test] = []
         self._number_tests: list[Test] = []
         for name, condition in conditions.items():
-            kind = column_kind(snapshot, name)
-            if kind in ("id", "group", "string", "category"):
-                self._name_tests.append(self._name_test(name, kind, condition))
+            field = tested_field(snapshot, name)
+            if field.key_column if field else name != "duration":
+                self._name_tests.append(self._name_test(name, field, condition))
             else:
-                self._number_tests.append(self._number_test(name, kind, condition))
+                self._number_tests.append(self._number_test(name, field, condition))
 
     @property
     def tests_names(self) -> bool:
@@ -47,98 +49,140 @@ class Filter:
         """Only the tests of ids, groups, strings and categories."""
         return _all_pass(self._name_tests, records)
 
-    def _name_test(self, name: str, kind: str, condition: Condition) -> Test:
+    def _name_test(self, name: str, field: Field | None, condition: Condition) -> Test:
         if condition.min is not None or condition.max is not None:
             raise ConfigError(f"filter: {name!r} holds names, so it takes `in` and `not`, not `min` or `max`.")
-        encode = functools.partial(self._class_numbers, name) if kind == "category" else hash_values
+        encode = functools.partial(self._class_numbers, name) if isinstance(field, Category) else self._hashes
         lists = {key: np.sort(encode(values_of(listed))) for key, listed in condition.lists.items()}
 
         def test(records: np.ndarray) -> np.ndarray:
-            # An example without a group is nobody's, so leaving some groups out does not touch it.
-            passed = np.ones(len(records), bool) if kind in ("id", "group") else present(self._snapshot, name, records)
-            return passed & _passes_lists(name_keys(self._snapshot, name, records), lists)
+            passed = _passes_lists(name_keys(self._snapshot, name, records), lists)
+            return passed if field is None else self._with_nulls(passed, name, condition, records)
 
         return test
 
+    def _with_nulls(self, passed: np.ndarray, name: str, condition: Condition, records: np.ndarray) -> np.ndarray:
+        """A null is none of the values that `not` lists, and it passes no other test."""
+        is_present = present(self._snapshot, name, records)
+        only_excludes = list(condition.lists) == ["excluded"] and condition.min is None and condition.max is None
+        return passed | ~is_present if only_excludes and self._rules.has("not_keeps_nulls") else passed & is_present
+
+    def _spellings(self, value: Value) -> tuple[str, ...]:
+        return spellings(value) if self._rules.has("names_normalized") else (str(value),)
+
+    def _hashes(self, values: Iterable[Value]) -> np.ndarray:
+        return hash_values(spelling for value in values for spelling in self._spellings(value))
+
     def _class_numbers(self, name: str, values: Iterable[Value]) -> np.ndarray:
         numbers = {label: number for number, label in enumerate(self._snapshot.fields[name].classes or ())}
-        labels = [str(value) for value in values]
-        for label in labels:
-            if label not in numbers:
+        found = []
+        for value in values:
+            if not (own := [numbers[label] for label in self._spellings(value) if label in numbers]):
                 raise ConfigError(
-                    f"filter: {name!r} of {self._snapshot} has no class {label!r}. {suggest(label, numbers)}"
+                    f"filter: {name!r} of {self._snapshot} has no class {str(value)!r}. {suggest(str(value), numbers)}"
                 )
-        return np.array([numbers[label] for label in labels], np.uint64)
+            found += own
+        return np.array(found, np.uint64)
 
-    def _number_test(self, name: str, kind: str, condition: Condition) -> Test:
+    def _number_test(self, name: str, field: Field | None, condition: Condition) -> Test:
         snapshot = self._snapshot
-        fields = self._duration_fields() if kind == "duration" else [name]
-        aspect = "value" if kind == "number" else "length"
-        rate = snapshot.fields[fields[0]].frame_rate if kind == "duration" else None
+        fields = [name] if field else self._duration_fields()
+        column = "value" if isinstance(field, Number) else snapshot.fields[fields[0]].count_column
+        if field and field.is_waveform and not self._rules.has("waveforms_filter_by_samples"):
+            column = "length"
+        rate = None if field else snapshot.fields[fields[0]].rate
+        is_float = isinstance(field, Number) and field.dtype != "int64" and self._rules.has("narrow_floats_match")
 
         def stored(value: Value) -> int | float:
             number = _as_number(name, value)
-            is_float = kind == "number" and snapshot.fields[name].dtype != "int64"
-            return _as_stored(number, snapshot.column(name, "value")) if is_float and self._plan_version > 1 else number
+            return _as_stored(number, snapshot.float_type(name)) if is_float else number
 
         low = None if condition.min is None else stored(condition.min)
         high = None if condition.max is None else stored(condition.max)
         lists = {key: np.sort([stored(each) for each in values_of(listed)]) for key, listed in condition.lists.items()}
 
         def test(records: np.ndarray) -> np.ndarray:
-            values = snapshot.column(fields[0], aspect)[records]
+            values = snapshot.column(fields[0], column)[records]
             if rate:
-                values = sum((snapshot.column(turn)[records] for turn in fields[1:]), values.astype(np.int64)) / rate
-            passed = present(snapshot, fields[0], records) & _passes_lists(values, lists)
+                later_turns = (snapshot.column(turn, column)[records] for turn in fields[1:])
+                values = sum(later_turns, values.astype(np.int64)) / rate
+            passed = _passes_lists(values, lists)
             if low is not None:
                 passed &= values >= low
             if high is not None:
                 passed &= values <= high
-            return passed
+            return self._with_nulls(passed, fields[0], condition, records)
 
         return test
 
     def _duration_fields(self) -> list[str]:
-        fields = self._snapshot.fields
-        timed = [name for name, field in fields.items() if field.kind in FRAME_KINDS and field.frame_rate]
+        with_waveforms = self._rules.has("waveforms_filter_by_samples")
+        fields = {name: each for name, each in self._snapshot.fields.items() if with_waveforms or each.holds_frames}
+        timed = {name: field for name, field in fields.items() if field.runs_in_time and field.rate}
         if not timed:
             raise ConfigError(
                 f"filter: {self._snapshot} has no field 'duration', and no frame rate to derive it from. Convert with "
                 "`frame_rate` on the audio field, or filter on that field's length in frames."
             )
-        if self._plan_version == 1:
-            return timed[:1]
+        if not self._rules.has("duration_of_layout"):
+            return list(timed)[:1]
         if self._audio and self._audio[0] in timed:
             return list(self._audio)
-        return [audio_field({name: fields[name] for name in timed}) or timed[0]]
+        return [audio_field(timed) or ""]
 
 
-def column_kind(snapshot: Snapshot, name: str) -> str:
-    """The kind of a field, or `id`, `group` or `duration` where the dataset has no field of that name."""
-    if name in snapshot.fields:
-        return snapshot.fields[name].kind
-    if name not in ("id", "group", "duration"):
+def tested_field(snapshot: Snapshot, name: str) -> Field | None:
+    """The field that a filter means by a name. None for `id`, `group` or `duration`, where no field has that name."""
+    if name not in snapshot.fields and name not in ("id", "group", "duration", GROUP):
         raise ConfigError(
             f"{snapshot} has no field {name!r}. {suggest(name, [*snapshot.fields, 'id', 'group'])} If only some "
             "sources have that field, put the key that names it into those sources."
         )
-    return name
+    return snapshot.fields.get(name)
+
+
+def is_group(snapshot: Snapshot, name: str) -> bool:
+    """Whether a name means the example's group."""
+    return name in ("group", GROUP) and name not in snapshot.fields
+
+
+def names_records(field: Field) -> bool:
+    """Whether a field can say which records belong together."""
+    return bool(field.key_column) or isinstance(field, Number)
+
+
+def check_names_records(snapshot: Snapshot, name: str, key: str) -> None:
+    """Refuses the value of a config's key unless it is `group`, or a field that `names_records`."""
+    field = tested_field(snapshot, name)
+    if is_group(snapshot, name):
+        if not snapshot.has_groups:
+            raise ConfigError(f"`{key}: group` needs groups. Convert {snapshot} with `group: COLUMN`.")
+    elif field is None or not names_records(field):
+        raise ConfigError(
+            f"{key}: expected `group`, or a string, category or number field, and {name!r} of {snapshot} is "
+            f"{field.kind if field else 'none of them'}."
+        )
+
+
+def spellings(value: Value) -> tuple[str, ...]:
+    """A name as it was typed, and with each accent as one character or, as macOS writes it, as two."""
+    text = str(value)
+    return (text,) if text.isascii() else (text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text))
 
 
 def name_keys(snapshot: Snapshot, name: str, records: np.ndarray) -> np.ndarray:
-    """The uint64 that stand for the records' ids, groups, strings or classes."""
-    kind = column_kind(snapshot, name)
-    if kind == "id":
-        return snapshot.id_hashes(records)
-    if kind == "group":
-        return snapshot.group_hashes(records)
-    return snapshot.column(name, "hash" if kind == "string" else "value")[records].astype(np.uint64)
+    """The uint64 that stand for the records' ids, groups, strings, classes or numbers."""
+    field = tested_field(snapshot, name)
+    if field is None:
+        return snapshot.id_hashes(records) if name == "id" else snapshot.group_hashes(records)
+    values = snapshot.column(name, field.key_column or "value")[records]
+    return values.astype(np.float64).view(np.uint64) if values.dtype.kind == "f" else values.astype(np.uint64)
 
 
 def present(snapshot: Snapshot, name: str, records: np.ndarray) -> np.ndarray:
     """False where a field is null."""
     field = snapshot.fields[name]
-    if field.kind == "category":
+    if isinstance(field, Category):
         return snapshot.column(name, "value")[records] != len(field.classes or ())
     return snapshot.column(name, "present")[records] != 0 if field.optional else np.ones(len(records), bool)
 
@@ -172,13 +216,14 @@ def _as_number(name: str, value: Value) -> int | float:
         raise ConfigError(f"filter: {name!r} is tested as a number, found {value!r}.") from None
 
 
-def _as_stored(number: int | float, column: np.ndarray) -> int | float:
-    """A source's float32 0.7 is stored as 0.699999988, which is then what 0.7 in a filter means."""
+def _as_stored(number: int | float, float_type: np.typing.DTypeLike) -> int | float:
+    """A source's float32 0.7 is stored as 0.699999988, which is then what 0.7 in a filter means.
+
+    `float_type` is the narrowest type that holds all values of the field.
+    """
     for narrow in (np.float16, np.float32):
         with np.errstate(over="ignore"):
             rounded = narrow(number)
-            spells_it = float(rounded) != number and float(str(rounded)) == number
-            chunks = (column[first : first + _AT_ONCE] for first in range(0, len(column), _AT_ONCE))
-            if spells_it and all((chunk.astype(narrow) == chunk).all() for chunk in chunks):
-                return float(rounded)
+        if np.can_cast(float_type, narrow) and float(rounded) != number and float(str(rounded)) == number:
+            return float(rounded)
     return number

@@ -45,10 +45,6 @@ def noise(seed: np.uint64, items: np.ndarray) -> np.ndarray:
     return hashes(seed, np.zeros(1, np.int64), items)
 
 
-def chance(seed: np.uint64, epochs: np.ndarray, items: np.ndarray, probability: float) -> np.ndarray:
-    return hashes(seed, epochs, items) >> 10 < probability * 2**53
-
-
 def permuted(seed: np.uint64, epochs: np.ndarray, places: np.ndarray, size: int) -> np.ndarray:
     """What stands at each place of each epoch's permutation of `range(size)`.
 
@@ -78,8 +74,8 @@ def _permute(
         while at < len(out) and epochs[at] == epoch:
             waiting[count], values[count] = at, out[at]
             at, count = at + 1, count + 1
-        for turn in range(_ROUNDS):
-            keys[turn] = _fold(_fold(seed, epoch), turn)
+        for number in range(_ROUNDS):
+            keys[number] = _fold(_fold(seed, epoch), number)
         while count:
             _feistel(values, count, keys, bits)
             left = 0
@@ -95,8 +91,8 @@ def _feistel(values: np.ndarray, count: int, keys: np.ndarray, bits: int) -> Non
     """The first `count` values in place, with no branch, so that it vectorises."""
     low_bits, high_bits = np.uint64(bits // 2), np.uint64(bits - bits // 2)
     low_mask = (np.uint64(1) << low_bits) - np.uint64(1)
-    for turn in range(0, _ROUNDS, 2):
-        one, other = keys[turn], keys[turn + 1]
+    for number in range(0, _ROUNDS, 2):
+        one, other = keys[number], keys[number + 1]
         for i in range(count):
             high, low = values[i] >> low_bits, values[i] & low_mask
             high ^= _scramble(low + one) >> (np.uint64(64) - high_bits)

@@ -1,190 +1,394 @@
-"""The order of examples: epoch after epoch, each a permutation that gives any place without those before it."""
+"""The order of examples: epoch after epoch, and in each epoch pool after pool.
+
+A pool's order is a permutation that gives any place without those before it, so a resume costs one pool.
+"""
 
 import functools
 import hashlib
-from collections.abc import Sequence
-from typing import NamedTuple
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from jaxdata.plan import hashing
-from jaxdata.plan.config import Shuffle
+from jaxdata.plan.choices.references import Blocks
+from jaxdata.plan.config import PipelineConfig, Shuffle
 from jaxdata.plan.cursor import Place, Shapes
-from jaxdata.plan.draw import Draw
-from jaxdata.plan.examples import PlannedExamples, joined_in_order
+from jaxdata.plan.examples import DrawnExamples, Picks
+from jaxdata.plan.pages import Pages, Pooling, deal, default_pooling, record_count, spread
+from jaxdata.plan.pool import SourcePool
+from jaxdata.plan.selection import reported, too_long_share
 from jaxdata.plan.source import BoundSource
 
-_SAMPLE = 4096
+_log = logging.getLogger("jaxdata")
+_SAMPLE, _SAMPLE_PAGES = 4096, 16
 _AT_ONCE = 1 << 18
+_NO_PAGES = np.empty((0, 2), np.int64)
+_LARGE_POOL = 1 << 16
+"""A window ends with a pool if it gets so many examples from it. It then needs no second pool."""
 
 
-class SourceVersion(NamedTuple):
-    """A source from one epoch on."""
-
-    first_epoch: int
-    source: BoundSource
-    earlier: BoundSource | None = None
-    """The source as it was before examples were removed. Its order goes on, with gaps where they stood."""
+class Stream(Protocol):
+    """What the planner needs of an order of examples. A mixture has one for each source."""
 
     @property
-    def ordered(self) -> BoundSource:
-        """The source whose examples an epoch permutes."""
-        return self.earlier or self.source
-
-
-class DataVersion(NamedTuple):
-    """All the sources of a stream from one epoch on. Appended data, an added source or a removal begins a new one."""
-
-    first_epoch: int
-    sources: tuple[SourceVersion, ...]
+    def epochs(self) -> float | None:
+        """None for a stream without an end."""
 
     @property
     def size(self) -> int:
-        """The places of an epoch."""
-        return sum(each.ordered.count for each in self.sources)
+        """The examples in an epoch. It may be an estimate for a stream of several pools."""
+
+    @property
+    def mean_length(self) -> float: ...
+
+    def sample(self, count: int) -> np.ndarray:
+        """The lengths of a fixed random sample of at most so many examples."""
+
+    def check(self) -> None:
+        """Opens the first pool, which refuses examples that cannot be used, and logs what it leaves out."""
+
+    def finished(self, place: Place) -> bool: ...
+
+    def places_left(self, place: Place, to_boundary: bool, at_most: int) -> int:
+        """The places up to the stream's end, or with `to_boundary`, up to the end of the epoch or of a large pool."""
+
+    def advance(self, place: Place, count: int) -> Place:
+        """So many places further on. With a count of 0, it passes over the pools that have no examples."""
+
+    def draw(self, place: Place, count: int, shapes: Shapes) -> DrawnExamples:
+        """The examples at the next `count` places, which is at least one."""
+
+
+class Picked(NamedTuple):
+    """One source's examples in a stretch of a stream's order."""
+
+    pool: SourcePool
+    picks: Picks
+    epochs: np.ndarray
+    offsets: np.ndarray
+    """Where in the stretch each example stands."""
+    blocks: Blocks | None
 
 
 class EpochStream:
-    """One sequence of epochs. A mixture has a stream for each source, and concatenated sources share one."""
+    """The epochs of one source, or of several concatenated ones.
+
+    `number` tells its order from that of other streams. Without `pooling` an epoch is one pool. `pages` limits it to
+    these pages of each source, by the source's number.
+    """
 
     def __init__(
-        self, histories: Sequence[Sequence[SourceVersion]], epochs: int | None, shuffle: Shuffle, seed: int, number: int
+        self,
+        sources: Sequence[BoundSource],
+        epochs: float | None,
+        shuffle: Shuffle,
+        seed: int,
+        number: int,
+        pooling: Pooling | None = None,
+        pages: Mapping[int, Pages] | None = None,
     ) -> None:
-        """`number` tells the stream's order from that of the others."""
-        self._versions = _data_versions(histories)
-        self._newest = DataVersion(0, tuple(SourceVersion(0, history[-1].source) for history in histories))
-        self.epochs, self._shuffle, self._seed = epochs, shuffle, seed
-        self._key = hashing.key(seed, "order", number)
+        self.sources, self.epochs, self.pooling = sources, epochs, pooling
+        self._shuffle, self._seed, self._number, self._given_pages = shuffle, seed, number, pages
+        examples = sum(source.selection.in_split for source in sources)
+        self._is_whole = pages is None and (pooling is None or examples <= pooling.examples)
+        """An epoch is one pool of the whole sources."""
+        self._pages: tuple[np.ndarray, Pages] | None = None
+        self._pool_count: int | None = None
+        self._dealt = functools.lru_cache(2)(self._deal)
+        self.pool_size = functools.lru_cache(1024)(self._pool_size)
+        """The examples in a pool of an epoch. It opens that pool."""
+        self._mean_length: float | None = None
         self._by_id: tuple[int, np.ndarray] | None = None
 
+    # Pools
+
     @property
-    def size(self) -> int:
-        """The examples in an epoch of the newest data."""
-        return self._newest.size
+    def pool_count(self) -> int:
+        """The pools in an epoch."""
+        if self._pool_count is None:
+            count = 1
+            if self.pooling and not self._is_whole:
+                pages = self._all_pages()[1]
+                count = max(min(-(-record_count(pages) // self.pooling.examples), len(pages)), 1)
+            self._pool_count = count
+        return self._pool_count
+
+    def pools(self, epoch: int, pool: int) -> list[SourcePool]:
+        """Each source's share of a pool."""
+        if self._is_whole:
+            return [source.pool(None) for source in self.sources]
+        pages = self._by_source(self._pool_of_page(epoch) == pool)
+        return [source.pool(pages[source.number]) for source in self.sources if len(pages[source.number])]
+
+    def pages_from(self, epoch: int, pool: int) -> dict[int, Pages]:
+        """By the source's number, the pages of this pool and of the epoch's later ones."""
+        return self._by_source(self._pool_of_page(epoch) >= pool)
+
+    def locate(self, number: int, record: int, epoch: int) -> tuple[int, np.ndarray]:
+        """The pool that has a record of this source in an epoch, and the positions there of the examples that hold it.
+
+        These are its pieces, or the excerpt of which it is the last turn. There are none if it takes no part.
+        """
+        owners, pages = self._all_pages()
+        found = self._pool_of_page(epoch)[(owners == number) & (pages[:, 0] <= record) & (record < pages[:, 1])]
+        pool = int(found[0]) if len(found) else 0
+        picked = self.picks(Place(epoch, pool=pool), self.pool_size(epoch, pool)) if len(found) else []
+        positions = [each.offsets[each.picks.record == record] for each in picked if each.pool.source.number == number]
+        return pool, np.sort(np.concatenate([np.empty(0, np.int64), *positions]))
+
+    def check(self) -> None:
+        if not self._is_whole:
+            for source in self.sources:
+                source.selection.check_longest()
+        for pool in self.pools(0, 0):
+            if faults := {reason: count for reason, count in reported(pool.counts).items() if reason != "filtered"}:
+                share = f" Those that are too long hold {too_long_share(pool.counts):.1%} of the positions."
+                where = "the run" if self.pool_count == 1 else f"the first of {self.pool_count} pools"
+                details = f"{faults}.{share * ('too_long' in faults)}"
+                _log.warning("%s: examples left out of %s: %s", pool.source.snapshot, where, details)
+
+    def _all_pages(self) -> tuple[np.ndarray, Pages]:
+        """The pages of all sources end to end, after the number of each one's source."""
+        if self._pages is None:
+            given, pooling = self._given_pages, None if self._is_whole else self.pooling
+            own = [
+                source.selection.pages(pooling) if given is None else given.get(source.number, _NO_PAGES)
+                for source in self.sources
+            ]
+            owners = np.repeat([source.number for source in self.sources], list(map(len, own)))
+            self._pages = owners, np.concatenate(own)
+        return self._pages
+
+    def _by_source(self, which: np.ndarray) -> dict[int, Pages]:
+        owners, pages = (each[which] for each in self._all_pages())
+        return {source.number: pages[owners == source.number] for source in self.sources}
+
+    def _pool_of_page(self, epoch: int) -> np.ndarray:
+        return self._dealt(epoch if self.pool_count > 1 else 0)
+
+    def _deal(self, epoch: int) -> np.ndarray:
+        count = len(self._all_pages()[1])
+        if self._shuffle.order == "stored":
+            return np.arange(count) * self.pool_count // max(count, 1)
+        return deal(count, self.pool_count, hashing.key(self._seed, "pages", self._number), epoch)
+
+    def _pool_size(self, epoch: int, pool: int) -> int:
+        return sum(each.count for each in self.pools(epoch, pool))
+
+    # Places
 
     def holds(self, place: Place) -> bool:
         """Whether a run can stand at this place."""
-        versions = [each for each in self._versions if each.first_epoch <= place.epoch]
-        return bool(versions) and 0 <= place.position < versions[-1].size and place.skip >= 0
+        if min(place.epoch, place.position, place.skip) < 0 or not 0 <= place.pool < self.pool_count:
+            return False
+        return place.position == 0 or place.position < self._size_at(place)
 
     def finished(self, place: Place) -> bool:
-        return self.epochs is not None and place.epoch >= self.epochs
+        if self.epochs is None or place.epoch < int(self.epochs):
+            return False
+        pool, share = self._last_pool()
+        if (place.epoch, place.pool) == (int(self.epochs), pool) and share:
+            return place.position >= self._end_of(place)
+        return (place.epoch, place.pool) >= (int(self.epochs), pool)
 
-    def places_left(self, place: Place, in_epoch: bool) -> int | None:
-        """Up to the end of the epoch, or of the run. None: there is no end."""
-        end = place.epoch + 1 if in_epoch else self.epochs
-        return None if end is None else max(self._before(end) - self._before(place.epoch) - place.position, 0)
+    def places_left(self, place: Place, to_boundary: bool, at_most: int) -> int:
+        left = 0
+        while left < at_most and not self.finished(place):
+            count = self._end_of(place) - place.position
+            if self.pool_count == 1 and not to_boundary:  # all whole epochs at once
+                whole_epochs = at_most if self.epochs is None else int(self.epochs) - place.epoch - 1
+                count += max(whole_epochs, 0) * self._size_at(place)
+            left, after = left + count, self._moved(place, count)
+            if to_boundary and left and (after.epoch > place.epoch or left >= _LARGE_POOL):
+                break
+            place = after
+        return min(left, at_most)
 
     def advance(self, place: Place, count: int) -> Place:
-        """So many places further on."""
-        target = self._before(place.epoch) + place.position + count
-        version = next(each for each in reversed(self._versions) if self._before(each.first_epoch) <= target)
-        epochs, position = divmod(target - self._before(version.first_epoch), version.size)
-        return Place(version.first_epoch + epochs, position)
+        while not count and not self.finished(place) and not self._size_at(place):
+            place = self._moved(place, 0)
+        while count:
+            step = self._step(place, count)
+            place, count = self._moved(place, step), count - step
+        return Place(place.epoch, place.position, pool=place.pool)
 
-    def draw(self, place: Place, count: int, shapes: Shapes) -> Draw:
-        """The examples at the next `count` places, at least one, through as many epochs as it takes."""
-        first, draws = self._before(place.epoch) + place.position, []
-        edges = [*(self._before(version.first_epoch) for version in self._versions), first + count]
-        for version, begin, end in zip(self._versions, edges, edges[1:], strict=False):
-            low, high = max(first, begin) - begin, min(first + count, end) - begin
-            for chunk in range(low, high, _AT_ONCE):
-                numbers = np.arange(chunk, min(chunk + _AT_ONCE, high))
-                epochs = numbers // version.size
-                positions = numbers - epochs * version.size
-                epochs += version.first_epoch
-                draw = self._examples(version, epochs, self._permuted(version, epochs, positions), shapes)
-                draws.append(draw._replace(examples=draw.examples.compact()) if count > _AT_ONCE else draw)
-        return Draw.joined(draws)
+    def _size_at(self, place: Place) -> int:
+        return self.pool_size(place.epoch if self.pool_count > 1 else 0, place.pool)
 
-    def sample(self, count: int) -> np.ndarray:
-        """The lengths of a fixed random sample of the newest data."""
-        positions = np.arange(min(count, self.size))
-        epochs = np.zeros_like(positions)
-        if self._shuffle.block:
-            places = self._permuted(self._newest, epochs, positions)
-        else:
-            places = hashing.permuted(self._key, epochs, positions, self.size)
-        return self._examples(self._newest, epochs, places, ()).examples.lengths[:, 0]
+    def _step(self, place: Place, count: int) -> int:
+        """How many of the next `count` places are in this place's pool. A single pool goes on from epoch to epoch."""
+        return count if self.pool_count == 1 else min(count, self._size_at(place) - place.position)
 
-    @functools.cached_property
-    def mean_length(self) -> float:
-        lengths = self.sample(_SAMPLE)
-        return int(lengths.sum()) / len(lengths)
+    def _moved(self, place: Place, count: int) -> Place:
+        """So many places on within a pool, where its end is the beginning of the next."""
+        size, position = self._size_at(place), place.position + count
+        if self.pool_count == 1 and size:
+            return Place(place.epoch + position // size, position % size)
+        if position < size:
+            return Place(place.epoch, position, pool=place.pool)
+        epochs, pool = divmod(place.pool + 1, self.pool_count)
+        return Place(place.epoch + epochs, pool=pool)
 
-    def _before(self, epoch: int) -> int:
-        """The places of all epochs before this one."""
-        ends = [*(version.first_epoch for version in self._versions[1:]), epoch]
-        return sum(
-            version.size * max(min(end, epoch) - version.first_epoch, 0)
-            for version, end in zip(self._versions, ends, strict=True)
-        )
+    def _end_of(self, place: Place) -> int:
+        """The position at which the stream leaves this place's pool, or ends in it."""
+        size = self._size_at(place)
+        if self.epochs is None or place.epoch < int(self.epochs):
+            return size
+        pool, share = self._last_pool()
+        return max(round(size * share), min(size, self.epochs < 1)) if place.pool == pool else size
 
-    def _permuted(self, version: DataVersion, epochs: np.ndarray, positions: np.ndarray) -> np.ndarray:
-        """For positions in epochs, the places in stored order that stand there."""
+    def _last_pool(self) -> tuple[int, float]:
+        """The pool in which a fraction of an epoch ends, and the share of that pool that it takes."""
+        epoch, fraction = divmod(self.epochs or 0, 1)
+        if not fraction or self.pool_count == 1:
+            return 0, fraction
+        sizes = np.bincount(self._pool_of_page(int(epoch)), np.diff(self._all_pages()[1])[:, 0])
+        ends, records = np.cumsum(sizes), fraction * sizes.sum()
+        pool = int(np.searchsorted(ends, records))
+        return pool, float(1 - (ends[pool] - records) / sizes[pool])
+
+    # Examples
+
+    def picks(self, place: Place, count: int) -> list[Picked]:
+        """Which examples stand at the next `count` places, through as many pools and epochs as it takes."""
+        picked, done = [], 0
+        while done < count:
+            step, size = self._step(place, count - done), self._size_at(place)
+            if step:
+                numbers = np.arange(place.position, place.position + step)
+                epochs = numbers // size
+                positions = numbers - epochs * size
+                picked += self._pick(
+                    self.pools(place.epoch, place.pool), place.pool, epochs + place.epoch, positions, done
+                )
+            place, done = self._moved(place, step), done + step
+        return picked
+
+    def draw(self, place: Place, count: int, shapes: Shapes) -> DrawnExamples:
+        chunks = []
+        for first in range(0, count, _AT_ONCE):
+            size = min(_AT_ONCE, count - first)
+            drawn, place = _planned(self.picks(place, size), size, shapes), self.advance(place, size)
+            chunks.append(drawn._replace(examples=drawn.examples.compact()) if count > _AT_ONCE else drawn)
+        return DrawnExamples.joined(chunks)
+
+    def _pick(
+        self, pools: list[SourcePool], number: int, epochs: np.ndarray, positions: np.ndarray, first_offset: int
+    ) -> list[Picked]:
+        """The examples at some positions of pool `number`, in which the sources' places are numbered end to end."""
+        firsts = np.cumsum([0, *(pool.count for pool in pools)])
+        places, picked = self._permuted(pools, number, epochs, positions), []
+        by_pool: Sequence[np.ndarray | slice] = [slice(None)]
+        if len(pools) > 1:
+            owners = np.searchsorted(firsts, places, side="right") - 1
+            by_pool = np.split(np.argsort(owners, kind="stable"), np.cumsum(np.bincount(owners))[:-1])
+        offsets = np.arange(first_offset, first_offset + len(places))
+        for pool, first, which in zip(pools, firsts.tolist(), by_pool, strict=False):
+            if len(own := places[which]):
+                blocks = None
+                if (block := self._shuffle.block) and pool.source.drawn_references:
+                    low = own - own % block - first
+                    blocks = np.maximum(low, 0), np.minimum(low + block, pool.count)
+                picked.append(Picked(pool, pool.pick(own - first), epochs[which], offsets[which], blocks))
+        return picked
+
+    def _key(self, pool: int) -> np.uint64:
+        return hashing.key(self._seed, "order", self._number, *["pool", pool] * bool(pool))
+
+    def _permuted(self, pools: list[SourcePool], number: int, epochs: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        """For positions in a pool's order, the places in stored order that stand there."""
         if self._shuffle.order == "stored":
             return positions
         if self._shuffle.order == "id_hash":
-            return self._id_order(version, int(epochs[0]))[positions]
-        block = self._shuffle.block
+            return self._id_order(pools, int(epochs[0]))[positions]
+        size, key, block = sum(pool.count for pool in pools), self._key(number), self._shuffle.block
         if block is None:
-            return hashing.permuted(self._key, epochs, positions, version.size)
-        whole_blocks, rest = divmod(version.size, block)
-        # The short last block takes a random turn among the whole ones.
-        short_start = hashing.noise(self._key, epochs) % (whole_blocks + 1) * block
+            return hashing.permuted(key, epochs, positions, size)
+        whole_blocks, rest = divmod(size, block)
+        # The short last block takes a random place among the whole ones.
+        short_start = hashing.noise(key, epochs) % (whole_blocks + 1) * block
         places = whole_blocks * block + positions - short_start
         in_whole = (positions < short_start) | (positions >= short_start + rest)
-        turns, offsets = np.divmod((positions - rest * (positions >= short_start))[in_whole], block)
-        places[in_whole] = hashing.permuted(self._key, epochs[in_whole], turns, whole_blocks) * block + offsets
+        blocks, offsets = np.divmod((positions - rest * (positions >= short_start))[in_whole], block)
+        places[in_whole] = hashing.permuted(key, epochs[in_whole], blocks, whole_blocks) * block + offsets
         return places
 
-    def _id_order(self, version: DataVersion, epoch: int) -> np.ndarray:
+    def _id_order(self, pools: list[SourcePool], epoch: int) -> np.ndarray:
         """Hashes every id once per epoch. No window spans epochs here, since this order is never mixed."""
         known = self._by_id
         if known is None or known[0] != epoch:
             prefix = f"{self._seed}:{epoch}:" if epoch else f"{self._seed}:"
             digests = []
-            for source in (each.ordered for each in version.sources):
-                for first in range(0, source.count, _AT_ONCE):
-                    records = source.pick(np.arange(first, min(first + _AT_ONCE, source.count))).record
-                    texts = (f"{prefix}{id}".encode() for id in source.snapshot.ids(records))
+            for pool in pools:
+                for first in range(0, pool.count, _AT_ONCE):
+                    records = pool.pick(np.arange(first, min(first + _AT_ONCE, pool.count))).record
+                    texts = (f"{prefix}{id}".encode() for id in pool.source.snapshot.ids(records))
                     digests.append(np.array([hashlib.sha256(text).digest() for text in texts], "S32"))
             self._by_id = known = epoch, np.argsort(np.concatenate(digests), kind="stable")
         return known[1]
 
-    def _examples(self, version: DataVersion, epochs: np.ndarray, places: np.ndarray, shapes: Shapes) -> Draw:
-        """The sources' places are numbered end to end."""
-        if len(version.sources) == 1:
-            return Draw(*self._from_source(version.sources[0], 0, epochs, places, shapes), len(places))
-        offsets = np.cumsum([0, *(each.ordered.count for each in version.sources)])
-        owners = np.searchsorted(offsets, places, side="right") - 1
-        by_owner = np.split(np.argsort(owners, kind="stable"), np.cumsum(np.bincount(owners))[:-1])
-        tables, numbers = [], []
-        for source, offset, own in zip(version.sources, offsets.tolist(), by_owner, strict=False):
-            if len(own):
-                examples, kept = self._from_source(source, offset, epochs[own], places[own], shapes)
-                tables.append(examples)
-                numbers.append(own if kept is None else own[kept])
-        examples = joined_in_order(tables, numbers)
-        return Draw(examples, None if examples.size == len(places) else np.sort(np.concatenate(numbers)), len(places))
+    # Estimates
 
-    def _from_source(
-        self, version: SourceVersion, offset: int, epochs: np.ndarray, places: np.ndarray, shapes: Shapes
-    ) -> tuple[PlannedExamples, np.ndarray | None]:
-        """The examples, and which of the places have one. None: all."""
-        source, earlier = version.source, version.earlier
-        if earlier is not None:
-            return source.take_over(earlier.pick(places - offset), earlier.snapshot, epochs, shapes)
-        blocks = None
-        if block := self._shuffle.block:
-            low = places - places % block - offset
-            blocks = np.maximum(low, 0), np.minimum(low + block, source.count)
-        return source.draw(places - offset, epochs, blocks, shapes), None
+    @property
+    def size(self) -> int:
+        if self._given_pages is None and all(source.keeps_every_record for source in self.sources):
+            return sum(source.count for source in self.sources)
+        opened = self._first_with_examples()
+        pages = self._all_pages()[1]
+        records = record_count(pages[self._pool_of_page(0) <= opened])
+        return math.ceil(self.pool_size(0, opened) * record_count(pages) / records)
+
+    @property
+    def mean_length(self) -> float:
+        if self._mean_length is None:
+            lengths = self.sample(_SAMPLE)
+            self._mean_length = int(lengths.sum()) / len(lengths)
+        return self._mean_length
+
+    def sample(self, count: int) -> np.ndarray:
+        """Of a large stream, a few pages of the first pool stand for all, so that a resume need not open it."""
+        pools = []
+        if self.pool_count > 1:
+            first_pool = np.flatnonzero(self._pool_of_page(0) == 0)
+            pages = self._by_source(spread(first_pool, _SAMPLE_PAGES))
+            pools = [source.pool(pages[source.number]) for source in self.sources if len(pages[source.number])]
+        if sum(pool.count for pool in pools) < min(count, _SAMPLE) // 16 + 1:
+            pools = self.pools(0, self._first_with_examples())
+        size = sum(pool.count for pool in pools)
+        positions = np.arange(min(count, size))
+        epochs = np.zeros_like(positions)
+        # Whatever the order of the run, the sample is random.
+        shuffled = self if self._shuffle.block else EpochStream([], 1, Shuffle(), self._seed, self._number)
+        return _planned(shuffled._pick(pools, 0, epochs, positions, 0), len(positions), ()).lengths
+
+    def _first_with_examples(self) -> int:
+        for pool in range(self.pool_count):
+            if self.pool_size(0, pool):
+                return pool
+        raise self.sources[0].selection.none_left()
 
 
-def _data_versions(histories: Sequence[Sequence[SourceVersion]]) -> list[DataVersion]:
-    versions = []
-    for epoch in sorted({each.first_epoch for history in histories for each in history}):
-        begun = [[each for each in history if each.first_epoch <= epoch] for history in histories]
-        versions.append(DataVersion(epoch, tuple(history[-1] for history in begun if history)))
-    return versions
+def _planned(picked: Sequence[Picked], count: int, shapes: Shapes) -> DrawnExamples:
+    tables = [each.pool.plan(each.picks, each.epochs, shapes, each.blocks) for each in picked]
+    return DrawnExamples.merged(tables, [each.offsets for each in picked], count)
+
+
+def streams_of(config: PipelineConfig, sources: Sequence[BoundSource]) -> list[EpochStream]:
+    """The streams of a new run."""
+    if not config.mixed:
+        return [EpochStream(sources, config.epochs, config.shuffle, config.seed, 0, default_pooling(config, 0))]
+    sizes = [source.selection.in_split for source in sources]
+    return [
+        EpochStream(
+            [source],
+            source.config.epochs,
+            config.shuffle,
+            config.seed,
+            source.seed_number,
+            default_pooling(config, source.number, sizes),
+        )
+        for source in sources
+    ]

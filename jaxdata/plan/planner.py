@@ -1,67 +1,69 @@
 """From a cursor to the steps that follow it."""
 
-import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from jaxdata.errors import DataError
+from jaxdata.errors import ConfigError, Error
 from jaxdata.plan import hashing
 from jaxdata.plan.balance import balanced_order
 from jaxdata.plan.config import PipelineConfig
-from jaxdata.plan.cursor import Cursor, Interruption, Place, Shapes, Take, Tally, WindowStart
-from jaxdata.plan.examples import Picks, PlannedExamples, joined_in_order
-from jaxdata.plan.mixture import Mixture
+from jaxdata.plan.cursor import Cursor, Place, Shapes, Tally, WindowStart
+from jaxdata.plan.mixture import Mixture, for_each
 from jaxdata.plan.modes import MODES, RowLimits
-from jaxdata.plan.order import EpochStream, SourceVersion
+from jaxdata.plan.order import Stream, streams_of
 from jaxdata.plan.row_order import Grid, RowOrder
 from jaxdata.plan.rows import PackedRows
+from jaxdata.plan.source import BoundSource
 from jaxdata.plan.window import Step, Window
 
 DEFAULT_MAX_SEGMENTS = 64
-
-History = Sequence[SourceVersion]
-"""The versions of one source, oldest first."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Past:
-    """What a saved run's plan depends on, beyond its config and its sources."""
-
-    shapes: Shapes | None = None
-    """Bucket shapes, as they were chosen."""
-    order_number: int = 0
-    """Keys the order of concatenated sources."""
-    deleted: Mapping[int, DataError] = dataclasses.field(default_factory=dict)
-    """Sources whose dataset is gone, with the error that says so. Another stands in for each, and is never drawn."""
-    before_phase: Callable[[int], tuple["Planner", Cursor]] | None = None
-    """The plan that a phase took over from, and where it stood."""
+_LARGE_WINDOW = 1 << 16
+"""After a window of so many examples, the next one is planned ahead on a thread."""
+_STEPS_BEFORE_PLANNING_AHEAD = 6
 
 
 class Planner:
-    """Stateless and thread-safe: every result follows from its arguments."""
+    """Plans one phase of a run. It is thread-safe, and every result follows from its arguments.
 
-    def __init__(self, config: PipelineConfig, histories: Sequence[History], past: Past | None = None) -> None:
-        self.config, self.histories, self._past = config, histories, past or Past()
-        self.sources = [history[-1].source for history in histories]
-        """The newest of each source, from which records are read."""
-        self.deleted = self._past.deleted
-        self.streams = self._streams()
-        first, self.max_segments = self.sources[0], config.batch.max_segments
+    A source whose dataset is gone is None, and its stream must not be drawn from. `shapes` are those that an earlier
+    planner of this phase chose.
+    """
+
+    def __init__(
+        self,
+        config: PipelineConfig,
+        sources: Sequence[BoundSource | None],
+        streams: Sequence[Stream],
+        shapes: Shapes | None = None,
+    ) -> None:
+        self.config, self.sources, self.streams = config, sources, streams
+        first, self.max_segments = next(filter(None, sources)), config.batch.max_segments
         if self.max_segments is None and (first.layout.values or config.random_key):
             self.max_segments = DEFAULT_MAX_SEGMENTS
-        self.shapes = self._past.shapes or self._choose_shapes()
+        self.shapes = shapes or self._choose_shapes()
         limits = RowLimits(first.capacity, self.max_segments, first.layout.layout.shifted)
         self.mode = MODES[config.batch.mode](config, limits, self.shapes)
-        self.ticks_per_step = self.mode.ticks_per_step
-        self._mixture = Mixture(config, self.streams, self.mode)
+        self.cells_per_step = self.mode.cells_per_step
+        gone = [number for number, source in enumerate(sources) if source is None and config.mixed]
+        self.mixture = Mixture(config, streams, self.mode, gone)
         self._recent: tuple[WindowStart, Window | None] | None = None
 
+    def check(self) -> None:
+        """What a new run does before its first batch: it opens each source's first pool, and refuses what is wrong."""
+        config = self.config
+        if config.mix.temperature is not None and len(config.sources) == 1:
+            raise ConfigError("`mix.temperature` sets the shares of two sources or more, and there is one. Remove it.")
+        if config.batch.max_segments and not self.mode.packed:
+            raise ConfigError(f"`batch.max_segments` is for `mode: pack`, found `mode: {config.batch.mode}`.")
+        for_each(lambda stream: stream.check(), self._present_streams())
+
     def padded(self) -> "Planner":
-        """For the same sources, with one example to a row."""
-        batch = self.config.batch.model_copy(update={"mode": "pad"})
-        histories = [[SourceVersion(0, source)] for source in self.sources]
-        return Planner(self.config.model_copy(update={"batch": batch}), histories)
+        """A planner for the same sources, with one example to a row."""
+        config = self.config.model_copy(update={"batch": self.config.batch.model_copy(update={"mode": "pad"})})
+        return Planner(config, self.sources, streams_of(config, list(filter(None, self.sources))))
 
     @property
     def first(self) -> Cursor:
@@ -69,17 +71,36 @@ class Planner:
 
     @property
     def endless(self) -> bool:
-        """Some stream without an end keeps a weight."""
+        """Whether some stream without an end keeps a weight."""
         sources = zip(self.streams, self.config.sources, strict=False)
         return any(stream.epochs is None and source.weight_at(2**63) != 0 for stream, source in sources)
 
     def window(self, start: WindowStart) -> Window | None:
-        """None after the last."""
+        """The window that begins here, or None after the last. The latest one is kept."""
         recent = self._recent
         if recent is None or recent[0] != start:
             self._recent = recent = None  # a large window need not outlive the planning of the next
-            self._recent = recent = start, self._plan(start)
+            self._recent = recent = start, self.plan_window(start)
         return recent[1]
+
+    def plan_window(self, start: WindowStart) -> Window | None:
+        filled = self.mixture.fill(*divmod(start.first_cell, self.cells_per_step), start.places)
+        if filled is None:
+            return None
+        drawn, after = filled
+        if not drawn:
+            return Window(start, after, None, RowOrder(np.empty(0, np.int64)))
+        rows = self.mode.form_rows(drawn, self.shapes[-1][0], self.rows_key(start))
+        column = start.first_cell % self.cells_per_step
+        order = self.mode.order_rows(self.grid(start, rows), np.arange(rows.size), self.shapes, column)
+        return Window(start, after, rows, order)
+
+    def rows_key(self, start: WindowStart) -> np.uint64:
+        """Seeds the choices that are made as a window's rows are formed."""
+        return hashing.key(self.config.seed, "pools", start.number)
+
+    def grid(self, start: WindowStart, rows: PackedRows) -> Grid:
+        return Grid(rows, self.config.shuffle.order == "random", hashing.key(self.config.seed, "rows", start.number))
 
     def windows(self, start: WindowStart) -> Iterator[Window]:
         """This one and all that follow."""
@@ -88,58 +109,46 @@ class Planner:
             start = window.following()
 
     def steps(self, cursor: Cursor) -> Iterator[Step]:
+        """The cursor's step and all that follow. A long run plans its large windows ahead, so that none waits."""
         number, pieces, shape = cursor.step, [], self.shapes[0]
         after = cursor.window
-        for window in self.windows(cursor.window):
-            after = window.following()
-            while True:
-                first = max(number * self.ticks_per_step - window.start.tick, 0)
-                wanted_end = (number + 1) * self.ticks_per_step - window.start.tick
-                if first < (end := min(wanted_end, window.order.ticks)):
-                    pieces.append((window, window.order.between(first, end)))
-                    shape = self.shapes[window.order.shape_at(first)]
-                if end < wanted_end:
-                    break  # the step goes on in the next window
-                yield self._step(number, shape, pieces, window.start if end < window.order.ticks else after)
-                number, pieces = number + 1, []
+        with ThreadPoolExecutor(1, "jaxdata-plan") as thread:
+            window = self.window(after)
+            while window is not None:
+                after, ahead = window.following(), None
+                is_large = window.rows is not None and window.rows.examples.size >= _LARGE_WINDOW
+                while True:
+                    if is_large and ahead is None and number >= cursor.step + _STEPS_BEFORE_PLANNING_AHEAD:
+                        ahead = thread.submit(self._plan_ahead, after)
+                    first = max(number * self.cells_per_step - window.start.first_cell, 0)
+                    wanted_end = (number + 1) * self.cells_per_step - window.start.first_cell
+                    if first < (end := min(wanted_end, window.order.cells)):
+                        pieces.append((window, window.order.between(first, end)))
+                        shape = self.shapes[window.order.shape_at(first)]
+                    if end < wanted_end:
+                        break  # the step goes on in the next window
+                    yield self._step(number, shape, pieces, window.start if end < window.order.cells else after)
+                    number, pieces = number + 1, []
+                window = self.window(after) if ahead is None else ahead.result()
         if pieces:
             yield self._step(number, shape, pieces, after)
 
     def forward(self, cursor: Cursor, step: int) -> Iterator[Cursor]:
         """A cursor in each window from this one's on. The last is at `step`, or after the run's last step."""
         for window in self.windows(cursor.window):
-            if window.end > step * self.ticks_per_step:
+            if window.end > step * self.cells_per_step:
                 yield Cursor(step, window.start)
                 return
-            yield Cursor(max(-(-window.end // self.ticks_per_step), cursor.step), window.following())
+            yield Cursor(max(-(-window.end // self.cells_per_step), cursor.step), window.following())
 
-    def ticks_into_window(self, cursor: Cursor) -> int:
-        return cursor.step * self.ticks_per_step - cursor.window.tick
+    def cells_into_window(self, cursor: Cursor) -> int:
+        return cursor.step * self.cells_per_step - cursor.window.first_cell
 
     def tallies(self, cursor: Cursor) -> tuple[Tally, ...]:
         """What each source gave to the steps before the cursor's."""
-        ticks = self.ticks_into_window(cursor)
-        window = self.window(cursor.window) if ticks else None
-        return cursor.window.tallies if window is None else window.tallies(ticks)
-
-    def interrupted(self, cursor: Cursor) -> tuple[WindowStart, tuple[Place, ...]]:
-        """What is left of the cursor's window, in a form that any config can plan again, and the streams after it."""
-        start, ticks = cursor.window, self.ticks_into_window(cursor)
-        window = self.window(start) if ticks or start.interruptions or start.carried else None
-        if window is None:
-            return start, start.places
-        interruptions = (*start.interruptions, Interruption(self.shapes, start.tick % self.ticks_per_step, ticks))
-        left = start._replace(tallies=window.tallies(ticks), takes=window.takes, interruptions=interruptions)
-        return left, window.after
-
-    def check_data_exists(self, start: WindowStart) -> None:
-        """Refuses unless the run is done with each deleted source, from this window on."""
-        step = start.tick // self.ticks_per_step
-        for number, error in self.deleted.items():
-            in_window = bool(start.takes) and start.takes[number].places > 0
-            wanted_later = self.config.sources[number].has_weight_from(step)
-            if in_window or (wanted_later and not self.streams[number].finished(start.places[number])):
-                raise DataError(f"The run still draws from source {number} at step {step}. {error}")
+        cells = self.cells_into_window(cursor)
+        window = self.window(cursor.window) if cells else None
+        return cursor.window.tallies if window is None else window.tallies(cells)
 
     def _step(
         self, number: int, shape: tuple[int, int], pieces: list[tuple[Window, np.ndarray]], after: WindowStart
@@ -149,79 +158,24 @@ class Planner:
             return step._replace(placement=balanced_order(step.attention_costs()))
         return step
 
-    def _plan(self, start: WindowStart) -> Window | None:
-        self.check_data_exists(start)
-        column = start.tick % self.ticks_per_step
-        # Examples and rows are as they were when the window was first planned, whatever has changed since.
-        shapes = start.interruptions[0].shapes if start.interruptions else self.shapes
-        key = hashing.key(self.config.seed, "pools", start.number)
-        if start.carried:
-            rows = self._carry_over(start.carried, shapes, key)
-            return Window(start, (), start.places, rows, self._order_rows(rows, start, column))
-        takes, after, rows = self._take_rows(start, shapes, key)
-        return Window(start, takes, after, rows, self._order_rows(rows, start, column)) if takes else None
+    def _plan_ahead(self, start: WindowStart) -> Window | None:
+        """Also opens the pool that follows the window, since the window may be a short one at the end of a pool."""
+        window = self.window(start)
+        if window is not None and len(self.streams) == 1:
+            with contextlib.suppress(Error):  # it is raised again at its own step
+                self.streams[0].places_left(window.after[0], True, 1)
+        return window
 
-    def _take_rows(
-        self, start: WindowStart, shapes: Shapes, key: np.uint64
-    ) -> tuple[tuple[Take, ...], tuple[Place, ...], PackedRows | None]:
-        """What each stream gives to a window, where each stands after it, and the rows. No take: the run is over."""
-        if start.interruptions:
-            taken = self._mixture.refill(start.takes, start.places, shapes)
-        else:
-            taken = self._mixture.fill(*divmod(start.tick, self.ticks_per_step), start.places)
-        portions = [each.portion for each in taken if each.portion]
-        rows = self.mode.form_rows(portions, shapes[-1][0], key) if portions else None
-        return tuple(each.take for each in taken), tuple(each.after for each in taken), rows
-
-    def _order_rows(self, rows: PackedRows | None, start: WindowStart, column: int) -> RowOrder:
-        """Of the rows that were not delivered before the window's interruptions."""
-        nothing = RowOrder(np.empty(0, np.int64))
-        if rows is None:
-            return nothing
-        key = hashing.key(self.config.seed, "rows", start.number)
-        grid, left = Grid(rows, self.config.shuffle.order == "random", key), np.arange(rows.size)
-        for shapes, first_column, ticks in (*start.interruptions, Interruption(self.shapes, column, 0)):
-            if not len(left):
-                return nothing
-            order = self.mode.order_rows(grid, left, shapes, first_column)
-            left = order.between(ticks, order.ticks)
-        return order
-
-    def _carry_over(self, phase: int, shapes: Shapes, key: np.uint64) -> PackedRows | None:
-        """The rows for what the plan before this phase had drawn and not delivered, less what has been removed."""
-        assert self._past.before_phase is not None
-        earlier, cursor = self._past.before_phase(phase)
-        window = earlier.window(cursor.window)
-        if window is None or window.rows is None:
-            return None
-
-        def take_over(examples: PlannedExamples) -> tuple[PlannedExamples, np.ndarray]:
-            tables, numbers = [], []
-            for number in np.unique(examples.source).tolist():
-                history = self.histories[number]
-                versions = np.searchsorted([each.first_epoch for each in history], examples.epoch, side="right") - 1
-                for version in np.unique(versions[examples.source == number]).tolist():
-                    own = np.flatnonzero((examples.source == number) & (versions == version))
-                    old = examples.take(own).widened()
-                    picks, snapshot = Picks(old.record, old.piece, old.turns), earlier.sources[number].snapshot
-                    table, kept = history[version].source.take_over(picks, snapshot, old.epoch, shapes)
-                    tables.append(table)
-                    numbers.append(own[kept])
-            return joined_in_order(tables, numbers), np.sort(np.concatenate(numbers))
-
-        left = window.order.between(min(earlier.ticks_into_window(cursor), window.order.ticks), window.order.ticks)
-        return self.mode.carry_over(window.rows, left, take_over, shapes[-1][0], key) if len(left) else None
-
-    def _streams(self) -> list[EpochStream]:
-        config = self.config
-        if not config.mixed:
-            return [EpochStream(self.histories, config.epochs, config.shuffle, config.seed, self._past.order_number)]
+    def _present_streams(self) -> list[Stream]:
         return [
-            EpochStream([history], config.source(number).epochs, config.shuffle, config.seed, number)
-            for number, history in enumerate(self.histories)
+            stream
+            for stream, source in zip(self.streams, self.sources, strict=False)
+            if source or not self.config.mixed
         ]
 
     def _choose_shapes(self) -> Shapes:
-        samples = [stream.sample for number, stream in enumerate(self.streams) if number not in self.deleted]
-        longest = max(source.longest for source in self.sources)
+        def samples(count: int) -> list[np.ndarray]:
+            return for_each(lambda stream: stream.sample(count), self._present_streams())
+
+        longest = max(source.longest for source in self.sources if source)
         return MODES[self.config.batch.mode].choose_shapes(self.config, samples, longest)

@@ -15,27 +15,27 @@ class RowOrder(NamedTuple):
     rows: np.ndarray
     """The window's rows as they are delivered."""
     batch_starts: np.ndarray | None = None
-    """Where a tick is a whole batch: where each begins in `rows`, and the last ends."""
+    """In bucket mode, where each batch begins in `rows`, and the last one ends."""
     batch_shapes: np.ndarray | None = None
     """With `batch_starts`: each batch's number among the shapes."""
 
     @property
-    def ticks(self) -> int:
+    def cells(self) -> int:
         return len(self.rows if self.batch_shapes is None else self.batch_shapes)
 
-    def between(self, first_tick: int, end_tick: int) -> np.ndarray:
+    def between(self, first_cell: int, end_cell: int) -> np.ndarray:
         if self.batch_starts is None:
-            return self.rows[first_tick:end_tick]
-        return self.rows[self.batch_starts[first_tick] : self.batch_starts[end_tick]]
+            return self.rows[first_cell:end_cell]
+        return self.rows[self.batch_starts[first_cell] : self.batch_starts[end_cell]]
 
-    def shape_at(self, tick: int) -> int:
-        return 0 if self.batch_shapes is None else int(self.batch_shapes[tick])
+    def shape_at(self, cell: int) -> int:
+        return 0 if self.batch_shapes is None else int(self.batch_shapes[cell])
 
 
 class Grid:
     """Shuffles rows, so that each step and each column gets its share of every source.
 
-    Under block shuffle, it also keeps the rows of a pool in one column, so that a host reads few blocks.
+    Under block shuffle, it also keeps the rows of a lane in one column, so that a host reads few blocks.
     """
 
     def __init__(self, rows: PackedRows, shuffled: bool, key: np.uint64) -> None:
@@ -54,17 +54,17 @@ class Grid:
         if not self.shuffled:
             return which
         noise = hashing.noise(self.key, which)
-        if not self._likeness and self.rows.pools is None:
+        if not self._likeness and self.rows.lanes is None:
             return which[np.argsort(noise, kind="stable")]
         # Rows sorted by likeness are dealt to cells sorted by a key under which neighbours lie far apart.
         step, column = np.divmod(np.arange(len(which)) + first_column, columns)
         cell_keys = [column.astype(np.uint64) * _ALONG_STEP + step.astype(np.uint64) * _ALONG_COLUMN + self.key]
         row_keys = [noise, *(key[which] for key in self._likeness)]
-        if self.rows.pools is not None:
-            # The pools with most rows go to the tallest columns, so that few pools spill into a second column.
-            pools, by_height = self.rows.pools[which], (column - first_column) % columns
+        if self.rows.lanes is not None:
+            # The lanes with most rows go to the tallest columns, so that few lanes spill into a second column.
+            lanes, by_height = self.rows.lanes[which], (column - first_column) % columns
             homes = np.empty(len(which), np.int64)
-            homes[np.lexsort((which, pools, -np.bincount(pools)[pools]))] = np.sort(by_height)
+            homes[np.lexsort((which, lanes, -np.bincount(lanes)[lanes]))] = np.sort(by_height)
             cell_keys.append(by_height)
             row_keys.append(homes)
         order = np.empty_like(which)

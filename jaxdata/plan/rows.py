@@ -18,8 +18,8 @@ class PackedRows(NamedTuple):
     """Where each row's segments begin, and the last row's end."""
     cuts: np.ndarray | None = None
     """In stream mode, `[segments, 2]`: the first and the end token of its example that each segment holds."""
-    pools: np.ndarray | None = None
-    """Under block shuffle: rows with one number come from the same few blocks."""
+    lanes: np.ndarray | None = None
+    """Under block shuffle, each row's lane. The rows of a lane come from the same few blocks."""
 
     @property
     def size(self) -> int:

@@ -1,6 +1,9 @@
-"""One snapshot of one source, bound to its layout and ready to be drawn from."""
+"""One snapshot of one source, bound to its layout and to the choices that the config asks for."""
 
-from typing import NamedTuple, Protocol
+import collections
+import threading
+import weakref
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,28 +11,31 @@ from jaxdata.errors import ConfigError, suggest
 from jaxdata.layouts.engine.bound import BoundLayout
 from jaxdata.layouts.engine.examples import ExampleSizes, Turns
 from jaxdata.layouts.presets import resolve
-from jaxdata.plan import PLAN_VERSION, hashing
+from jaxdata.plan import pages as paging
+from jaxdata.plan.choices.chance import Chance
+from jaxdata.plan.choices.context import check_context, cut_excerpts
+from jaxdata.plan.choices.crop import Crops
+from jaxdata.plan.choices.dropout import Dropout
+from jaxdata.plan.choices.named_references import NamedReferences
+from jaxdata.plan.choices.pieces import AudioPieces, TextPieces, pieces_of, recut
+from jaxdata.plan.choices.references import DrawnReferences
 from jaxdata.plan.config import PipelineConfig
-from jaxdata.plan.context import Conversations
 from jaxdata.plan.cursor import Shapes
 from jaxdata.plan.examples import EarlierTurns, Picks, PlannedExamples
 from jaxdata.plan.filters import Filter
+from jaxdata.plan.lineage import same_records
 from jaxdata.plan.modes import MODES
-from jaxdata.plan.named_references import NamedReferences
-from jaxdata.plan.pieces import Pieces
-from jaxdata.plan.references import Blocks, GroupReferences
-from jaxdata.plan.selection import Selection
+from jaxdata.plan.neighbours import Sameness
+from jaxdata.plan.pages import Pages, Pooling
+from jaxdata.plan.pool import SourcePool
+from jaxdata.plan.selection import RowFit, Selection
 from jaxdata.plan.sizes import Sizes
-from jaxdata.store.index.columns import look_up
+from jaxdata.rules import NEWEST, Rules
 from jaxdata.store.reading.snapshot import Snapshot
 
-
-class _Numbering(Protocol):
-    """Numbers a source's examples from 0, where they are not simply its records."""
-
-    count: int
-
-    def pick(self, places: np.ndarray) -> Picks: ...
+_KEPT_POOLS, _KEPT_EXAMPLES = 2, 1 << 16
+"""A source keeps so many pools open, or more if together they have fewer examples than this."""
+_PAGES_TO_ESTIMATE = 64
 
 
 class SourceReads(NamedTuple):
@@ -43,9 +49,10 @@ class SourceReads(NamedTuple):
 
 
 class BoundSource:
-    """Its examples have the places 0 to `count`, which an epoch permutes. It knows nothing of weights or epochs.
+    """A source that pools can be opened from. Making one reads no index, and it knows nothing of weights or epochs.
 
-    With `subset_of`, it keeps to the `subset` that an earlier source has drawn.
+    `number` is its place in the config, and `seed_number`, which is the same by default, keys its random choices. With
+    `subset_of`, it keeps to the `subset` that an earlier source has drawn.
     """
 
     def __init__(
@@ -53,206 +60,287 @@ class BoundSource:
         config: PipelineConfig,
         number: int,
         snapshot: Snapshot,
-        plan_version: int = PLAN_VERSION,
+        rules: Rules = NEWEST,
         subset_of: "BoundSource | None" = None,
+        seed_number: int | None = None,
     ) -> None:
-        self.snapshot, self.config, self.plan_version = snapshot, config.source(number), plan_version
-        self._length, self._block = config.batch.length, config.shuffle.block
+        self.snapshot, self.config, self.number, self.rules = snapshot, config.source(number), number, rules
+        self.seed_number = number if seed_number is None else seed_number
+        self.block, self.is_streamed = config.shuffle.block, MODES[config.batch.mode].cuts_examples
         reference, context = self.config.reference, self.config.context
-        streamed = MODES[config.batch.mode].cuts_examples
         layout = resolve(self.config.layout, snapshot)
-        self.layout = BoundLayout(layout, snapshot, reference is not None and reference.fields, streamed)
+        self.layout = BoundLayout(layout, snapshot, reference is not None and reference.fields, self.is_streamed)
         self.capacity = _capacity(config, self.layout)
         """A row's length in the main sequence, and then in each side."""
-        self.sizes = Sizes(self.layout, self.config, config.seed, number)
-        self.filter = Filter(snapshot, self.config.filter, self.audio_fields, plan_version)
 
-        self._named = None
-        if reference and not reference.same_group:
-            self._named = NamedReferences(snapshot, reference, self.filter, plan_version)
-        self.splits = config.too_long == "split" and not (streamed or context or reference)
-        """Records that exceed a row are cut into pieces."""
-        limits = None if streamed or self.splits else self.capacity
-        self.selection = Selection(self.sizes, self.filter, self._named, limits, config.too_long, plan_version)
-        if subset_of is not None:
-            self.selection.keep_within(subset_of.selection)
-        elif self.config.subset is not None:
-            self.selection.take_subset(self.config.subset)
-        self.members = self.selection.members
-
-        self._drawn = None
-        if reference and reference.same_group:
-            self._drawn = GroupReferences(self.sizes, self.members, self._length, plan_version)
-        self._numbering: _Numbering | None = Pieces(self.sizes, self.members, self._length) if self.splits else None
-        self._conversations, self._has_loss = None, None
+        self._chance = Chance(config.seed, self.seed_number, rules.has("pieces_own_chance"))
+        self.crops = Crops(self.config, self.layout, self._chance, rules)
+        self.sizes = Sizes(self.layout, self.crops.limits)
+        self.dropout = Dropout(self.config, self.sizes, self._chance, rules)
+        self.filter = Filter(snapshot, self.config.filter, self.audio_fields, rules)
+        self.drawn_references, self.named_references = None, None
+        if reference and reference.is_drawn:
+            self.drawn_references = DrawnReferences(reference, self.sizes, self.capacity, self._chance, rules)
+        elif reference:
+            self.named_references = NamedReferences(snapshot, reference, self.filter, rules)
+        self.same_conversation, self._has_loss = None, None
         if context:
-            self._conversations = Conversations(context, self.sizes, self.selection.eligible, self._length)
-            if context.windows:
-                self._numbering = self._conversations.windows()
-                self._has_loss = Filter(snapshot, context.loss, self.audio_fields)
-        self.count = self._numbering.count if self._numbering else self.members.size
-        self.divides_records = streamed or self._numbering is not None
-        """Its examples are cut from records or joined from several, at places that follow from their lengths."""
+            check_context(context, self.sizes)
+            self.same_conversation = Sameness(snapshot, [context.by])
+            self._has_loss = Filter(snapshot, context.loss, self.audio_fields, rules) if context.windows else None
+        fit = self._row_fit()
+        self.pieces = fit.pieces
+        """How records that exceed a row are cut, if they are."""
+        self.selection: Selection = Selection(
+            self.config,
+            self.sizes,
+            self.filter,
+            self.named_references,
+            fit,
+            rules,
+            self._chance.key("subset"),
+            subset_of.selection if subset_of else None,
+        )
+        self._pools: collections.OrderedDict[bytes | None, SourcePool] = collections.OrderedDict()
+        self._pages_like: weakref.WeakKeyDictionary[SourcePool, Pages] = weakref.WeakKeyDictionary()
+        self._opening = threading.Lock()
+        self._count: int | None = None
+
+    # What the source is like
+
+    @property
+    def splits(self) -> bool:
+        """Whether records that exceed a row are cut."""
+        return self.pieces is not None
+
+    @property
+    def piece_size(self) -> int | None:
+        """The most that one piece holds. None if records are not cut."""
+        return self.pieces.size if self.pieces else None
+
+    @property
+    def divides_records(self) -> bool:
+        """Whether its examples are cut from records or joined from several, at places that follow from lengths."""
+        return self.is_streamed or self.splits or self._has_loss is not None
+
+    @property
+    def is_small(self) -> bool:
+        """Whether `count` and `selection.left_out` are cheap enough to be asked for before the first batch."""
+        return self.selection.is_small
+
+    @property
+    def count(self) -> int:
+        """The examples in an epoch. Unless the manifest tells, this reads the whole index, once."""
+        if self._count is None:
+            if self.keeps_every_record:
+                self._count = self.selection.in_split
+            elif self.is_small:
+                self._count = self.pool(None).count
+            else:
+                pages = self.selection.pages(None)
+                batches = np.array_split(pages, -(-paging.record_count(pages) // paging.SMALL_SOURCE))
+                self._count = sum(SourcePool(self, each).count for each in batches)
+        return self._count
+
+    @property
+    def estimated_count(self) -> int:
+        """`count`, or for a large source, an estimate of it from some evenly spread pages."""
+        if self._count is None and not (self.is_small or self.keeps_every_record):
+            pages = self.selection.pages(None)
+            sample = paging.spread(pages, _PAGES_TO_ESTIMATE)
+            return max(self.pool(sample).count * paging.record_count(pages) // paging.record_count(sample), 1)
+        return self.count
+
+    @property
+    def keeps_every_record(self) -> bool:
+        """Whether the manifest shows that each record of the split is one example."""
+        is_split = self.pieces and self.pieces.totals(self.sizes.greatest())[0] > self.pieces.size
+        return self.selection.keeps_all and not is_split and self._has_loss is None
 
     @property
     def longest(self) -> int:
         """No example takes more positions."""
-        return self._length if self._conversations else int(self.layout.length(self.sizes.bounds(1)).max())
+        return int(self.capacity[0] if self.config.context else self.layout.length(self.sizes.greatest()).max())
 
     @property
     def bytes_per_example(self) -> float:
         """About what a segment reads: its records, or of a very long one, as much as fills a row."""
-        record = self.snapshot.bytes_per_record(list(self.layout.fields), self._length)
-        waveforms = sum(field.kind == "audio" for field in self.layout.fields.values())
+        record = self.snapshot.bytes_per_record(list(self.layout.fields), int(self.capacity[0]))
+        waveforms = sum(field.is_waveform for field in self.layout.fields.values())
         record += waveforms * np.dtype(np.float32).itemsize * int(self.capacity.max())  # once they are decoded
         records = 1 + any(slot.foreign for slot in self.layout.slots)
         if self.config.context:
             records += self.config.context.turns or 8
         return record * records
 
-    def pick(self, places: np.ndarray) -> Picks:
-        if self._numbering:
-            return self._numbering.pick(places)
-        return Picks(self.members.records(places), np.zeros(len(places), np.int64))
-
-    def draw(self, places: np.ndarray, epochs: np.ndarray, blocks: Blocks | None, shapes: Shapes) -> PlannedExamples:
-        """The examples at these places, as these epochs have them."""
-        return self._plan(self.pick(places), epochs, None if self._numbering else blocks, shapes)
-
-    def take_over(
-        self, picks: Picks, snapshot: Snapshot, epochs: np.ndarray, shapes: Shapes
-    ) -> tuple[PlannedExamples, np.ndarray]:
-        """Those of another source's examples that this one still has, and their numbers among `picks`.
-
-        The other source read `snapshot`, under a looser filter or before this dataset was derived from it.
-        """
-        if self._has_loss and picks.turns:
-            picks = self._surviving_turns(picks, snapshot)
-        else:
-            picks = Picks(self.same_records(picks.record, snapshot), picks.piece)
-        kept = np.flatnonzero(picks.record >= 0)
-        picks, blocks = picks.take(kept), None
-        if self._block and not self._numbering:
-            low = self.members.places(picks.record) // self._block * self._block
-            blocks = low, np.minimum(low + self._block, self.count)
-        return self._plan(picks, epochs[kept], blocks, shapes), kept
-
-    def same_records(self, records: np.ndarray, snapshot: Snapshot) -> np.ndarray:
-        """For records of `snapshot`, the members with the same ids, or -1."""
-        if snapshot.fingerprint != self.snapshot.fingerprint:
-            records = self.snapshot.find(snapshot.id_hashes(records))
-        return np.where(self.members.places(records) >= 0, records, -1)
-
-    def reads(self, planned: PlannedExamples) -> SourceReads:
-        sizes = planned.sizes[:, : len(self.layout.slots)].astype(np.int64, order="C")
-        pieces = (planned.piece, self._length) if self.splits else None
-        firsts = [self.sizes.crop(sizes, planned.epoch, planned.record, planned.reference, pieces)]
-        streams = self.layout.stream_slots
-        examples = ExampleSizes(
-            sizes,
-            np.zeros_like(sizes),
-            noise=self.sizes.choices(planned.epoch, planned.record),
-            first_frames=firsts[0].get(streams[0]) if streams else None,
-        )
-        turns = self.turns(planned)
-        if turns is not None:
-            sizes, epochs = self.sizes.own(turns.records), np.repeat(planned.epoch, turns.counts)
-            firsts.append(self.sizes.crop(sizes, epochs, turns.records))
-            first_frames = firsts[1].get(streams[0]) if streams else None
-            earlier = ExampleSizes(sizes, np.zeros_like(sizes), loss=turns.loss, first_frames=first_frames)
-            examples = examples._replace(loss=turns.own_loss, earlier=earlier, earlier_counts=turns.counts)
-        return SourceReads(examples, turns, firsts)
-
-    def first_positions(self, planned: PlannedExamples) -> np.ndarray:
-        return self.sizes.first_positions(planned.piece, self._length)
-
-    def example_hashes(self, purpose: str, planned: PlannedExamples) -> np.ndarray:
-        return hashing.hashes(self.sizes.key(purpose), planned.epoch, planned.record)
-
-    def dropped(self, name: str, planned: PlannedExamples) -> np.ndarray | None:
-        return self.sizes.dropped(name, planned.epoch, planned.record)
-
-    def turns(self, examples: PlannedExamples) -> Turns | None:
-        """The earlier turns of some of this source's examples, and which turns have a loss."""
-        if self._conversations is None or examples.turns is None:
-            return None
-        counts, records = examples.turns
-        if self._has_loss:
-            return Turns(counts, records, self._has_loss.passes(records), self._has_loss.passes(examples.record))
-        return Turns(counts, records, np.zeros(len(records), bool), np.ones(examples.size, bool))
-
-    def _plan(self, picks: Picks, epochs: np.ndarray, blocks: Blocks | None, shapes: Shapes) -> PlannedExamples:
-        records, turns = picks.record, picks.turns
-        sizes = self.sizes.own(records)
-        if (dropped := self.sizes.dropped("text", epochs, records)) is not None:
-            sizes[np.flatnonzero(dropped)[:, None], self.sizes.text_slots] = 0
-        references, unmatched = self._add_references(records, epochs, sizes, blocks, shapes)
-        lengths = self._lengths(sizes, picks.piece, self.sizes.choices(epochs, records))
-        frames = self._frames(sizes, records)
-        if self._conversations:
-            turns = turns or self._conversations.earlier_turns(records, lengths[:, 0])
-            turn_sizes = self.sizes.own(turns.records)
-            lengths[:, 0] += turns.sums(self.layout.turn_lengths(turn_sizes))
-            if picks.turns:
-                frames += turns.sums(self._frames(turn_sizes, turns.records))
-        source = np.full(len(records), self.sizes.number)
-        return PlannedExamples(
-            source, records, picks.piece, epochs, references, sizes, lengths, frames, unmatched.astype(np.int64), turns
-        )
-
-    def _lengths(self, sizes: np.ndarray, pieces: np.ndarray, choices: np.ndarray | None) -> np.ndarray:
-        if self.splits:
-            lengths = self.sizes.cut_pieces(sizes, pieces, self._length)
-            if choices is None:
-                return lengths
-        # A layout that makes choices is cut only into windows of audio, to which `sizes` have been shortened.
-        return self.sizes.lengths(sizes, choices)
-
-    def _frames(self, sizes: np.ndarray, records: np.ndarray) -> np.ndarray:
-        """Of the audio that is learnt, or else of the audio that is only heard, as in recognition."""
-        layout = self.layout
-        if layout.audio_field is None or layout.with_role("target") or layout.stream_slots:
-            return self.sizes.frames(sizes, records)
-        aspect = "samples" if self.snapshot.fields[layout.audio_field].kind == "audio" else "length"
-        return look_up(self.snapshot.column(layout.audio_field, aspect), records)
-
-    def _add_references(
-        self, records: np.ndarray, epochs: np.ndarray, sizes: np.ndarray, blocks: Blocks | None, shapes: Shapes
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Adds to `sizes`. Returns each example's reference or -1, and where one was wanted and not to be had."""
-        if self._drawn:
-            references = self._drawn.draw(records, epochs, sizes, blocks, shapes)
-            unmatched = references < 0
-        elif self._named:
-            references, unmatched = self._named.of(records)
-        else:
-            return np.full(len(records), -1), np.zeros(len(records), bool)
-        if (dropped := self.sizes.dropped("reference", epochs, records)) is not None:
-            references[dropped] = -1
-        self.sizes.add_references(sizes, references)
-        return references, unmatched
-
-    def _surviving_turns(self, windows: Picks, snapshot: Snapshot) -> Picks:
-        """Windows of conversations without the turns that are gone. One with no turn left has the record -1."""
-        assert windows.turns is not None
-        counts, earlier = windows.turns
-        turns = self.same_records(np.insert(earlier, np.cumsum(counts), windows.record), snapshot)
-        survivors = EarlierTurns(counts + 1, turns).sums(turns >= 0)
-        turns, lasts = turns[turns >= 0], np.cumsum(survivors)[survivors > 0] - 1
-        records = np.full(len(counts), -1)
-        records[survivors > 0] = turns[lasts]
-        return Picks(records, windows.piece, EarlierTurns(np.maximum(survivors - 1, 0), np.delete(turns, lasts)))
-
     @property
     def audio_fields(self) -> list[str]:
-        """The example's own audio. Further targets of the same kind are its later turns."""
+        """The example's own audio. Further targets of the same form are its later turns."""
         own = self.layout.audio_field
         if own is None:
             return []
         fields = self.snapshot.fields
         targets = [self.layout.slots[slot].field for slot in self.layout.with_role("target")]
-        traits = {name: (each.kind, each.width, each.frame_rate, each.codec) for name, each in fields.items()}
-        return list(dict.fromkeys([own, *(name for name in targets if traits[name] == traits[own])]))
+        forms = {name: (type(each), each.width, each.frame_rate, each.codec) for name, each in fields.items()}
+        return list(dict.fromkeys([own, *(name for name in targets if forms[name] == forms[own])]))
+
+    # Pools
+
+    def pool(self, pages: Pages | None) -> SourcePool:
+        """The examples of some pages, or with None, of the whole source. The latest pools stay open."""
+        key = None if pages is None else pages.tobytes()
+        with self._opening:
+            if key not in self._pools:
+                pools = self._pools
+                while len(pools) >= _KEPT_POOLS and sum(each.count + 64 for each in pools.values()) > _KEPT_EXAMPLES:
+                    pools.popitem(last=False)
+                pools[key] = SourcePool(self, pages)
+            self._pools.move_to_end(key)
+            return self._pools[key]
+
+    def pool_around(self, records: np.ndarray, pooling: Pooling | None) -> SourcePool:
+        """The pool of the pages that hold these records, or the whole source if that fits one pool."""
+        if pooling is None or self.selection.in_split <= pooling.examples:
+            return self.pool(None)
+        return self.pool(paging.pages_holding(records, pooling.page, self.snapshot))
+
+    def pool_like(self, other: SourcePool) -> SourcePool:
+        """The pool that has what is left here of another source's pool, which may be of an ancestor of this data."""
+        if other.pages is None or other.source.snapshot.fingerprint == self.snapshot.fingerprint:
+            return self.pool(other.pages)
+        if (pages := self._pages_like.get(other)) is None:
+            records = same_records(other.members.all(), other.source.snapshot, self.snapshot)
+            pages = self._pages_like[other] = paging.pages_holding(records, paging.PAGE, self.snapshot)
+        return self.pool(pages)
+
+    def draw(self, places: np.ndarray, epochs: np.ndarray, blocks: None, shapes: Shapes) -> PlannedExamples:
+        """The examples at these places of the whole source, for callers that choose the order themselves."""
+        pool = self.pool(None)
+        return pool.plan(pool.pick(places), epochs, shapes)
+
+    # Examples that another phase of the run has picked
+
+    def same_records(self, records: np.ndarray, snapshot: Snapshot) -> np.ndarray:
+        """For records of `snapshot`, the records with the same ids that take part here, or -1."""
+        records = same_records(records, snapshot, self.snapshot)
+        return np.where(self.selection.takes_part(records), records, -1)
+
+    def surviving(self, picks: Picks, snapshot: Snapshot) -> tuple[Picks, np.ndarray]:
+        """Those of another source's examples that are eligible here too, and their numbers among `picks`.
+
+        The other source read `snapshot`, under a looser filter or before this dataset was derived from it. An excerpt
+        of a conversation only loses the turns that are gone.
+        """
+
+        def here(records: np.ndarray) -> np.ndarray:
+            records = same_records(records, snapshot, self.snapshot)
+            return np.where(self.selection.eligible(records), records, -1)
+
+        if self._has_loss and picks.turns:
+            turns = here(picks.all_turns())
+            survivors = EarlierTurns(picks.turns.counts + 1, turns).sums(turns >= 0)
+            kept = np.flatnonzero(survivors)
+            turns, lasts = turns[turns >= 0], np.cumsum(survivors)[kept] - 1
+            return Picks(turns[lasts], turns=EarlierTurns(survivors[kept] - 1, np.delete(turns, lasts))), kept
+        records = here(picks.record)
+        kept = np.flatnonzero(records >= 0)
+        return self._own_form(picks._replace(record=records)).take(kept), kept
+
+    def recut(self, picks: Picks) -> tuple[Picks, np.ndarray]:
+        """Cuts one epoch's examples anew for this source's row. For each new one, it also names one of the old ones."""
+        picks = self._own_form(picks)
+        if picks.start is not None:
+            return recut(picks, self.piece_size)
+        if picks.turns is None or self.config.context is None:
+            return picks, np.arange(len(picks.record))
+        counts = picks.turns.counts + 1
+        parents = np.repeat(np.arange(len(counts)), counts)
+        firsts = (np.cumsum(counts) - counts)[parents]
+        excerpts = cut_excerpts(picks.all_turns(), firsts, self.sizes, self.capacity, self.config.context)
+        return excerpts.pick(np.arange(len(excerpts))), parents[excerpts.firsts]
+
+    def _own_form(self, picks: Picks) -> Picks:
+        """The picks without what is chosen anew each time that they are planned."""
+        if self._has_loss:
+            return Picks(picks.record, turns=picks.turns)
+        keeps_ranges = self.is_streamed or (self.splits and self.config.too_long == "split")
+        return picks._replace(turns=None) if keeps_ranges else Picks(picks.record)
+
+    # Reading planned examples
+
+    def reads(self, planned: PlannedExamples) -> SourceReads:
+        """Which stretch of each field these examples use, and which earlier turns."""
+        sizes, picks = planned.sizes[:, : len(self.layout.slots)].astype(np.int64, order="C"), planned.picks
+        firsts = [self.crops.locate(sizes, self.stretches_of_audio(picks), planned.epoch)]
+        firsts[0] |= self.crops.locate_references(planned.reference, planned.epoch, planned.record)
+        examples = self._unread(sizes, firsts[0], self.layout_noise(picks, planned.epoch))
+        if not self.config.context or planned.turns is None:
+            return SourceReads(examples, None, firsts)
+
+        counts, records = planned.turns
+        if self._has_loss:
+            turns = Turns(counts, records, self._has_loss.passes(records), self._has_loss.passes(planned.record))
+        else:
+            turns = Turns(counts, records, np.zeros(len(records), bool), np.ones(planned.size, bool))
+        sizes, epochs = self.sizes.own(records), np.repeat(planned.epoch, counts)
+        firsts.append(self.crops.locate(sizes, Picks(records), epochs))
+        earlier = self._unread(sizes, firsts[1], None)._replace(loss=turns.loss)
+        return SourceReads(
+            examples._replace(loss=turns.own_loss, earlier=earlier, earlier_counts=counts), turns, firsts
+        )
+
+    def first_positions(self, planned: PlannedExamples) -> np.ndarray:
+        """Where each example begins in its laid-out record. That is 0, except for the later pieces of a text."""
+        if not isinstance(self.pieces, TextPieces):
+            return np.zeros(planned.size, np.int64)
+        picks, sizes = planned.picks, planned.sizes[:, : len(self.layout.slots)]
+        return self.pieces.positions(picks, sizes, self.layout_noise(picks, planned.epoch))[0]
+
+    def example_hashes(self, purpose: str, planned: PlannedExamples) -> np.ndarray:
+        """63 random bits for each example, which are new for each purpose, epoch and piece."""
+        return self._chance.bits((purpose,), planned.epoch, planned.record, planned.start)
+
+    def dropped(self, name: str, planned: PlannedExamples) -> np.ndarray | None:
+        """Which examples lose a value by dropout. None means that none can."""
+        return self.dropout.dropped({name}, planned.epoch, planned.record, planned.start)
+
+    def layout_noise(self, picks: Picks, epochs: np.ndarray) -> np.ndarray | None:
+        """The bits from which the layout makes its own choices, if it makes any. All pieces of a text share them."""
+        if not self.layout.is_random:
+            return None
+        return self._chance.bits(("layout",), epochs, picks.record, self.stretches_of_audio(picks).start)
+
+    def stretches_of_audio(self, picks: Picks) -> Picks:
+        """The picks with their ranges only if those count frames of audio."""
+        return picks if isinstance(self.pieces, AudioPieces) else Picks(picks.record)
+
+    def _unread(self, sizes: np.ndarray, firsts: dict[int, np.ndarray], noise: np.ndarray | None) -> ExampleSizes:
+        streams = self.layout.stream_slots
+        first_frames = firsts.get(streams[0]) if streams else None
+        return ExampleSizes(sizes, np.zeros_like(sizes), noise=noise, first_frames=first_frames)
+
+    def _row_fit(self) -> RowFit:
+        too_long, fields = self.config.too_long, self.layout.fields.values()
+        is_chat = self.rules.has("chats_stay_whole") and any(field.has_loss for field in fields)
+        if self.is_streamed and is_chat:
+            raise ConfigError(
+                f"{self.snapshot} holds chats, and `mode: stream` would cut replies from prompts. Use `mode: pack`."
+            )
+        if self.is_streamed:
+            return RowFit(None, None, "")
+        if too_long not in ("split", "truncate"):
+            why = "Documents and untranscribed audio can be cut with `too_long: split` or `truncate`."
+        elif self.config.reference or self.config.context:
+            why = "An example with a reference or a context is not cut."
+        elif too_long == "split" and is_chat:
+            why = "A chat is not split, since replies would lose their prompt. Give this source its own `too_long`."
+        elif pieces := pieces_of(self.layout, self.crops, self.capacity):
+            return RowFit(self.capacity, pieces, "Only the audio is cut.")
+        else:
+            why = (
+                f"`too_long: {too_long}` cuts plain text, or audio without text before it, and this layout is neither."
+            )
+        return RowFit(self.capacity, None, why)
 
 
 def _capacity(config: PipelineConfig, layout: BoundLayout) -> np.ndarray:

@@ -1,56 +1,73 @@
 """Finds the values of a filter that no example has. A misspelt speaker in `not` would otherwise stay in the run."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from jaxdata.errors import ConfigError
+from jaxdata.fields import Category
 from jaxdata.plan.conditions import Condition, hash_values, values_of
-from jaxdata.plan.filters import column_kind, is_among, name_keys
+from jaxdata.plan.filters import is_among, is_group, name_keys, spellings, tested_field
 from jaxdata.plan.lineage import ancestors
+from jaxdata.plan.pages import SMALL_SOURCE, Pooling, pages_between, records_of, spread
 from jaxdata.store.reading.snapshot import Snapshot
 
 _log = logging.getLogger("jaxdata")
-_AT_ONCE = 1 << 20
 
 
 def check_values_exist(name: str, condition: Condition, snapshots: Sequence[Snapshot]) -> None:
     """Each listed id, group or string occurs in one of the datasets, or in one that they were derived from.
 
-    A file may be a list that many datasets share, so its unknown values are named in a warning.
+    A file may be a list that many datasets share, and of a large dataset's strings only a sample is read. In those
+    cases, unknown values are named in a warning.
     """
-    tested = [each for each in snapshots if column_kind(each, name) in ("id", "group", "string")]
+    tested = [each for each in snapshots if _holds_hashes(each, name)]
     if not tested:
         return
     values = [value for listed in condition.lists.values() for value in values_of(listed)]
-    hashes = hash_values(values)
-    unknown = np.unique(hashes)
+    hashes = hash_values(spelling for value in values for spelling in spellings(value))
+    owners = np.repeat(np.arange(len(values)), [len(spellings(value)) for value in values])
+    is_known = np.zeros(len(values), bool)
     for snapshot in tested:
-        unknown = _absent(snapshot, name, unknown)
-        for ancestor in ancestors(snapshot) if len(unknown) else ():
-            unknown = _absent(ancestor, name, unknown)
-    if not len(unknown):
-        return
-    named = ", ".join(repr(values[at]) for at in np.flatnonzero(is_among(hashes, unknown))[:5])
-    more = f", or {len(unknown) - 5:,} more of the listed values" if len(unknown) > 5 else ""
+        for each in _with_ancestors(snapshot):
+            unknown = np.flatnonzero(~is_known[owners])
+            is_known[owners[unknown[_occur(each, name, hashes[unknown])]]] = True
+            if is_known.all():
+                return
+    missing = list(dict.fromkeys(values[at] for at in np.flatnonzero(~is_known).tolist()))
+    named = ", ".join(map(repr, missing[:5]))
+    more = f", or {len(missing) - 5:,} more of the listed values" if len(missing) > 5 else ""
     message = f"filter: no example of {', '.join(map(str, tested))} has the {name} {named}{more}."
-    if condition.is_from_file:
+    if any(name in each.fields and each.record_count > SMALL_SOURCE for each in tested):
+        _log.warning("%s Only a sample of the examples was looked at.", message)
+    elif condition.is_from_file:
         _log.warning("%s", message)
     else:
-        raise ConfigError(f"{message} Correct the spelling, or remove the value. In YAML, quote one such as '007'.")
+        raise ConfigError(f"{message} Correct the spelling, or remove the value.")
 
 
-def _absent(snapshot: Snapshot, name: str, ascending: np.ndarray) -> np.ndarray:
-    """Those of these hashes that no record has."""
-    if name not in snapshot.fields and name not in ("id", "group"):
-        return ascending
-    if column_kind(snapshot, name) == "id":
-        return ascending[snapshot.find(ascending) < 0]
-    count = snapshot.record_count
-    for first in range(0, count, _AT_ONCE):
-        if not len(ascending):
-            break
-        found = name_keys(snapshot, name, np.arange(first, min(first + _AT_ONCE, count)))
-        ascending = ascending[~is_among(ascending, np.unique(found[is_among(found, ascending)]))]
-    return ascending
+def _holds_hashes(snapshot: Snapshot, name: str) -> bool:
+    """Whether a name means ids, groups or strings. The filter itself refuses a class that is not there."""
+    field = tested_field(snapshot, name)
+    return name != "duration" if field is None else bool(field.key_column) and not isinstance(field, Category)
+
+
+def _with_ancestors(snapshot: Snapshot) -> Iterator[Snapshot]:
+    yield snapshot
+    yield from ancestors(snapshot)
+
+
+def _occur(snapshot: Snapshot, name: str, hashes: np.ndarray) -> np.ndarray:
+    """Whether some record has each of these hashes."""
+    found = np.zeros(len(hashes), bool)
+    if is_group(snapshot, name) and snapshot.record_count > SMALL_SOURCE:
+        return is_among(hashes, np.unique(snapshot.find_groups(hashes).hash))
+    if name not in snapshot.fields and name != "group":
+        return snapshot.find(hashes) >= 0 if name == "id" else found
+    pages = pages_between(0, snapshot.record_count, Pooling(SMALL_SOURCE, snapshot.page_size))
+    # The names that most examples have show in a few pages.
+    for count in (4, max(SMALL_SOURCE // snapshot.page_size + 1, 4)):
+        for records in records_of(spread(pages, count)) if not found.all() else ():
+            found |= is_among(hashes, np.unique(name_keys(snapshot, name, records)))
+    return found

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxdata.plan.cursor import Cursor, Place, Take, Tally, WindowStart
+from jaxdata.plan.cursor import Cursor, Place, Tally, WindowStart
 from jaxdata.plan.examples import PlannedExamples, concatenate
 from jaxdata.plan.row_order import RowOrder
 from jaxdata.plan.rows import PackedRows
@@ -14,29 +14,31 @@ from jaxdata.store.format.records import ranges
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Window:
+    """The rows of a stretch of the run, and the order in which they are delivered."""
+
     start: WindowStart
-    takes: tuple[Take, ...]
     after: tuple[Place, ...]
+    """Where each stream stands after this window."""
     rows: PackedRows | None
     """None where the streams gave too little for a row."""
     order: RowOrder
 
     @property
     def end(self) -> int:
-        return self.start.tick + self.order.ticks
+        return self.start.first_cell + self.order.cells
 
     @property
     def examples_per_row(self) -> float:
         return len(self.rows.segments) / self.rows.size if self.rows else 0
 
     def following(self) -> WindowStart:
-        return WindowStart(self.start.number + 1, self.end, self.after, self.tallies(self.order.ticks))
+        return WindowStart(self.start.number + 1, self.end, self.after, self.tallies(self.order.cells))
 
-    def tallies(self, ticks: int) -> tuple[Tally, ...]:
-        """Of the run up to so many ticks into this window. A document counts with the row that has its beginning."""
-        if self.rows is None or not ticks:
+    def tallies(self, cells: int) -> tuple[Tally, ...]:
+        """What each source has given once so many cells are delivered. A document counts where it begins."""
+        if self.rows is None or not cells:
             return self.start.tallies
-        rows, examples, delivered = self.rows, self.rows.examples, self.order.between(0, ticks)
+        rows, examples, delivered = self.rows, self.rows.examples, self.order.between(0, cells)
         if len(delivered) == rows.size and rows.cuts is None:
             which: np.ndarray | slice = slice(None)
             positions, begins = examples.lengths[:, 0], np.ones(examples.size, bool)
@@ -63,6 +65,8 @@ class Segments(NamedTuple):
 
 
 class Step(NamedTuple):
+    """One planned global batch."""
+
     number: int
     rows: int
     length: int

@@ -10,23 +10,23 @@ from jaxdata.plan.config import Shuffle
 from jaxdata.plan.examples import PlannedExamples, concatenate
 from jaxdata.plan.rows import PackedRows, interleaved
 
-_MIN_POOL_ROWS = 32
+_MIN_LANE_ROWS = 32
 
 
 class Blend(NamedTuple):
     examples: PlannedExamples
     order: np.ndarray | None
     """None: as they are."""
-    pools: np.ndarray | None
-    """Under block shuffle, each example's pool. A pool is a few blocks, and fills one column of the window's steps."""
-    pool_starts: np.ndarray
-    """Where in `order` each pool begins, and the last ends. Pools share no row."""
+    lanes: np.ndarray | None
+    """Under block shuffle, each example's lane. A lane is a few blocks, and fills one column of the window's steps."""
+    lane_starts: np.ndarray
+    """Where in `order` each lane begins, and the last ends. Lanes share no row."""
 
     def rows(self, segments: np.ndarray, starts: np.ndarray) -> PackedRows:
         """From the numbers in `order` of the examples, row by row."""
         segments = segments if self.order is None else self.order[segments]
-        pools = None if self.pools is None else self.pools[segments[starts[:-1]]]
-        return PackedRows(self.examples, segments, starts, pools=pools)
+        lanes = None if self.lanes is None else self.lanes[segments[starts[:-1]]]
+        return PackedRows(self.examples, segments, starts, lanes=lanes)
 
 
 def blend(
@@ -36,13 +36,13 @@ def blend(
     examples = concatenate(streams)
     count, order = examples.size, None
     if shuffle.block:
-        pools, pool_count = _pools(streams, row_positions, columns)
-        pool_starts = np.append(0, np.cumsum(np.bincount(pools, minlength=pool_count)))
-        # By pool, and within each at random. In place, as a window can have millions of examples.
+        lanes, lane_count = _lanes(streams, row_positions, columns)
+        lane_starts = np.append(0, np.cumsum(np.bincount(lanes, minlength=lane_count)))
+        # By lane, and within each at random. In place, as a window can have millions of examples.
         sort_keys = hashing.noise(key, np.arange(count))
         sort_keys >>= 21
-        sort_keys |= np.left_shift(pools, 42, dtype=np.int64)
-        return Blend(examples, np.argsort(sort_keys, kind="stable").astype(np.int32), pools, pool_starts)
+        sort_keys |= np.left_shift(lanes, 42, dtype=np.int64)
+        return Blend(examples, np.argsort(sort_keys, kind="stable").astype(np.int32), lanes, lane_starts)
     if shuffle.order == "id_hash":
         order = np.lexsort((examples.lengths[:, 0], np.arange(count) // (shuffle.window or columns)))
     elif len(streams) > 1:
@@ -50,13 +50,13 @@ def blend(
     return Blend(examples, order, None, np.array([0, count]))
 
 
-def _pools(streams: Sequence[PlannedExamples], row_positions: int | None, columns: int) -> tuple[np.ndarray, int]:
-    """Each pool is an equal stretch of every stream."""
+def _lanes(streams: Sequence[PlannedExamples], row_positions: int | None, columns: int) -> tuple[np.ndarray, int]:
+    """Each lane is an equal stretch of every stream."""
     costs = [each.lengths[:, 0] if row_positions else np.ones(each.size, np.int64) for each in streams]
     rows = sum(int(cost.sum()) for cost in costs) // (row_positions or 1)
-    count = min(max(rows // _MIN_POOL_ROWS, 1), columns)
-    pools = []
+    count = min(max(rows // _MIN_LANE_ROWS, 1), columns)
+    lanes = []
     for cost in costs:
         middles = np.cumsum(cost) - (cost - cost // 2)
-        pools.append((middles * count // cost.sum()).astype(np.int32))
-    return np.concatenate(pools), count
+        lanes.append((middles * count // cost.sum()).astype(np.int32))
+    return np.concatenate(lanes), count

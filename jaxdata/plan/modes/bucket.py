@@ -1,13 +1,11 @@
 """Bucket mode: one example to a row, in the shortest of a few batch shapes that holds it."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from jaxdata.plan import hashing
 from jaxdata.plan.config import PipelineConfig
 from jaxdata.plan.cursor import Shapes
-from jaxdata.plan.modes.mode import WINDOW_STEPS, Sample
+from jaxdata.plan.modes.mode import WINDOW_STEPS, Samples
 from jaxdata.plan.modes.pad import Pad
 from jaxdata.plan.row_order import Grid, RowOrder
 
@@ -20,9 +18,9 @@ class Bucket(Pad):
     shapes_follow_data = True
 
     @classmethod
-    def choose_shapes(cls, config: PipelineConfig, samples: Sequence[Sample], longest: int) -> Shapes:
+    def choose_shapes(cls, config: PipelineConfig, samples: Samples, longest: int) -> Shapes:
         """The lengths that waste least on the samples, each with the most rows that the budget allows."""
-        batch, by_stream = config.batch, [sample(_SAMPLE) for sample in samples]
+        batch, by_stream = config.batch, samples(_SAMPLE)
         # Each stream counts alike whatever its weight, so that a schedule finds suitable shapes at every step.
         weights = np.concatenate([np.full(len(each), _SAMPLE * 16 // len(each)) for each in by_stream])
         lengths = np.concatenate(by_stream)
@@ -38,7 +36,7 @@ class Bucket(Pad):
         return tuple((budget // length // batch.rows * batch.rows, length) for length in chosen)
 
     @property
-    def ticks_per_step(self) -> int:
+    def cells_per_step(self) -> int:
         return 1
 
     def examples_per_step(self, mean_length: float) -> float:
@@ -51,7 +49,7 @@ class Bucket(Pad):
         """From the longest shape down. A shape's last batch is filled up from the next, so only one is not full."""
         lengths = grid.rows.positions(grid.rows.starts[which])
         homes = np.searchsorted([length for _, length in shapes], lengths)
-        longest_first = grid.shuffled and grid.rows.pools is None
+        longest_first = grid.shuffled and grid.rows.lanes is None
         by_home = np.lexsort((-lengths if longest_first else which, -homes))
         queue, homes = which[by_home], homes[by_home]
         batches: list[np.ndarray] = []

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxdata.plan.draw import Portion
+from jaxdata.plan.examples import DrawnExamples
 from jaxdata.plan.modes.blending import blend
 from jaxdata.plan.modes.mode import Mode
 from jaxdata.plan.modes.packing import pack
@@ -19,13 +19,13 @@ class Pack(Mode):
         batch = self.config.batch
         return batch.rows * min(batch.length / mean_length, self.limits.max_segments or math.inf)
 
-    def form_rows(self, portions: Sequence[Portion], columns: int, key: np.uint64) -> PackedRows:
+    def form_rows(self, streams: Sequence[DrawnExamples], columns: int, key: np.uint64) -> PackedRows:
         shuffle, capacity = self.config.shuffle, self.limits.capacity
-        blended = blend([each.examples for each in portions], shuffle, int(capacity[0]), columns, key)
+        blended = blend([each.examples for each in streams], shuffle, int(capacity[0]), columns, key)
         lengths = blended.examples.lengths
         lengths = np.ascontiguousarray(
             lengths if blended.order is None else lengths.take(blended.order, axis=0), np.int32
         )
         max_segments = self.limits.max_segments or len(lengths)
-        segments, starts = pack(lengths, blended.pool_starts, capacity, max_segments, shuffle.order != "random")
+        segments, starts = pack(lengths, blended.lane_starts, capacity, max_segments, shuffle.order != "random")
         return blended.rows(segments, starts.astype(np.int64))

@@ -9,8 +9,8 @@ from jaxdata.jit import bare_kernel, inner_kernel
 def _fits(lengths: np.ndarray, example: int | np.intp, room: np.ndarray) -> bool:
     if example < 0:
         return False
-    for track in range(len(room)):  # noqa: SIM110 - numba compiles no generator
-        if lengths[example, track] > room[track]:
+    for sequence in range(len(room)):  # noqa: SIM110 - numba compiles no generator
+        if lengths[example, sequence] > room[sequence]:
             return False
     return True
 
@@ -36,22 +36,22 @@ def _closer(
 
 
 def pack(
-    lengths: np.ndarray, pools: np.ndarray, capacity: np.ndarray, max_segments: int, in_order: bool
+    lengths: np.ndarray, lanes: np.ndarray, capacity: np.ndarray, max_segments: int, in_order: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The examples row by row, and where each row starts. `lengths` is `[examples, tracks]`; each example fits a row.
+    """The examples row by row, and where each row starts. `lengths` is `[examples, 1 + sides]`, and each fits a row.
 
     A row takes examples in their order, then its last one or two by length, so that it closes exactly. With
-    `in_order` it takes none out of order. Examples `pools[i]` to `pools[i + 1]` share no row with others.
+    `in_order` it takes none out of order. Examples `lanes[i]` to `lanes[i + 1]` share no row with others.
     """
     count, main = len(lengths), lengths[:, 0]
     order, row_starts = np.empty(count, np.int32), np.empty(count + 1, np.int32)
-    # The unused examples of each length are a linked list, earliest first. A pool leaves every list empty.
+    # The unused examples of each length are a linked list, earliest first. A lane leaves every list empty.
     heads, following = np.full(int(main.max()) + 1, -1, np.int32), np.empty(count, np.int32)
     # A row stops taking examples in order where that would leave it less room than this.
     reserve = 0 if in_order else int(main.sum()) // count * 2 // 3
     rules = (max_segments, in_order, int(main.min()), reserve)
     scratch = (heads, following, np.zeros(count, bool), capacity.copy())
-    rows = _fill_rows(lengths, pools, capacity, *rules, *scratch, order, row_starts)
+    rows = _fill_rows(lengths, lanes, capacity, *rules, *scratch, order, row_starts)
     row_starts[rows] = count
     return order, row_starts[: rows + 1]
 
@@ -59,7 +59,7 @@ def pack(
 @bare_kernel
 def _fill_rows(
     lengths: np.ndarray,
-    pools: np.ndarray,
+    lanes: np.ndarray,
     capacity: np.ndarray,
     max_segments: int,
     in_order: bool,
@@ -74,15 +74,15 @@ def _fill_rows(
 ) -> int:
     """Returns the number of rows."""
     placed = rows = 0
-    for pool in range(len(pools) - 1):
-        first, end = pools[pool], pools[pool + 1]
+    for lane in range(len(lanes) - 1):
+        first, end = lanes[lane], lanes[lane + 1]
         for example in range(end - 1, first - 1, -1):
             following[example] = heads[lengths[example, 0]]
             heads[lengths[example, 0]] = example
         while placed < end:
             row_starts[rows], closing = placed, False
-            for track in range(len(room)):  # a slice assignment takes seconds to compile
-                room[track] = capacity[track]
+            for sequence in range(len(room)):  # a slice assignment takes seconds to compile
+                room[sequence] = capacity[sequence]
             for segments in range(min(end - placed, max_segments)):
                 if room[0] < shortest:
                     break
@@ -100,7 +100,7 @@ def _fill_rows(
                 heads[lengths[example, 0]] = following[example]
                 used[example], order[placed] = True, example
                 placed += 1
-                for track in range(len(room)):
-                    room[track] -= lengths[example, track]
+                for sequence in range(len(room)):
+                    room[sequence] -= lengths[example, sequence]
             rows += 1
     return rows

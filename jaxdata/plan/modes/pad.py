@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxdata.plan.draw import Portion
+from jaxdata.plan.examples import DrawnExamples
 from jaxdata.plan.modes.blending import blend
 from jaxdata.plan.modes.mode import Mode
 from jaxdata.plan.rows import PackedRows
@@ -14,7 +14,7 @@ class Pad(Mode):
     def examples_per_step(self, mean_length: float) -> float:
         return self.config.batch.rows
 
-    def form_rows(self, portions: Sequence[Portion], columns: int, key: np.uint64) -> PackedRows:
-        blended = blend([each.examples for each in portions], self.config.shuffle, None, columns, key)
+    def form_rows(self, streams: Sequence[DrawnExamples], columns: int, key: np.uint64) -> PackedRows:
+        blended = blend([each.examples for each in streams], self.config.shuffle, None, columns, key)
         count = blended.examples.size
         return blended.rows(np.arange(count), np.arange(count + 1))

@@ -5,18 +5,25 @@ import functools
 import numpy as np
 
 from jaxdata.errors import DataError
+from jaxdata.layouts.engine.schema import need
 from jaxdata.plan.config import Reference
 from jaxdata.plan.filters import Filter
-from jaxdata.plan.lineage import ancestors
+from jaxdata.plan.lineage import ancestors, find_in_pages
+from jaxdata.plan.pages import SMALL_SOURCE
+from jaxdata.rules import Rules
 from jaxdata.store.format.manifest import REFERENCE_ONLY
 from jaxdata.store.reading.snapshot import Snapshot
 
 
 class NamedReferences:
-    def __init__(self, snapshot: Snapshot, config: Reference, filter: Filter, plan_version: int) -> None:
+    """Looks up the reference that each example names."""
+
+    def __init__(self, snapshot: Snapshot, config: Reference, filter: Filter, rules: Rules) -> None:
         self._snapshot, self._config = snapshot, config
-        self._filter = filter if plan_version > 1 else None
-        """Its tests of ids, groups, strings and categories hold for references too. Plan version 1 applies none."""
+        self._filter = filter if rules.has("named_references_filtered") else None
+        """Its tests of ids, groups, strings and categories hold for references too."""
+        if config.field:
+            need(snapshot, config.field, ("string",))
 
     def of(self, records: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each example's reference or -1, and whether it goes without the one that it names."""
@@ -30,10 +37,15 @@ class NamedReferences:
     def _by_id(self, records: np.ndarray, named: np.ndarray) -> np.ndarray:
         snapshot, field = self._snapshot, self._config.field or ""
         hashes = snapshot.column(field, "hash")[records]
-        found = np.where(named, snapshot.find(hashes), -1)
-        splits = snapshot.index["split"]
+        found = np.full(len(records), -1)
+        if snapshot.record_count > SMALL_SOURCE:
+            # A reference usually lies near its example, and those pages are open.
+            found[named] = find_in_pages(snapshot, hashes[named], np.unique(records // snapshot.page_size))
+        elsewhere = named & (found < 0)
+        found[elsewhere] = snapshot.find(hashes[elsewhere])
+        its_split = snapshot.split_numbers(np.where(found >= 0, found, records))
         missing = named & (found < 0)
-        elsewhere = (found >= 0) & (splits[found] != splits[records]) & (splits[found] != REFERENCE_ONLY)
+        elsewhere = (its_split != snapshot.split_numbers(records)) & (its_split != REFERENCE_ONLY)
         if (missing | elsewhere).any() and self._ancestors:
             # Deriving a dataset removed these references, or put them into another split.
             missing[missing] = ~self._in_an_ancestor(hashes[missing])
@@ -60,7 +72,8 @@ class NamedReferences:
         elif reference == record:
             fault = "which is the example itself"
         else:
-            fault = f"which is in split {list(snapshot.manifest.splits)[snapshot.index['split'][reference]]!r}"
+            split = snapshot.split_numbers(np.array([reference]))[0]
+            fault = f"which is in split {list(snapshot.manifest.splits)[split]!r}"
         return DataError(
             f"{snapshot}: example {example!r} names in field {field!r} the reference "
             f"{named!r}, {fault}. A reference is another example of the same split: "

@@ -1,0 +1,121 @@
+"""One source's share of a pool: the examples of some pages, ready to be drawn and planned."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from jaxdata.plan.choices.context import Conversations, Excerpts, whole_conversations
+from jaxdata.plan.choices.pieces import NumberedPieces, TextPieces
+from jaxdata.plan.choices.references import Blocks
+from jaxdata.plan.cursor import Shapes
+from jaxdata.plan.examples import Picks, PlannedExamples
+from jaxdata.plan.pages import Pages
+from jaxdata.plan.selection import Members
+
+if TYPE_CHECKING:
+    from jaxdata.plan.source import BoundSource
+
+
+class SourcePool:
+    """Its examples have the places 0 to `count`, which an epoch permutes. They are records, pieces or excerpts.
+
+    Opening it reads the index of its pages, which None stands for all of. The filter, the pieces, the candidates for
+    references and the conversations are all worked out then.
+    """
+
+    def __init__(self, source: "BoundSource", pages: Pages | None) -> None:
+        self.source, self.pages = source, pages
+        self.members, self.counts = source.selection.members(pages)
+        self._numbering: NumberedPieces | Excerpts | None = None
+        if source.pieces and source.config.too_long == "split":
+            records = self.members.all() if self.members.ascending is None else self.members.ascending
+            totals = source.pieces.totals(source.sizes.own(self.members.all()))
+            self._numbering = NumberedPieces.of(records, totals, source.pieces.size)
+        if source.drawn_references:
+            self._candidates = source.drawn_references.candidates(
+                self.members, None if pages is None else source.selection
+            )
+        if context := source.config.context:
+            self._conversations = Conversations(context, source.sizes, self._turns(), source.capacity)
+            if context.windows:
+                self._numbering = self._conversations.excerpts(self.members)
+        self.count = self.members.size if self._numbering is None else len(self._numbering)
+
+    def pick(self, places: np.ndarray) -> Picks:
+        return Picks(self.members.records(places)) if self._numbering is None else self._numbering.pick(places)
+
+    def plan(self, picks: Picks, epochs: np.ndarray, shapes: Shapes, blocks: Blocks | None = None) -> PlannedExamples:
+        """Makes every choice about these examples, as their epochs have them.
+
+        `blocks` are those of block shuffle, where they are not simply counted from this pool's first member.
+        """
+        source, layout, records = self.source, self.source.layout, picks.record
+        sizes = source.sizes.own(records)
+        if source.pieces and picks.start is None:  # truncated
+            picks = Picks(records, np.zeros_like(records), np.minimum(source.pieces.totals(sizes), source.pieces.size))
+        source.crops.resize(sizes, source.stretches_of_audio(picks), epochs)
+        source.dropout.drop_text(sizes, epochs, records, picks.start)
+        references, unmatched = self._add_references(picks, epochs, sizes, shapes, blocks)
+        noise = source.layout_noise(picks, epochs)
+        lengths = layout.lengths(sizes, noise)
+        if isinstance(source.pieces, TextPieces):
+            lengths[:, 0] = source.pieces.positions(picks, sizes, noise)[1]
+        elif source.is_streamed and picks.start is not None and picks.end is not None:
+            lengths[:, 0] = picks.end - picks.start
+        elif source.is_streamed:
+            picks = Picks(records, np.zeros_like(records), lengths[:, 0])
+
+        frames, turns = source.sizes.audio_frames(sizes, records), picks.turns
+        if source.config.context:
+            turns = turns or self._conversations.earlier_turns(records, lengths)
+            turn_sizes = source.sizes.own(turns.records)
+            lengths[:, 0] += turns.sums(layout.turn_lengths(turn_sizes))
+            if picks.turns:
+                frames += turns.sums(source.sizes.audio_frames(turn_sizes, turns.records))
+        whole = np.zeros(len(records), np.int64)
+        return PlannedExamples(
+            source=np.full(len(records), source.number),
+            record=records,
+            start=whole if picks.start is None else picks.start,
+            end=whole if picks.end is None else picks.end,
+            epoch=epochs,
+            reference=references,
+            sizes=sizes,
+            lengths=lengths,
+            frames=frames,
+            unmatched=whole if unmatched is None else unmatched.astype(np.int64),
+            turns=turns,
+        )
+
+    def _add_references(
+        self, picks: Picks, epochs: np.ndarray, sizes: np.ndarray, shapes: Shapes, blocks: Blocks | None
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """Adds to `sizes`. Returns each example's reference or -1, and where one was wanted and not to be had."""
+        source, records = self.source, picks.record
+        if source.drawn_references:
+            if blocks is None and source.block:
+                low = np.maximum(self.members.places(records), 0) // source.block * source.block
+                blocks = low, np.minimum(low + source.block, self.count)
+            in_blocks = None if blocks is None else (self.members, blocks)
+            references = source.drawn_references.draw(self._candidates, records, epochs, sizes, shapes, in_blocks)
+            unmatched = references < 0
+        elif source.named_references:
+            references, unmatched = source.named_references.of(records)
+        else:
+            return np.full(len(records), -1), None
+        if (dropped := source.dropout.dropped({"reference"}, epochs, records, picks.start)) is not None:
+            references[dropped] = -1
+        source.sizes.add_references(sizes, references)
+        return references, unmatched
+
+    def _turns(self) -> Members:
+        """The turns of this pool's conversations. A turn outside the `subset` is still context for the others."""
+        source, turns = self.source, self.members
+        if source.config.subset is not None:
+            turns, _ = source.selection.members(self.pages, whole_subset=True)
+        if self.pages is None:
+            return turns
+        assert source.same_conversation is not None
+        records = whole_conversations(turns.all(), source.same_conversation)
+        records = records[source.selection.eligible(records)]
+        return Members(records, len(records))
