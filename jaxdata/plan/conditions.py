@@ -13,6 +13,7 @@ from jaxdata.errors import ConfigError
 from jaxdata.store.io.location import Location
 
 MAX_LIST_BYTES = 1 << 30
+_TABLES = (".csv", ".parquet")
 SHORT_LIST = 1000
 """A file with at most so many values becomes a plain list, which iterator states hold in full."""
 
@@ -20,15 +21,20 @@ Value = int | float | str
 
 
 class ListFile(Strict):
-    """A file with one value to a line. A state knows a long one by its number of values and their checksum."""
+    """A list of values in a file: `{file: removed.txt}`. A state knows a long list by its length and its checksum."""
 
     file: Annotated[str, pydantic.BeforeValidator(str)] = pydantic.Field("", exclude=True)
+    """A UTF-8 file with one value to a line, or a `.csv` or `.parquet` table. It may have up to 1 GiB."""
+    column: str = ""
+    """The column of a table that holds the values. By default it is named like the field that is tested."""
     count: int = 0
+    """The number of values, as a state has it."""
     checksum: str = ""
+    """Their checksum, as a state has it."""
 
     def values(self) -> list[str]:
         """The values that the file had when it was counted. More may have been added at its end since."""
-        values = _read_lines(self.file)[: self.count]
+        values = _read_values(self.file, self.column)[: self.count]
         if _checksum(values) != self.checksum:
             raise ConfigError(f"filter: {self.file} was rewritten while the run was using it. Restore it.")
         return values
@@ -37,7 +43,7 @@ class ListFile(Strict):
         """This list in the first of these files that begins with it."""
         for file in files:
             try:
-                if _checksum(_read_lines(file)[: self.count]) == self.checksum:
+                if _checksum(_read_values(file, self.column)[: self.count]) == self.checksum:
                     return self.model_copy(update={"file": file})
             except ConfigError:
                 continue
@@ -68,7 +74,7 @@ class Condition(Strict):
     max: float | None = None
     """The greatest value that passes."""
     among: Values | None = pydantic.Field(None, alias="in")
-    """The values that pass: a list, or `{file: PATH}` for a UTF-8 file of up to 1 GiB with one value to a line. A
+    """The values that pass: a list, `{file: PATH}`, or in Python an Arrow table with a column of the field's name. A
     listed name that no example has is an error, because it is probably misspelt. In a file, which several datasets may
     share, it is logged instead."""
     excluded: Values | None = pydantic.Field(None, alias="not")
@@ -90,12 +96,26 @@ class Condition(Strict):
         return [values for values in self.lists.values() if isinstance(values, ListFile)]
 
 
-def _bare_values_are_wanted(data: Any) -> Any:
-    is_condition = isinstance(data, Condition) or (isinstance(data, Mapping) and "file" not in data)
-    return data if is_condition else {"in": data}
+def _as_condition(name: str, data: Any) -> Any:
+    """A bare list stands for `in`, and an Arrow table for its column of the tested name."""
+    if not (isinstance(data, Condition) or (isinstance(data, Mapping) and "file" not in data)):
+        data = {"in": data}
+    return {key: _from_arrow(name, value) for key, value in data.items()} if isinstance(data, Mapping) else data
 
 
-Conditions = dict[str, Annotated[Condition, pydantic.BeforeValidator(_bare_values_are_wanted)]]
+def _from_arrow(name: str, values: Any) -> Any:
+    if hasattr(values, "column_names"):
+        if name not in values.column_names:
+            raise ValueError(f"the table has no column {name!r}, only {values.column_names}")
+        values = values[name]
+    return values.drop_null().unique().to_pylist() if hasattr(values, "to_pylist") else values
+
+
+def _as_conditions(data: Any) -> Any:
+    return {name: _as_condition(name, each) for name, each in data.items()} if isinstance(data, Mapping) else data
+
+
+Conditions = Annotated[dict[str, Condition], pydantic.BeforeValidator(_as_conditions)]
 """By the name of a field, or `id`, `group` or `duration`. An example must pass all of them."""
 
 
@@ -135,7 +155,7 @@ def with_files(conditions: Conditions, folder: Path) -> Conditions:
     loaded = {}
     for name, condition in conditions.items():
         files = {key: values for key, values in condition.lists.items() if isinstance(values, ListFile)}
-        loaded[name] = condition.model_copy(update={key: _load(each, folder) for key, each in files.items()})
+        loaded[name] = condition.model_copy(update={key: _load(each, name, folder) for key, each in files.items()})
         loaded[name]._is_from_file = bool(files)
     return loaded
 
@@ -149,17 +169,21 @@ def hash_values(values: Iterable[Value]) -> np.ndarray:
     return np.fromiter(map(xxhash.xxh3_64_intdigest, map(str.encode, map(str, values))), np.uint64)
 
 
-def _load(listed: ListFile, folder: Path) -> tuple[str, ...] | ListFile:
+def _load(listed: ListFile, name: str, folder: Path) -> tuple[str, ...] | ListFile:
     if not listed.file:
         raise ConfigError("filter: expected a list of values, or `{file: PATH}`.")
     file = resolve(listed.file, folder)
-    values = _read_lines(file)
+    column = (listed.column or name) if file.lower().endswith(_TABLES) else ""
+    if listed.column and not column:
+        raise ConfigError(f"filter: `column` is for a .csv or .parquet table, found {file}.")
+    values = _read_values(file, column)
     if len(values) <= SHORT_LIST:
         return tuple(sorted(set(values)))
-    return ListFile(file=file, count=len(values), checksum=_checksum(values))
+    return ListFile(file=file, column=column, count=len(values), checksum=_checksum(values))
 
 
-def _read_lines(file: str) -> list[str]:
+def _read_values(file: str, column: str) -> list[str]:
+    """The lines of a file, or with `column`, the cells of a table."""
     folder, _, name = file.rpartition("/")
     location = Location(folder or "/")
     if location.folder and Path(file).is_file() and Path(file).stat().st_size > MAX_LIST_BYTES:
@@ -167,6 +191,8 @@ def _read_lines(file: str) -> list[str]:
     data = location.read(name)
     if data is None:
         raise ConfigError(f"filter: {location / name} does not exist. Expected a file with one value to a line.")
+    if column and len(data) and (cells := _cells(bytes(data), column, location / name)) is not None:
+        return cells
     try:
         text = bytes(data).decode("utf-8-sig")
     except UnicodeDecodeError as error:
@@ -174,6 +200,28 @@ def _read_lines(file: str) -> list[str]:
     if "\0" in text:
         raise ConfigError(f"filter: {location / name} has NUL bytes, as UTF-16 has. Save it as UTF-8.")
     return list(filter(None, map(str.strip, text.replace("\r", "\n").split("\n"))))
+
+
+def _cells(data: bytes, column: str, where: str) -> list[str] | None:
+    """None for a CSV file that is a plain list, with one column and no title."""
+    import pyarrow as pa
+    from pyarrow import csv, parquet
+
+    try:
+        if data.startswith(b"PAR1"):
+            table = parquet.read_table(pa.BufferReader(data))
+        else:
+            options = csv.ConvertOptions(column_types={column: pa.string()})
+            table = csv.read_csv(pa.BufferReader(data), None, csv.ParseOptions(newlines_in_values=True), options)
+            if table.num_columns == 1 and column not in table.column_names:
+                return None
+        if column not in table.column_names:
+            raise ConfigError(
+                f"filter: {where} has no column {column!r}. Name one of {table.column_names} as `column`."
+            )
+        return list(filter(None, map(str.strip, table[column].drop_null().cast(pa.string()).to_pylist())))
+    except pa.ArrowException as error:
+        raise ConfigError(f"filter: cannot read the table {where}: {error}") from None
 
 
 def _checksum(values: list[str]) -> str:

@@ -218,6 +218,47 @@ class Crop(Strict):
         return self
 
 
+class Reverb(Strict):
+    """Convolves an example's waveform with a room's response: `reverb: {path: data/rooms, chance: 0.3}`."""
+
+    path: Path
+    """The dataset of clips, of which each example gets one at random."""
+    field: str | None = None
+    """The audio field of that dataset. By default, its only one."""
+    split: str = "train"
+    """The split of that dataset."""
+    chance: Probability = 1.0
+    """The share of examples that it is applied to."""
+
+
+class Noise(Reverb):
+    """Adds a stretch of another clip to an example's waveform: `noise: {path: data/noise, snr: [5, 20]}`."""
+
+    snr: Annotated[
+        tuple[pydantic.FiniteFloat, pydantic.FiniteFloat],
+        pydantic.BeforeValidator(lambda snr: (snr, snr) if isinstance(snr, int | float) else snr),
+    ]
+    """The signal-to-noise ratio in decibels: one number, or the two between which it is drawn evenly."""
+
+    @pydantic.model_validator(mode="after")
+    def _ascends(self) -> "Noise":
+        if self.snr[0] > self.snr[1]:
+            raise ValueError(f"expected the lower `snr` first, found {list(self.snr)}")
+        return self
+
+
+class Augment(Strict):
+    """Changes each example's waveform at random, and anew in each epoch: `augment: {speed: [0.9, 1.0, 1.1]}`."""
+
+    speed: Annotated[tuple[Annotated[float, pydantic.Field(ge=0.25, le=4, multiple_of=0.001)], ...], as_tuple] = ()
+    """The speeds, of which each example gets one. Pitch changes with it. An example must fit a row at the slowest, and
+    a `crop` is as long at any speed."""
+    noise: Noise | None = None
+    """Noise from another dataset."""
+    reverb: Reverb | None = None
+    """Room responses from another dataset."""
+
+
 class Mix(Strict):
     """What the weights of a mixture mean: `mix: {by: positions, temperature: 2}`."""
 
@@ -257,6 +298,8 @@ class Choice(Strict):
     """The probability of dropping `reference`, or a text field or a value by its name. Each is drawn on its own, and
     `all` drops them together. Where no field is named `text`, that name stands for all text fields. Dropped text has no
     tokens, and a dropped value is null."""
+    augment: Annotated[Augment | None, _shorthand(lambda name: None if name == "none" else name)] = None
+    """Speed perturbation, noise and reverberation for a layout that reads a waveform."""
 
 
 class SourceConfig(Choice):

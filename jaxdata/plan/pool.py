@@ -4,9 +4,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from jaxdata.errors import DataError
 from jaxdata.plan.choices.context import Conversations, Excerpts, whole_conversations
 from jaxdata.plan.choices.pieces import NumberedPieces, TextPieces
 from jaxdata.plan.choices.references import Blocks
+from jaxdata.plan.choices.stated_lengths import resize_as_stated
 from jaxdata.plan.cursor import Shapes
 from jaxdata.plan.examples import Picks, PlannedExamples
 from jaxdata.plan.pages import Pages
@@ -53,11 +55,12 @@ class SourcePool:
         sizes = source.sizes.own(records)
         if source.pieces and picks.start is None:  # truncated
             picks = Picks(records, np.zeros_like(records), np.minimum(source.pieces.totals(sizes), source.pieces.size))
-        source.crops.resize(sizes, source.stretches_of_audio(picks), epochs)
-        source.dropout.drop_text(sizes, epochs, records, picks.start)
+        self._resize(sizes, picks, epochs)
         references, unmatched = self._add_references(picks, epochs, sizes, shapes, blocks)
         noise = source.layout_noise(picks, epochs)
         lengths = layout.lengths(sizes, noise)
+        if source.stated_lengths:
+            self._check_fit(records, lengths)
         if isinstance(source.pieces, TextPieces):
             lengths[:, 0] = source.pieces.positions(picks, sizes, noise)[1]
         elif source.is_streamed and picks.start is not None and picks.end is not None:
@@ -86,6 +89,29 @@ class SourcePool:
             unmatched=whole if unmatched is None else unmatched.astype(np.int64),
             turns=turns,
         )
+
+    def _resize(self, sizes: np.ndarray, picks: Picks, epochs: np.ndarray) -> None:
+        """Turns the sizes of whole records into those of the examples, one choice after another."""
+        source = self.source
+        speeds = source.speeds.draw(picks, epochs) if source.speeds else None
+        source.crops.resize(sizes, source.stretches_of_audio(picks), epochs, speeds)
+        source.dropout.drop_text(sizes, epochs, picks.record, picks.start)
+        if source.speeds and speeds is not None:
+            source.speeds.resize(sizes, speeds)
+        if source.stated_lengths:
+            bits = source.chance.bits(("random_key",), epochs, picks.record, picks.start)
+            resize_as_stated(source.stated_lengths, source.sizes, sizes, bits)
+
+    def _check_fit(self, records: np.ndarray, lengths: np.ndarray) -> None:
+        """Only the lengths that a transform states can exceed what the selection has checked."""
+        source = self.source
+        wrong = (lengths[:, 0] < 1) | ((lengths > source.capacity).any(axis=1) & (not source.is_streamed))
+        if wrong.any():
+            raise DataError(
+                f"With the lengths that the transform states, example {source.snapshot.ids(records[wrong][:1])[0]!r} "
+                f"of {source.snapshot} takes {lengths[wrong][0].tolist()} positions. Expected from 1 to "
+                f"{source.capacity.tolist()}. Limit the lengths in the transform, or raise `batch.length`."
+            )
 
     def _add_references(
         self, picks: Picks, epochs: np.ndarray, sizes: np.ndarray, shapes: Shapes, blocks: Blocks | None

@@ -222,7 +222,7 @@ class Selection:
         passed = self._filter.passes(records)
         counts["filtered"] += len(records) - int(passed.sum())
         records = records[passed]
-        sizes = self._sizes.own(records)
+        sizes = self._sizes.at_slowest(self._sizes.own(records))
         self._check_fields_are_there(records, sizes)
         whole = lengths = self._layout.lengths(sizes)
         if self._named:

@@ -1,5 +1,7 @@
 """How much of each field an example uses at most, as the index and the config's limits tell."""
 
+from fractions import Fraction
+
 import numpy as np
 
 from jaxdata.layouts.engine.bound import BoundLayout
@@ -10,11 +12,13 @@ from jaxdata.store.index.columns import look_up
 class Sizes:
     """Makes the tables of `[examples, slots]` from which a layout works out lengths.
 
-    `limits` has the most units that are used of each slot that is cropped.
+    `limits` has the most units that are used of each slot that is cropped, and `slowest` the lowest speed of each slot
+    whose speed is changed.
     """
 
-    def __init__(self, layout: BoundLayout, limits: dict[int, int]) -> None:
+    def __init__(self, layout: BoundLayout, limits: dict[int, int], slowest: dict[int, Fraction]) -> None:
         self.layout, self.snapshot, self._limits = layout, layout.snapshot, limits
+        self._slowest = slowest
         self.reference_slots = layout.with_role(REFERENCE, REFERENCE_TEXT)
         self.own_slots = [slot for slot in range(len(layout.slots)) if slot not in self.reference_slots]
         self._reference_audio = layout.with_role(REFERENCE)
@@ -24,6 +28,13 @@ class Sizes:
         sizes = np.zeros((len(records), len(self.layout.slots)), np.int64)
         for slot in self.own_slots:
             sizes[:, slot] = self._limited(slot, stored_units(self.layout, slot, records))
+        return sizes
+
+    def at_slowest(self, sizes: np.ndarray) -> np.ndarray:
+        """The most that these sizes become by a change of speed."""
+        sizes = sizes.copy() if self._slowest else sizes
+        for slot, speed in self._slowest.items():
+            sizes[:, slot] = self._limited(slot, -(-sizes[:, slot] * speed.denominator // speed.numerator))
         return sizes
 
     def add_references(self, sizes: np.ndarray, references: np.ndarray) -> None:
@@ -43,8 +54,8 @@ class Sizes:
         return self._bounds(0)
 
     def greatest(self) -> np.ndarray:
-        """Like `least`, for the greatest sizes."""
-        return self._bounds(1)
+        """Like `least`, for the greatest sizes at any speed."""
+        return self.at_slowest(self._bounds(1))
 
     def with_shortest_reference(self, sizes: np.ndarray) -> np.ndarray:
         """These sizes with a reference of one frame and no transcript."""

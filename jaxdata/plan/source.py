@@ -19,6 +19,8 @@ from jaxdata.plan.choices.dropout import Dropout
 from jaxdata.plan.choices.named_references import NamedReferences
 from jaxdata.plan.choices.pieces import AudioPieces, TextPieces, pieces_of, recut
 from jaxdata.plan.choices.references import DrawnReferences
+from jaxdata.plan.choices.speed import Speeds, as_factors
+from jaxdata.plan.choices.stated_lengths import LengthsOfTransform
 from jaxdata.plan.config import PipelineConfig
 from jaxdata.plan.cursor import Shapes
 from jaxdata.plan.examples import EarlierTurns, Picks, PlannedExamples
@@ -46,13 +48,18 @@ class SourceReads(NamedTuple):
     turns: Turns | None
     firsts: list[dict[int, np.ndarray]]
     """For the examples, and then for their earlier turns: by slot, the first unit of each crop."""
+    stored_sizes: np.ndarray | None = None
+    """Where a speed or a transform changes the examples' sizes: those that are read."""
+    speeds: np.ndarray | None = None
+    """Under `augment.speed`, each example's factor."""
 
 
 class BoundSource:
     """A source that pools can be opened from. Making one reads no index, and it knows nothing of weights or epochs.
 
     `number` is its place in the config, and `seed_number`, which is the same by default, keys its random choices. With
-    `subset_of`, it keeps to the `subset` that an earlier source has drawn.
+    `subset_of`, it keeps to the `subset` that an earlier source has drawn. `stated_lengths` is the method `lengths` of
+    a transform that changes lengths.
     """
 
     def __init__(
@@ -63,6 +70,7 @@ class BoundSource:
         rules: Rules = NEWEST,
         subset_of: "BoundSource | None" = None,
         seed_number: int | None = None,
+        stated_lengths: LengthsOfTransform | None = None,
     ) -> None:
         self.snapshot, self.config, self.number, self.rules = snapshot, config.source(number), number, rules
         self.seed_number = number if seed_number is None else seed_number
@@ -73,14 +81,17 @@ class BoundSource:
         self.capacity = _capacity(config, self.layout)
         """A row's length in the main sequence, and then in each side."""
 
-        self._chance = Chance(config.seed, self.seed_number, rules.has("pieces_own_chance"))
-        self.crops = Crops(self.config, self.layout, self._chance, rules)
-        self.sizes = Sizes(self.layout, self.crops.limits)
-        self.dropout = Dropout(self.config, self.sizes, self._chance, rules)
+        self.chance = Chance(config.seed, self.seed_number, rules.has("pieces_own_chance"))
+        self.crops = Crops(self.config, self.layout, self.chance, rules)
+        has_speeds = self.config.augment and self.config.augment.speed
+        self.speeds = Speeds(self.config, self.layout, self.chance) if has_speeds else None
+        slowest = dict.fromkeys(self.speeds.slots, self.speeds.slowest) if self.speeds else {}
+        self.sizes = Sizes(self.layout, self.crops.limits, slowest)
+        self.dropout = Dropout(self.config, self.sizes, self.chance, rules)
         self.filter = Filter(snapshot, self.config.filter, self.audio_fields, rules)
         self.drawn_references, self.named_references = None, None
         if reference and reference.is_drawn:
-            self.drawn_references = DrawnReferences(reference, self.sizes, self.capacity, self._chance, rules)
+            self.drawn_references = DrawnReferences(reference, self.sizes, self.capacity, self.chance, rules)
         elif reference:
             self.named_references = NamedReferences(snapshot, reference, self.filter, rules)
         self.same_conversation, self._has_loss = None, None
@@ -98,9 +109,14 @@ class BoundSource:
             self.named_references,
             fit,
             rules,
-            self._chance.key("subset"),
+            self.chance.key("subset"),
             subset_of.selection if subset_of else None,
         )
+        self.stated_lengths = stated_lengths
+        if stated_lengths and (context or isinstance(self.pieces, TextPieces)):
+            raise ConfigError("A transform that changes lengths goes with neither `context` nor texts that are cut.")
+        if self.speeds and self.config.crop and self.pieces:
+            raise ConfigError("`augment.speed` goes with `crop` or with cutting long audio, but not with both.")
         self._pools: collections.OrderedDict[bytes | None, SourcePool] = collections.OrderedDict()
         self._pages_like: weakref.WeakKeyDictionary[SourcePool, Pages] = weakref.WeakKeyDictionary()
         self._opening = threading.Lock()
@@ -160,7 +176,9 @@ class BoundSource:
     @property
     def longest(self) -> int:
         """No example takes more positions."""
-        return int(self.capacity[0] if self.config.context else self.layout.length(self.sizes.greatest()).max())
+        if self.config.context or self.stated_lengths:
+            return int(self.capacity[0])
+        return int(self.layout.length(self.sizes.greatest()).max())
 
     @property
     def bytes_per_example(self) -> float:
@@ -271,11 +289,17 @@ class BoundSource:
     def reads(self, planned: PlannedExamples) -> SourceReads:
         """Which stretch of each field these examples use, and which earlier turns."""
         sizes, picks = planned.sizes[:, : len(self.layout.slots)].astype(np.int64, order="C"), planned.picks
-        firsts = [self.crops.locate(sizes, self.stretches_of_audio(picks), planned.epoch)]
+        speeds, stored = self.speeds.draw(picks, planned.epoch) if self.speeds else None, None
+        if self.speeds or self.stated_lengths:
+            stored = self.sizes.own(picks.record)
+            stored[:, self.sizes.reference_slots] = sizes[:, self.sizes.reference_slots]
+            self.dropout.drop_text(stored, planned.epoch, picks.record, picks.start)
+        stretches = self.stretches_of_audio(picks)
+        firsts = [self.crops.locate(sizes if stored is None else stored, stretches, planned.epoch, speeds)]
         firsts[0] |= self.crops.locate_references(planned.reference, planned.epoch, planned.record)
         examples = self._unread(sizes, firsts[0], self.layout_noise(picks, planned.epoch))
         if not self.config.context or planned.turns is None:
-            return SourceReads(examples, None, firsts)
+            return SourceReads(examples, None, firsts, stored, None if speeds is None else as_factors(speeds))
 
         counts, records = planned.turns
         if self._has_loss:
@@ -298,7 +322,7 @@ class BoundSource:
 
     def example_hashes(self, purpose: str, planned: PlannedExamples) -> np.ndarray:
         """63 random bits for each example, which are new for each purpose, epoch and piece."""
-        return self._chance.bits((purpose,), planned.epoch, planned.record, planned.start)
+        return self.chance.bits((purpose,), planned.epoch, planned.record, planned.start)
 
     def dropped(self, name: str, planned: PlannedExamples) -> np.ndarray | None:
         """Which examples lose a value by dropout. None means that none can."""
@@ -308,7 +332,7 @@ class BoundSource:
         """The bits from which the layout makes its own choices, if it makes any. All pieces of a text share them."""
         if not self.layout.is_random:
             return None
-        return self._chance.bits(("layout",), epochs, picks.record, self.stretches_of_audio(picks).start)
+        return self.chance.bits(("layout",), epochs, picks.record, self.stretches_of_audio(picks).start)
 
     def stretches_of_audio(self, picks: Picks) -> Picks:
         """The picks with their ranges only if those count frames of audio."""
@@ -334,7 +358,7 @@ class BoundSource:
             why = "An example with a reference or a context is not cut."
         elif too_long == "split" and is_chat:
             why = "A chat is not split, since replies would lose their prompt. Give this source its own `too_long`."
-        elif pieces := pieces_of(self.layout, self.crops, self.capacity):
+        elif pieces := pieces_of(self.sizes, self.crops, self.capacity):
             return RowFit(self.capacity, pieces, "Only the audio is cut.")
         else:
             why = (

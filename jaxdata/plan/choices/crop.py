@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from jaxdata.errors import ConfigError
 from jaxdata.layouts.engine.bound import BoundLayout
 from jaxdata.layouts.parts import REFERENCE
 from jaxdata.plan.choices.chance import Chance
+from jaxdata.plan.choices.speed import samples_to_read
 from jaxdata.plan.config import Crop, SourceConfig
 from jaxdata.plan.examples import Picks
 from jaxdata.plan.sizes import counts_every_unit, stored_units
@@ -52,30 +54,35 @@ class Crops:
         """How the example's own audio runs in time."""
         return aligned(self._layout, self.slots, self._learnt) if self._stays_aligned else unaligned(self.slots)
 
-    def resize(self, sizes: np.ndarray, picks: Picks, epochs: np.ndarray) -> None:
+    def resize(self, sizes: np.ndarray, picks: Picks, epochs: np.ndarray, speeds: np.ndarray | None) -> None:
         """Shortens the sizes of whole records to those of the stretches that these examples use."""
-        if self._is_cropped and self._stays_aligned and len(self.slots) > 1:
-            self.locate(sizes, picks, epochs)  # a field that ends early may end within the crop
+        if self._is_cropped and (speeds is not None or (self._stays_aligned and len(self.slots) > 1)):
+            self.locate(sizes, picks, epochs, speeds)  # a field that ends early may end within the crop
         elif picks.start is not None and picks.end is not None:
             for slot in self.slots:
                 first, end = self.timed.units(slot, picks.start), self.timed.units(slot, picks.end)
                 sizes[:, slot] = np.maximum(np.minimum(sizes[:, slot], end) - first, 0)
 
-    def locate(self, sizes: np.ndarray, picks: Picks, epochs: np.ndarray) -> dict[int, np.ndarray]:
+    def locate(
+        self, sizes: np.ndarray, picks: Picks, epochs: np.ndarray, speeds: np.ndarray | None = None
+    ) -> dict[int, np.ndarray]:
         """The first unit that is used of each slot of the examples' own audio. It also writes the sizes from there on.
 
         The picks have a `start` and an `end` only if they are pieces of audio, which are cut from the crop.
         """
         firsts: dict[int, np.ndarray] = {}
+        limits = {
+            slot: limit if speeds is None else samples_to_read(limit, speeds) for slot, limit in self.limits.items()
+        }
         for timed in self._groups if self._is_cropped or picks.start is not None else ():
             stored = {slot: stored_units(self._layout, slot, picks.record) for slot in timed.per_frame}
             crop_start = np.zeros(len(epochs), np.int64)
             if self._is_cropped:
-                crop_start = self._start(timed, stored, "target", epochs, picks.record)
+                crop_start = self._start(timed, stored, limits, "target", epochs, picks.record)
             for slot in timed.per_frame:
                 first, end = timed.units(slot, crop_start), stored[slot]
                 if self._is_cropped:
-                    end = np.minimum(end, first + self.limits[slot])
+                    end = np.minimum(end, first + limits[slot])
                 if picks.start is not None and picks.end is not None:
                     end = np.minimum(end, first + timed.units(slot, picks.end))
                     first = first + timed.units(slot, picks.start)
@@ -89,7 +96,7 @@ class Crops:
         firsts, owners = {}, np.where(references >= 0, references, records)
         for timed in self._references:
             stored = {slot: stored_units(self._layout, slot, owners) for slot in timed.per_frame}
-            start = self._start(timed, stored, REFERENCE, epochs, records)
+            start = self._start(timed, stored, self.limits, REFERENCE, epochs, records)
             for slot in timed.per_frame:
                 firsts[slot] = np.clip(stored[slot] - self.limits[slot], 0, timed.units(slot, start))
         return firsts
@@ -104,10 +111,16 @@ class Crops:
         return [unaligned(slots) for slots in (streams, *alone) if slots]
 
     def _start(
-        self, timed: Timed, stored: dict[int, np.ndarray], role: str, epochs: np.ndarray, records: np.ndarray
+        self,
+        timed: Timed,
+        stored: dict[int, np.ndarray],
+        limits: Mapping[int, np.ndarray | int],
+        role: str,
+        epochs: np.ndarray,
+        records: np.ndarray,
     ) -> np.ndarray:
         """The frame at which each example's crop begins."""
-        spare = timed.frames({slot: np.maximum(stored[slot] - self.limits[slot], 0) for slot in timed.leading})
+        spare = timed.frames({slot: np.maximum(stored[slot] - limits[slot], 0) for slot in timed.leading})
         return self._chance.bits(("crop", role), epochs, records) % (spare + 1)
 
     def _limits(self, timed: Timed, crop: Crop) -> dict[int, int]:

@@ -13,6 +13,7 @@ from jaxdata.errors import ConfigError
 from jaxdata.layouts.engine.bound import BoundLayout
 from jaxdata.plan.choices.crop import Crops
 from jaxdata.plan.examples import Picks
+from jaxdata.plan.sizes import Sizes
 from jaxdata.store.format.records import ranges
 
 
@@ -46,13 +47,12 @@ class TextPieces:
 class AudioPieces:
     """Cuts all the fields that run in time at the same moments."""
 
-    def __init__(self, layout: BoundLayout, crops: Crops, capacity: np.ndarray) -> None:
-        self._layout, self._timed = layout, crops.timed
-        probe = np.ones((1, len(layout.slots)), np.int64)
+    def __init__(self, sizes: Sizes, crops: Crops, capacity: np.ndarray) -> None:
+        layout = self._layout = sizes.layout
+        self._sizes, self._timed = sizes, crops.timed
 
         def is_too_long(frames: int) -> bool:
-            probe[0, crops.slots] = [self._timed.most_units(slot, frames) for slot in crops.slots]
-            return bool((layout.lengths(probe) > capacity).any())
+            return bool((layout.lengths(self._piece_sizes(frames)) > capacity).any())
 
         self.size = bisect.bisect_left(range(1, 1 << 32), True, key=is_too_long)
         """The most frames that fit a row."""
@@ -65,23 +65,30 @@ class AudioPieces:
 
     def first_lengths(self, sizes: np.ndarray) -> np.ndarray:
         """The lengths of each record's first piece, which is its longest."""
-        sizes = sizes.copy()
-        for slot in self._timed.per_frame:
-            sizes[:, slot] = np.minimum(sizes[:, slot], self._timed.most_units(slot, self.size))
+        sizes, slots = sizes.copy(), list(self._timed.per_frame)
+        sizes[:, slots] = np.minimum(sizes[:, slots], self._piece_sizes(self.size)[:, slots])
         return self._layout.lengths(sizes)
+
+    def _piece_sizes(self, frames: int) -> np.ndarray:
+        """The greatest sizes of a piece of so many frames, with one unit of all that is not audio."""
+        sizes = np.ones((1, len(self._layout.slots)), np.int64)
+        for slot in self._timed.per_frame:
+            sizes[0, slot] = self._timed.most_units(slot, frames)
+        return self._sizes.at_slowest(sizes)
 
 
 Pieces = TextPieces | AudioPieces
 
 
-def pieces_of(layout: BoundLayout, crops: Crops, capacity: np.ndarray) -> Pieces | None:
+def pieces_of(sizes: Sizes, crops: Crops, capacity: np.ndarray) -> Pieces | None:
     """How this layout's examples are cut to fit a row. None if they cannot be."""
+    layout = sizes.layout
     if crops.can_cut:
         # Only the audio may decide the length, so that a piece's size holds for any data.
         probes = np.array([[1], [2]]).repeat(len(layout.slots), axis=1)
         probes[:, crops.slots] = 1
         if len(set(layout.length(probes))) == 1:
-            return AudioPieces(layout, crops, capacity)
+            return AudioPieces(sizes, crops, capacity)
     if layout.audio_field is None and not (layout.sides or layout.is_random or layout.has_turns):
         pieces = TextPieces(layout, int(capacity[0]))
         return pieces if pieces.size > 0 else None
