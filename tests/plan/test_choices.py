@@ -188,3 +188,37 @@ def test_block_shuffle_finds_references_where_speakers_are_scattered(tmp_path):
     rows = {row["id"]: row | {"group": str(speaker)} for row, speaker in zip(clips(600), speakers, strict=True)}
     run = pipeline(write(tmp_path, list(rows.values())), reference="same_group", shuffle={"block": 16})
     assert all(rows[each.reference]["group"] == rows[each.id]["group"] for each in all_segments(run))
+
+
+@pytest.mark.parametrize(
+    ("reference", "alike"),
+    [
+        ("same_group", ["group", "speaker"]),
+        ({"same": "group"}, ["group"]),
+        ({"same": ["speaker", "room"]}, ["speaker", "room"]),
+    ],
+)
+def test_a_reference_agrees_in_the_named_fields_and_by_default_in_the_speaker(tmp_path, reference, alike):
+    rows = {
+        row["id"]: row | {"speaker": i % 2, "room": [None, "a", "b"][i % 3]}
+        for i, row in enumerate(clips(30, speakers=3))
+    }
+    fields = SPEECH | {"speaker": {"kind": "number"}, "room": {"kind": "string", "optional": True}}
+    drawn = collections.defaultdict(set)
+    for each in all_segments(pipeline(write(tmp_path, list(rows.values()), fields), reference=reference, epochs=9)):
+        drawn[each.id].add(each.reference)
+    for id, row in rows.items():
+        fellows = {
+            other for other in rows if all(row[key] is not None and rows[other][key] == row[key] for key in alike)
+        }
+        assert drawn[id] == (fellows - {id} or {None})
+
+
+@pytest.mark.parametrize(("name", "left"), [("text", {2}), ("style", {1}), ("all", set())])
+def test_dropout_takes_only_the_field_that_it_names(tmp_path, name, left):
+    rows = [row | {"text": [1], "style": [2]} for row in clips(4)]
+    layout = {"parts": [{"text": "style"}, {"text": "text"}, {"codes": "codes", "offset": 9}]}
+    run = pipeline(
+        write(tmp_path, rows, SPEECH | {"style": SPEECH["text"]}), layout=layout, length=512, dropout={name: 1}
+    )
+    assert set(run.batch_at(0)["input_ids"].ravel()) & {1, 2} == left

@@ -1,11 +1,13 @@
 import logging
+import unicodedata
 
 import numpy as np
+import pyarrow as pa
 import pytest
+from pyarrow import csv, parquet
 
 import jaxdata
 from jaxdata.plan import conditions
-from jaxdata.store.index import cache
 from tests.fixtures import SPEECH, clips, derive, write
 from tests.runs import all_segments, assert_same, pipeline, state_at, unpack
 
@@ -150,12 +152,62 @@ def test_a_filter_on_names_holds_for_named_references_and_one_on_numbers_does_no
     assert run.shares(1)[0].without_reference == (not with_reference)
 
 
-def test_a_seed_sweep_keeps_one_copy_of_a_filters_result(data, tmp_path, monkeypatch):
-    monkeypatch.setenv("JAXDATA_CACHE", str(tmp_path))
-    monkeypatch.setattr(cache, "LARGE_BYTES", 1)
-    for seed in range(3):
-        pipeline(data[0], filter={"room": "r1"}, reference="same_group", seed=seed).batch_at(0)
-    assert [len(list(tmp_path.glob(f"{kind}-*.bin"))) for kind in ("members", "references")] == [1, 1]
+@pytest.mark.parametrize("kind", ["string", "category", "number"])
+def test_removing_one_value_keeps_the_nulls(tmp_path, kind):
+    values = [1, 2, None] if kind == "number" else ["1", "2", None]
+    rows = [row | {"who": who} for row, who in zip(clips(3), values, strict=True)]
+    path = write(tmp_path, rows, SPEECH | {"who": {"kind": kind, "optional": True}})
+    assert kept(pipeline(path, filter={"who": {"not": ["1"]}})) == ["clip-1", "clip-2"]
+    assert kept(pipeline(path, filter={"who": ["1"]})) == ["clip-0"]
+
+
+@pytest.mark.parametrize("name", ["id", "group", "room", "who"])
+@pytest.mark.parametrize(("stored", "typed"), [("NFC", "NFD"), ("NFD", "NFC")])
+def test_an_accent_matches_however_it_is_spelt(tmp_path, name, stored, typed):
+    rows = [row | {"room": "r", "who": "w"} for row in clips(2)]
+    rows[0][name] = unicodedata.normalize(stored, "Zoë")
+    path = write(tmp_path, rows, SPEECH | {"room": {"kind": "string"}, "who": {"kind": "category"}})
+    assert kept(pipeline(path, filter={name: {"not": unicodedata.normalize(typed, "Zoë")}})) == ["clip-1"]
+
+
+@pytest.mark.parametrize(
+    ("top", "own", "rooms"),
+    [({"not": "r0"}, {"not": "r1"}, [2]), ({"not": "r0"}, ["r0", "r1"], [1]), (["r0", "r1"], ["r1", "r2"], [1])],
+)
+def test_the_filters_at_the_top_and_in_a_source_both_hold(data, top, own, rooms):
+    run = pipeline({"path": data[0], "filter": {"room": own}}, filter={"room": top})
+    assert kept(run) == sorted(f"clip-{i}" for i in range(40) if i % 3 in rooms)
+
+
+def test_a_bound_in_a_source_cannot_loosen_the_one_at_the_top(data):
+    with pytest.raises(jaxdata.ConfigError, match="looser than the one at the top"):
+        pipeline({"path": data[0], "filter": {"codes": {"max": 30}}}, filter={"codes": {"max": 20}})
+
+
+@pytest.mark.parametrize("form", ["table", "column", "parquet", "csv", "plain.csv"])
+@pytest.mark.parametrize("ids", [["clip-1", "clip-2", "clip-1"], []])
+def test_a_list_can_be_the_column_of_a_table(data, tmp_path, form, ids):
+    table, file = (
+        pa.table({"detail": pa.array(["a,\nb"] * len(ids), "str"), "id": pa.array(ids, "str")}),
+        tmp_path / f"list.{form}",
+    )
+    if form == "plain.csv":
+        file.write_text("".join(f"{id}\n" for id in ids))
+    else:
+        (parquet.write_table if form == "parquet" else csv.write_csv)(table, file)
+    listed = {"table": table, "column": table["id"]}.get(form, {"file": file})
+    assert kept(pipeline(data[0], filter={"id": {"not": listed}})) == sorted({row["id"] for row in data[1]} - set(ids))
+
+
+def test_a_null_is_not_trained_as_an_empty_text(tmp_path):
+    rows = clips(3)
+    rows[1]["text"] = None
+    path = write(tmp_path, rows, SPEECH | {"text": {"kind": "tokens", "optional": True}})
+    with pytest.raises(jaxdata.ConfigError, match="'clip-1'.*has a null in 'text'"):
+        pipeline(path)
+    assert kept(pipeline(path, filter={"text": {"min": 0}})) == ["clip-0", "clip-2"]
+    parts = [{"text": "text", "when": "text"}, {"codes": "codes", "offset": 1000}]
+    assert len(kept(pipeline(path, layout={"parts": parts}, length=512))) == 3
 
 
 def test_skipping_long_examples_reports_their_share_of_the_positions(tmp_path, caplog):
