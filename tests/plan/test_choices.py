@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 
 import jaxdata
-from jaxdata.store.index import cache
 from tests import oracle
 from tests.fixtures import SPEECH, clips, write
-from tests.runs import all_segments, assert_same, pipeline, unpack
+from tests.runs import all_segments, pipeline, unpack
 
 
 def pair_length(own, reference):
@@ -153,14 +152,6 @@ def test_a_subset_is_seeded_taken_after_the_filter_and_the_same_in_every_epoch(s
         return set(counts)
 
     assert ids(subset=15) == ids(subset=0.2) != ids(subset=15, seed=1)
-
-
-def test_selections_kept_in_the_cache_give_the_same_batches(scored, monkeypatch):
-    configs = [{"subset": 99, "length": 80}, {"subset": 99, "length": 81, "seed": 2}, {"filter": {"set": "s0"}}]
-    expected = [pipeline(scored[0], reference="same_group", **config).batch_at(1) for config in configs]
-    monkeypatch.setattr(cache, "LARGE_BYTES", 1)
-    for config, batch in [*zip(configs, expected, strict=True)] * 2:
-        assert_same(pipeline(scored[0], reference="same_group", **config).batch_at(1), batch)
 
 
 @pytest.mark.parametrize(

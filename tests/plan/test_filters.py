@@ -203,7 +203,7 @@ def test_a_null_is_not_trained_as_an_empty_text(tmp_path):
     rows = clips(3)
     rows[1]["text"] = None
     path = write(tmp_path, rows, SPEECH | {"text": {"kind": "tokens", "optional": True}})
-    with pytest.raises(jaxdata.ConfigError, match="'clip-1'.*has a null in 'text'"):
+    with pytest.raises(jaxdata.ConfigError, match=r"'clip-1'.*has a null in 'text'"):
         pipeline(path)
     assert kept(pipeline(path, filter={"text": {"min": 0}})) == ["clip-0", "clip-2"]
     parts = [{"text": "text", "when": "text"}, {"codes": "codes", "offset": 1000}]
