@@ -121,6 +121,7 @@ class BoundSource:
         self._pages_like: weakref.WeakKeyDictionary[SourcePool, Pages] = weakref.WeakKeyDictionary()
         self._opening = threading.Lock()
         self._count: int | None = None
+        self._estimate: int | None = None
 
     # What the source is like
 
@@ -161,11 +162,13 @@ class BoundSource:
     @property
     def estimated_count(self) -> int:
         """`count`, or for a large source, an estimate of it from some evenly spread pages."""
-        if self._count is None and not (self.is_small or self.keeps_every_record):
+        if self._count is not None or self.is_small or self.keeps_every_record:
+            return self.count
+        if self._estimate is None:
             pages = self.selection.pages(None)
             sample = paging.spread(pages, _PAGES_TO_ESTIMATE)
-            return max(self.pool(sample).count * paging.record_count(pages) // paging.record_count(sample), 1)
-        return self.count
+            self._estimate = SourcePool(self, sample).count * paging.record_count(pages) // paging.record_count(sample)
+        return max(self._estimate, 1)
 
     @property
     def keeps_every_record(self) -> bool:
