@@ -1,5 +1,6 @@
 """How much each stream of epochs gives to a window."""
 
+import contextvars
 import math
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -26,7 +27,11 @@ def for_each(function: Callable[[Item], Result], streams: Sequence[Item]) -> lis
     if len(streams) <= _FEW_STREAMS:
         return list(map(function, streams))
     with ThreadPoolExecutor(_THREADS, "jaxdata-plan") as threads:
-        return list(threads.map(function, streams))
+        calls = [threads.submit(contextvars.copy_context().run, function, stream) for stream in streams]
+        try:
+            return [call.result() for call in calls]
+        finally:
+            threads.shutdown(cancel_futures=True)
 
 
 class Mixture:

@@ -1,6 +1,7 @@
 """From a cursor to the steps that follow it."""
 
 import contextlib
+import contextvars
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -119,7 +120,7 @@ class Planner:
                 is_large = window.rows is not None and window.rows.examples.size >= _LARGE_WINDOW
                 while True:
                     if is_large and ahead is None and number >= cursor.step + _STEPS_BEFORE_PLANNING_AHEAD:
-                        ahead = thread.submit(self._plan_ahead, after)
+                        ahead = thread.submit(contextvars.copy_context().run, self._plan_ahead, after)
                     first = max(number * self.cells_per_step - window.start.first_cell, 0)
                     wanted_end = (number + 1) * self.cells_per_step - window.start.first_cell
                     if first < (end := min(wanted_end, window.order.cells)):
