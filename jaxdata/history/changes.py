@@ -1,208 +1,286 @@
-"""A deliberate change: the next phase of a run takes over where the last one stands, and nothing is lost or repeated.
-
-The examples that the open window has drawn are delivered first. After a removal they are planned again without those
-that are gone, and the rest of the epoch keeps its order, with gaps. New data joins with the next epoch.
-"""
+"""A deliberate change: works out the header of the next phase from the config, the newest data and the saved run."""
 
 import logging
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
-from jaxdata.errors import StateError
-from jaxdata.history.run import Run, list_paths, phase_of
-from jaxdata.history.settings import settings_of
+from jaxdata.errors import DataError, StateError
+from jaxdata.history import guards
+from jaxdata.history.binding import History
+from jaxdata.history.handover import Leftovers
+from jaxdata.history.header import EarlierSelection, Header, SavedSource, SavedVersion
+from jaxdata.history.released import ReleasedStart
+from jaxdata.history.resuming import check_stages, resumed
+from jaxdata.history.run import NEVER, Run
+from jaxdata.history.settings import differences_between, settings_of
 from jaxdata.history.sources import OpenSources
-from jaxdata.history.state import EarlierSelection, Header, SavedVersion
 from jaxdata.history.statistics import with_values
+from jaxdata.history.streams import PoolKey, pool_of, version_at
+from jaxdata.history.versions import FIRST_PAGED_FORMAT, PLAN_VERSION
 from jaxdata.layouts.latents import LatentStats
-from jaxdata.plan import PLAN_VERSION
-from jaxdata.plan.cursor import Cursor, Place, Take, Tally, WindowStart
-from jaxdata.plan.filters import Filter
+from jaxdata.plan.cursor import Cursor, Tally
 from jaxdata.plan.lineage import derives_from, lineage
-from jaxdata.plan.source import BoundSource
+from jaxdata.plan.pages import Pooling
 
 _log = logging.getLogger("jaxdata")
 
 
-def changed(sources: OpenSources, statistics: LatentStats | None, state: Any, skip_steps: int) -> tuple[Run, Cursor]:
+def changed(
+    sources: OpenSources, statistics: LatentStats | None, state: Any, skip_steps: int, allow: Collection[str]
+) -> tuple[Run, Cursor]:
     """The run under the sources' config and on their newest data, from where the state's run stands."""
-    old, cursor = Run.from_state(sources, state, statistics, changing=True)
-    header, cursor = _Change(old, cursor).take_over()
-    run = _next_phase(old, header, cursor, 0)
-    if not skip_steps:
-        return run, cursor
-    planner = run.planner
-    *_, later = cursor, *planner.forward(cursor, cursor.step + skip_steps)
-    skipped = np.subtract(planner.tallies(later), planner.tallies(cursor))
+    old, cursor = resumed(sources, state, statistics, changing=True)
+    guards.check_transform(old, allow)
+    run, cursor = _Change(old, cursor, allow).next_phase(skips=skip_steps > 0)
+    check_stages(run)
+    return _skipping(run, cursor, cursor.step + skip_steps) if skip_steps else (run, cursor)
+
+
+def _skipping(run: Run, cursor: Cursor, step: int) -> tuple[Run, Cursor]:
+    """Goes on at a later step, through any stages on the way. What is passed over counts for no source."""
+    before, later = np.array(run.planner.tallies(cursor)), cursor
+    while True:
+        *_, later = later, *run.forward(later, step)
+        if later.step >= step or (following := run.following(later)) is None:
+            break
+        run, later = following
+    skipped = run.planner.tallies(later) - before
     tallies = tuple(Tally(*each) for each in (later.window.tallies - skipped).tolist())
     start = Cursor(later.step, later.window._replace(tallies=tallies))
-    return _next_phase(old, header, start, later.step - cursor.step), start
-
-
-def _next_phase(old: Run, header: Header, start: Cursor, skipped: int) -> Run:
-    config = old.sources.config
-    header = header.model_copy(update={"start": start}).after(old.header, phase_of(config, start.step, skipped))
-    return Run(old.sources, config, header, old.statistics)
+    return run.going_on(run.header, run.history, start, run.staged_config, later.step - cursor.step), start
 
 
 class _Change:
-    def __init__(self, old: Run, cursor: Cursor) -> None:
-        self._old, self._cursor = old, cursor
-        self._sources, self._config = old.sources, old.sources.config
-        self._settings = settings_of(self._config)
-        self._going_on = [number for number in range(len(old.config.sources)) if number not in old.deleted]
-        self._narrowed = {number for number in self._going_on if self._loses_examples(number)}
-        """The sources that lose examples."""
-        if self._narrowed and old.header.plan_version < PLAN_VERSION:
-            self._narrowed = set(self._going_on)  # a removal needs today's rules, and they hold for all sources
+    """Sources are named by their number in the new list, which is the config's and then those that it has dropped."""
 
-    def take_over(self) -> tuple[Header, Cursor]:
-        """The next phase's header, but for its `phases` and `start`, and its first cursor."""
-        old, header = self._old, self._old.header.model_copy(update={"carried_from": None})
-        if header.settings == self._settings and not self._narrowed and not self._has_new_data():
-            return header, self._cursor
+    def __init__(self, old: Run, cursor: Cursor, allow: Collection[str]) -> None:
+        self._old, self._cursor, self._allow = old, cursor, allow
+        self._sources, self._config, header = old.sources, old.sources.config, old.header
+        self._leftovers = Leftovers(old, cursor)
+        self._earlier = {number: header.numbers[serial] for serial, number in old.history.listed.items()}
+        """For each source that the run knows, its number so far."""
+        dropped = [earlier for earlier in range(len(header.snapshots)) if earlier not in self._earlier.values()]
+        self._listed = len(self._config.sources)
+        self._earlier |= dict(enumerate(dropped, self._listed))
+        self._count = self._listed + len(dropped)
+        self._settings = settings_of(self._config)
+        going_on = [number for number in self._earlier if number < self._listed]
+        self._narrowed = {number for number in going_on if self._has_new_filter(number) or self._is_moved(number)}
+        """The sources that may lose examples."""
+        self._plan_version = PLAN_VERSION if self._takes_todays_rules(going_on) else header.plan_version
+        if self._plan_version != header.plan_version:
+            self._narrowed = set(going_on)
+
+    def next_phase(self, skips: bool) -> tuple[Run, Cursor]:
+        old, cursor = self._old, self._cursor
         if len(old.config.sources) > 1 and old.config.mixed != self._config.mixed:
             raise StateError(
                 "Concatenated sources share their epochs and mixed ones do not, so a run cannot turn from one into the "
                 "other. Keep the state's form: a `weight` for every source, or for none."
             )
-        for number in self._narrowed:
-            self._check_removal(number)
-        start, after = self._rest_of_window()
-        snapshots = tuple(self._versions(number, start, after) for number in range(len(self._config.sources)))
-        update = {
-            "plan_version": PLAN_VERSION if self._narrowed else header.plan_version,
-            "settings": self._settings,
-            "snapshots": snapshots,
-            "list_files": header.list_files | list_paths(self._sources),
-            "carried_from": self._cursor if self._narrowed and start.interruptions else None,
-            "shapes": None,
-        }
-        if header.statistics and old.statistics:
-            update["statistics"] = with_values(header.statistics, old.statistics, self._sources)
-        header = header.model_copy(update=update)
-        if self._narrowed:
-            places = tuple(self._without_removed_document(stream, place) for stream, place in enumerate(after))
-            carried = len(header.phases) if header.carried_from else 0
-            start = WindowStart(start.number, 0, places, start.tallies, carried=carried)
-        planner = Run(self._sources, self._config, header, old.statistics).planner
-        if planner.mode.shapes_follow_data:
-            header = header.model_copy(update={"shapes": planner.shapes})
-        start = start._replace(tick=self._cursor.step * planner.ticks_per_step)
-        planner.check_data_exists(start)
-        return header, Cursor(self._cursor.step, start)
+        self._check()
+        header = self._header()
+        listed = {saved.serial: number for number, saved in enumerate(header.saved_sources[: self._listed])}
+        history = History(self._sources, header, listed, old.statistics)
+        config = history.config(header)
+        in_place = dict(enumerate(range(self._count)))
+        found = differences_between(old.config, config.in_stage(header.stage), in_place, self._count)
+        same_data = header.snapshots == old.header.snapshots and header.numbers == old.header.numbers
+        if not same_data or any(not key.endswith(".name") for key, _, _ in found):
+            return old.succeeded_by(header, history, cursor, config, self._leftovers)
+        if skips and header.as_json() == old.header.as_json():
+            return old, cursor
+        return old.going_on(header, history, cursor, config, skipped=0), cursor
 
-    def _has_new_data(self) -> bool:
-        saved = self._old.header.snapshots
-        return any(each.fingerprint != saved[number][-1].fingerprint for number, each in self._sources.newest.items())
+    def _header(self) -> Header:
+        """The next phase's header, but for its `phases`."""
+        old, header, sources = self._old, self._old.header, self._sources
+        serials = iter(range(len(header.snapshots), NEVER))
+        saved, settings = [], list(self._settings["sources"])
+        for number in range(self._count):
+            earlier = self._earlier.get(number)
+            source = SavedSource(serial=next(serials)) if earlier is None else header.saved_sources[earlier]
+            if number < self._listed:
+                saved.append(source.model_copy(update={"dropped": False, "last_path": sources.path_to_save(number)}))
+            else:
+                saved.append(source.model_copy(update={"dropped": True}))
+                settings.append(self._saved_settings(number) | ({"weight": 0} if self._config.mixed else {}))
+        origin = header.statistics
+        return header.replace(
+            plan_version=self._plan_version,
+            settings=self._settings | {"sources": settings},
+            snapshots=tuple(map(self._versions, range(self._count))),
+            sources=tuple(saved),
+            stage=self._stage(),
+            statistics=origin and old.statistics and with_values(origin, old.statistics, self._count),
+            transformed=sources.transform is not None,
+            list_files=header.list_files | sources.list_paths,
+        )
 
-    def _loses_examples(self, number: int) -> bool:
-        source = self._old.planner.sources[number]
-        # Plan version 1 lets a speaker who is filtered out return as a named reference.
-        named = source.config.reference and source.config.reference.field
-        leaks = bool(source.plan_version == 1 and named and source.filter.tests_names)
-        return leaks or self._has_new_filter(number) or self._is_moved(number)
+    def _stage(self) -> int:
+        """How many of the config's stages have begun. One that the run has reached stays so."""
+        stages, count = self._config.stages, self._old.header.stage
+        if [(each.step, each.positions) for each in stages[:count]] != [
+            (each.step, each.positions) for each in self._old.staged_config.stages[:count]
+        ]:
+            count = 0
+        positions = sum(tally.positions for tally in self._old.planner.tallies(self._cursor))
+        for stage in stages[count:]:
+            if self._cursor.step < (stage.step or 0) or positions < (stage.positions or 0):
+                break
+            count += 1
+        return count
+
+    def _check(self) -> None:
+        for number in self._sources.newest:
+            if number not in self._earlier or not self._saved_versions(number)[-1].fingerprint:
+                guards.check_added(self._old, self._sources.bound_newest[number], self._allow)
+            elif number in self._narrowed:
+                guards.check_narrowed(self._old, self._earlier[number], self._sources.bound_newest[number], self._allow)
+
+    # What has changed
+
+    def _saved_settings(self, number: int) -> dict[str, Any]:
+        settings: dict[str, Any] = self._old.header.settings["sources"][self._earlier[number]]
+        return settings
+
+    def _saved_versions(self, number: int) -> list[SavedVersion]:
+        return list(self._old.header.snapshots[self._earlier[number]]) if number in self._earlier else []
 
     def _has_new_filter(self, number: int) -> bool:
-        return self._saved_filter(number) != self._settings["sources"][number].get("filter", {})
-
-    def _saved_filter(self, number: int) -> dict[str, Any]:
-        return self._old.header.settings["sources"][number].get("filter", {})
+        return self._saved_settings(number).get("filter", {}) != self._settings["sources"][number].get("filter", {})
 
     def _is_moved(self, number: int) -> bool:
-        return derives_from(self._sources.newest[number], self._old.header.snapshots[number][-1].fingerprint)
+        newest = self._sources.newest.get(number)
+        return newest is not None and derives_from(newest, self._saved_versions(number)[-1].fingerprint)
 
-    def _rest_of_window(self) -> tuple[WindowStart, tuple[Place, ...]]:
-        """What is left of the open window, and where the streams stand after it. Added sources begin at 0."""
-        start, after = self._old.planner.interrupted(self._cursor)
-        added_sources = len(self._config.sources) - len(start.tallies)
-        added_streams = added_sources if self._config.mixed else 0
-        # Credit keeps a small source's share across changes. It means nothing without a mixture, or in another unit.
-        if len(after) == 1 or self._old.config.mix.by != self._config.mix.by:
-            takes = tuple(take._replace(credit=0) for take in start.takes)
-            start, after = start._replace(places=_without_credit(start.places), takes=takes), _without_credit(after)
-        start = start._replace(
-            places=(*start.places, *[Place()] * added_streams),
-            tallies=(*start.tallies, *[Tally()] * added_sources),
-            takes=(*start.takes, *[Take()] * added_streams) if start.takes else (),
+    def _takes_todays_rules(self, going_on: list[int]) -> bool:
+        """A run of an earlier release takes them once it finds a dataset with today's index."""
+        if any(each.manifest.format_version >= FIRST_PAGED_FORMAT for each in self._sources.newest.values()):
+            return True
+        # Plan version 1 lets a speaker who is filtered out return as a named reference.
+        sources = [self._sources.bound_newest[number] for number in going_on if number in self._sources.newest]
+        leaks = any(
+            each.config.reference and each.config.reference.field and each.filter.tests_names for each in sources
         )
-        return start, (*after, *[Place()] * added_streams)
+        return self._old.header.plan_version == 1 and (leaks or bool(self._narrowed))
 
-    def _versions(self, number: int, start: WindowStart, after: tuple[Place, ...]) -> tuple[SavedVersion, ...]:
-        """The versions of a source that the open window and all later ones draw from."""
-        saved = self._old.header.snapshots
-        versions = list(saved[number]) if number < len(saved) else []
-        if number in self._sources.deleted:
-            return tuple(versions) or (SavedVersion(0, ""),)
-        versions = [each for each in versions if each.fingerprint]
-        newest, source = self._sources.newest[number], self._config.source(number)
-        if versions and versions[-1].fingerprint not in lineage(newest):
+    # The versions of each source
+
+    def _versions(self, number: int) -> tuple[SavedVersion, ...]:
+        """The versions of a source that the run draws from, from the open window on."""
+        versions, newest = self._saved_versions(number), self._sources.newest.get(number)
+        is_new = not versions or not versions[-1].fingerprint
+        if is_new and (self._config.mixed or newest is None):
+            return (SavedVersion(0, newest.fingerprint if newest else "", None, self._pooling(number)),)
+        if number >= self._listed:
+            return tuple(versions if self._config.mixed or versions[-1].dropped else self._dropped(number, versions))
+        fingerprint = newest.fingerprint if newest else versions[-1].fingerprint
+        if newest and versions and versions[-1].fingerprint not in lineage(newest):
             raise StateError(f"{newest} has changed since this pipeline opened it. Make the pipeline again.")
-        begins_anew = not versions or versions[-1].fingerprint != newest.fingerprint
-        has_more = begins_anew and not (number in self._narrowed and self._is_moved(number))
-        if number in self._narrowed:
-            versions = [self._with_gaps(number, each) for each in versions]
-            # A subset drawn anew would swap examples, so it keeps its first order for good.
-            begins_anew = has_more or source.subset is None
-        stream = number if self._config.mixed else 0
-        if begins_anew:
-            epoch = after[stream].epoch + bool(after[stream].position or after[stream].skip)
-            versions = [
-                *(each for each in versions if each.first_epoch < epoch),
-                SavedVersion(epoch, newest.fingerprint),
-            ]
-            if has_more and source.epochs is not None and epoch >= source.epochs:
-                _log.warning("%s: new data joins in epoch %d, which `epochs` does not reach.", newest, epoch + 1)
-        # A carried window may hold examples of epochs that its streams have left.
-        while len(versions) > 1 and versions[1].first_epoch <= start.places[stream].epoch and not start.carried:
-            del versions[0]
-        return tuple(versions)
 
-    def _with_gaps(self, number: int, version: SavedVersion) -> SavedVersion:
-        earlier = version.earlier or EarlierSelection(
-            fingerprint=version.fingerprint,
-            filter=self._saved_filter(number),
-            plan_version=self._old.header.plan_version,
+        has_more = (
+            is_new or versions[-1].dropped or (versions[-1].fingerprint != fingerprint and not self._is_moved(number))
         )
-        return SavedVersion(version.first_epoch, self._sources.newest[number].fingerprint, earlier)
+        joining = self._joining(number, versions) if has_more else None
+        if number in self._narrowed:
+            versions = [self._with_gaps(each, fingerprint) for each in versions]
+        # A subset that is drawn anew would swap examples, so it keeps its first order for good.
+        if has_more or (number in self._narrowed and self._config.source(number).subset is None):
+            epoch = joining.first_epoch + 1 if joining else self._next_epoch(number)
+            begins = joining.begins if joining else (epoch, 0)
+            versions = [each for each in versions if each.begins < begins] + ([joining] if joining else [])
+            versions.append(SavedVersion(epoch, fingerprint, None, self._pooling(number)))
+            if has_more and not joining and epoch >= (self._config.source(number).epochs or NEVER):
+                _log.warning("%s: new data joins in epoch %d, which `epochs` does not reach.", newest, epoch + 1)
+        return self._still_needed(number, versions)
 
-    def _without_removed_document(self, stream: int, place: Place) -> Place:
-        """A stream that stands inside a removed document goes on at the start of the next."""
-        if not place.skip or stream in self._old.deleted:
-            return place
-        document = self._old.planner.streams[stream].draw(place, 1, ()).examples
-        number = int(document.source[0])
-        if number not in self._narrowed:
-            return place
-        old, new = self._old.planner.sources[number], self._sources.bind_newest(number)
-        record = new.snapshot.find(old.snapshot.id_hashes(document.record))
-        return place if new.selection.eligible.places(record)[0] >= 0 else place._replace(skip=0)
+    def _with_gaps(self, version: SavedVersion, fingerprint: str) -> SavedVersion:
+        header = self._old.header
+        earlier = version.earlier or EarlierSelection(
+            fingerprint=version.fingerprint, plan_version=header.plan_version, phase=len(header.phases) - 1
+        )
+        return (
+            version
+            if version.dropped and not version.earlier
+            else version._replace(fingerprint=fingerprint, earlier=earlier)
+        )
 
-    def _check_removal(self, number: int) -> None:
-        old, new = self._old.planner.sources[number], self._sources.bind_newest(number)
-        old_filter = Filter(old.snapshot, old.config.filter, old.audio_fields)
-        has_new_filter, needs_same_sizes = self._has_new_filter(number), self._is_moved(number) and new.divides_records
-        for records in new.selection.eligible.chunks() if has_new_filter or needs_same_sizes else ():
-            before = old.snapshot.find(new.snapshot.id_hashes(records))
-            records, before = records[before >= 0], before[before >= 0]
-            if has_new_filter and len(returning := records[~old_filter.passes(before)]):
-                raise StateError(
-                    f"The filter of source {number} is looser than the state's: it would bring back example "
-                    f"{_first_id(new, returning)!r}. A run's filter can only become tighter. Keep the state's "
-                    "conditions and add to them, or start a new run."
-                )
-            if needs_same_sizes and len(resized := records[(old.sizes.own(before) != new.sizes.own(records)).any(1)]):
-                raise StateError(
-                    f"Example {_first_id(new, resized)!r} has another length in {new.snapshot} than the run knows. "
-                    "This run cuts its examples by length, so it cannot tell what is left of them. Derive the dataset "
-                    "with the same tokenizer and codec, or start a new run."
-                )
+    def _dropped(self, number: int, versions: list[SavedVersion]) -> list[SavedVersion]:
+        """A source that leaves a concatenation leaves gaps in the epoch that is running."""
+        last = versions[-1]
+        gone = SavedVersion(self._next_epoch(number), last.fingerprint, None, last.pooling, dropped=True)
+        running = [each for each in versions if each.begins < gone.begins]
+        return [*(self._with_gaps(each, each.fingerprint)._replace(dropped=True) for each in running), gone]
 
+    def _still_needed(self, number: int, versions: list[SavedVersion]) -> tuple[SavedVersion, ...]:
+        """Appended data may prolong the epoch before the one in which the stream stands, so that one stays too."""
+        epoch = self._cursor.window.places[self._stream(number)].epoch
+        is_in_released_window = isinstance(self._cursor.window, ReleasedStart)
+        past = [at for at, each in enumerate(versions) if each.first_epoch < epoch and not each.first_pool]
+        return tuple(versions[past[-1] :] if past and not is_in_released_window else versions)
 
-def _without_credit(places: tuple[Place, ...]) -> tuple[Place, ...]:
-    return tuple(place._replace(credit=0) for place in places)
+    def _stream(self, number: int) -> int:
+        """A source's stream in the phase that ends."""
+        return self._earlier[number] if self._old.config.mixed and number in self._earlier else 0
 
+    def _next_epoch(self, number: int) -> int:
+        """The first epoch of which a source's stream has drawn nothing."""
+        place = self._leftovers.place(self._stream(number))
+        return place.epoch + bool(place.pool or place.position or (place.skip and not place.carried))
 
-def _first_id(source: BoundSource, records: np.ndarray) -> str:
-    return source.snapshot.ids(records[:1])[0]
+    def _pooling(self, number: int) -> Pooling | None:
+        """A stream keeps its pooling, unless it comes from a release that had no pools."""
+        header = self._old.header
+        if self._plan_version < PLAN_VERSION:
+            return None
+        if header.plan_version < PLAN_VERSION or (self._config.mixed and number not in self._earlier):
+            return self._sources.pooling(number) if number < self._listed else None
+        return header.snapshots[self._stream(number)][-1].pooling
+
+    # Data that joins the running epoch
+
+    def _joining(self, number: int, versions: list[SavedVersion]) -> SavedVersion | None:
+        """The version under which a source's new records join the running epoch, if they can."""
+        source, newest = self._config.source(number), self._sources.newest[number]
+        if source.subset is not None or (source.context and source.context.windows):
+            return None  # its examples are chosen from the whole dataset, or joined from all over it
+        try:
+            begins = self._first_unopened_pool(number)
+        except DataError:
+            return None
+        if begins is None:
+            return None
+        first_record = 0
+        if running := version_at(versions, begins):
+            known = running.ordered_fingerprint if self._only_grew(number, begins) else running.fingerprint
+            if running.dropped or known not in newest.manifest.history:
+                return None
+            first_record = self._sources.snapshot(newest, known, str(number)).record_count
+            if running.begins == begins:
+                first_record = running.first_record
+        pooling = self._old.streams[self._stream(number)].span_at(begins).pooling
+        return SavedVersion(begins[0], newest.fingerprint, None, pooling, begins[1], first_record)
+
+    def _first_unopened_pool(self, number: int) -> PoolKey | None:
+        """Where in the running epoch a source's stream takes new pages. None if no epoch is running."""
+        at = self._stream(number)
+        stream, place = self._old.streams[at], self._leftovers.place(at)
+        epoch = self._next_epoch(number) - 1
+        is_over = place.epoch >= (self._config.source(number).epochs or NEVER)
+        if epoch < place.epoch and not (epoch >= 0 and (is_over or place.carried or self._leftovers.in_window(at))):
+            return None
+        last = stream.span_at((epoch, NEVER))
+        peers = [number] if self._config.mixed else [each for each in self._sources.newest if each in self._earlier]
+        # Pages of a dataset and of one that was derived from it cannot share a pool, so the new ones then come last.
+        if epoch < place.epoch or not all(self._only_grew(each, (epoch, NEVER)) for each in peers):
+            return epoch, last.end_pool
+        is_open = bool(place.position or (place.skip and not place.carried))
+        return max((epoch, pool_of(place)[1] + is_open), last.begins)
+
+    def _only_grew(self, number: int, pool: PoolKey) -> bool:
+        """Whether the records that a pool's order was made of have the same numbers in the newest data."""
+        running, newest = version_at(self._saved_versions(number), pool), self._sources.newest[number]
+        return running is None or running.ordered_fingerprint in (newest.fingerprint, *newest.manifest.history)

@@ -1,43 +1,65 @@
 """The difference between two JSON values. A state keeps its earlier phases in this form, as they differ little."""
 
-import copy
-from collections.abc import Iterator
+import difflib
+import json
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 Path = tuple[str | int, ...]
-Edit = tuple[Path] | tuple[Path, Any]
-"""A path alone deletes what is there. With a value, it sets that."""
+Edit = tuple[Path] | tuple[Path, Any] | tuple[Path, int, int, list[Any]]
+"""A path alone deletes what is there, and with a value it sets that. With two indexes and a list, it replaces that
+slice of a list."""
 
 
-def edits_between(before: Any, after: Any, path: Path = ()) -> Iterator[Edit]:
+def edits_between(before: Any, after: Any, path: Path = ()) -> list[Edit]:
     """The edits that turn `before` into `after`, which are both dicts."""
-    if isinstance(before, dict) and isinstance(after, dict):
-        shared, added = sorted(before.keys() & after.keys()), sorted(after.keys() - before.keys())
-        removed = sorted(before.keys() - after.keys())
-    elif isinstance(before, list) and isinstance(after, list):
-        shared, added = list(range(min(len(before), len(after)))), list(range(len(before), len(after)))
-        removed = list(reversed(range(len(after), len(before))))
-    else:
-        if before != after:
-            yield path, after
-        return
-    edits = [edit for key in shared for edit in edits_between(before[key], after[key], (*path, key))]
-    edits += [((*path, key), after[key]) for key in added]
-    edits += [((*path, key),) for key in removed]
+    if before == after:
+        return []
     whole: list[Edit] = [(path, after)]
-    yield from whole if path and edits and len(str(whole)) < len(str(edits)) else edits
+    if isinstance(before, dict) and isinstance(after, dict):
+        edits = list(_edits_of_dict(before, after, path))
+    elif isinstance(before, list) and isinstance(after, list):
+        edits = list(_edits_of_list(before, after, path))
+    else:
+        return whole
+    return whole if path and len(str(whole)) < len(str(edits)) else edits
 
 
-def edited(value: dict[str, Any], edits: tuple[Edit, ...]) -> dict[str, Any]:
-    value = copy.deepcopy(value)
+def edited(value: dict[str, Any], edits: Iterable[Edit]) -> dict[str, Any]:
+    value = json.loads(json.dumps(value))
     for (*parents, key), *new in edits:
         node: Any = value
         for parent in parents:
             node = node[parent]
         if not new:
             del node[key]
+        elif len(new) > 1:
+            first, end, items = new
+            node[key][first:end] = items
         elif isinstance(node, list) and key == len(node):
             node.append(new[0])
         else:
             node[key] = new[0]
     return value
+
+
+def _edits_of_dict(before: dict[str, Any], after: dict[str, Any], path: Path) -> Iterator[Edit]:
+    for key in sorted(before.keys() | after.keys()):
+        if key not in after:
+            yield ((*path, key),)
+        elif key not in before:
+            yield (*path, key), after[key]
+        else:
+            yield from edits_between(before[key], after[key], (*path, key))
+
+
+def _edits_of_list(before: list[Any], after: list[Any], path: Path) -> Iterator[Edit]:
+    """Works from the end of the list, so that no edit moves the items of the next."""
+    texts = ([json.dumps(item, sort_keys=True) for item in items] for items in (before, after))
+    stretches = difflib.SequenceMatcher(None, *texts, autojunk=False).get_opcodes()
+    for _, first, end, new_first, new_end in reversed(stretches):
+        if end - first != new_end - new_first:
+            yield path, first, end, after[new_first:new_end]
+        else:
+            for at, item in enumerate(after[new_first:new_end], first):
+                yield from edits_between(before[at], item, (*path, at))

@@ -1,196 +1,306 @@
-"""A run: a config bound to snapshots of its data. It begins anew, or is taken up again from a state."""
+"""One phase of a run: its config and its data, with the plan that they give, and the way to the phases beside it."""
 
+import bisect
 import functools
-import logging
+import math
 from collections.abc import Iterator
 from typing import Any
 
-import pydantic
-
-from jaxdata.errors import DataError, StateError
+from jaxdata.errors import DataError
 from jaxdata.history import state as states
-from jaxdata.history.compatibility import check_compatible
-from jaxdata.history.settings import check_same_run, saved_config, settings_of
-from jaxdata.history.sources import OpenSources
-from jaxdata.history.state import Header, Phase, SavedVersion
-from jaxdata.history.statistics import initial_statistics, restored_statistics
-from jaxdata.layouts.latents import LatentStats
-from jaxdata.pipeline.batcher import Batcher
-from jaxdata.plan import PLAN_VERSION
-from jaxdata.plan.conditions import Conditions
+from jaxdata.history.binding import History
+from jaxdata.history.caching import cached
+from jaxdata.history.handover import Handover, Leftovers
+from jaxdata.history.header import Header, Phase, SavedVersion, pack_cursor
+from jaxdata.history.released import ReleasedCursor, ReleasedStart, released_window
+from jaxdata.history.settings import lengths_of
+from jaxdata.history.streams import BoundVersion, ContinuedStream, StreamData
 from jaxdata.plan.config import PipelineConfig
-from jaxdata.plan.cursor import Cursor
-from jaxdata.plan.lineage import derives_from
-from jaxdata.plan.order import SourceVersion
-from jaxdata.plan.planner import History, Past, Planner
+from jaxdata.plan.cursor import Cursor, WindowStart
+from jaxdata.plan.examples import PlannedExamples
+from jaxdata.plan.mixture import for_each
+from jaxdata.plan.planner import Planner
 from jaxdata.plan.source import BoundSource
-from jaxdata.plan.window import Step
-from jaxdata.urls import without_secrets
+from jaxdata.plan.window import Step, Window
 
-_log = logging.getLogger("jaxdata")
-_CHOSEN = ("filtered", "outside_subset")
+NEVER = 2**62
+"""A step that no run reaches."""
 
 
 class Run:
-    """One phase of a run, as a state's header describes it. Immutable."""
+    """A phase of a history, by default its last. Every result follows from the header, so threads may share it."""
 
-    def __init__(
-        self, sources: OpenSources, config: PipelineConfig, header: Header, statistics: LatentStats | None
-    ) -> None:
-        self.sources, self.config, self.statistics = sources, config, statistics
-        self.deleted = _deleted(sources, header)
-        """The sources whose datasets are gone."""
-        past = Past(header.shapes, header.order_number, self.deleted, self._before_phase)
-        self.planner = Planner(config, self._histories(header), past)
-        if self.planner.mode.shapes_follow_data:
-            header = header.model_copy(update={"shapes": self.planner.shapes})
-        self.header = header
-        self.state = states.Encoder(header)
-        """From a cursor to the iterator state."""
-        self.batcher = functools.cache(
-            functools.partial(Batcher, self.planner, statistics, transform=sources.transform)
-        )
-        """By integer dtype."""
-        self.of_phase = functools.lru_cache(4)(self._of_phase)
-        """The run as it was in an earlier phase, or None if the state does not reach back so far."""
+    def __init__(self, history: History, header: Header, config: PipelineConfig | None = None) -> None:
+        self.history, self.header = history, header
+        self.sources, self.statistics = history.sources, history.statistics
+        self.staged_config = config or history.config(header)
+        """The config with all its stages."""
+        self.config = self.staged_config.in_stage(header.stage)
+        """The config that holds in this phase. Sources that have been dropped come after the others."""
+        self.carried: dict[int, PlannedExamples | None] = {}
+        """The examples that come first in each stream, as far as they have been worked out."""
+        self.batchers: dict[Any, Any] = {}
+        """Where the pipeline keeps what it makes for this phase."""
+        self._bound: dict[tuple[int, int, int | None], BoundVersion] = {}
+        self._end_in_window: tuple[int, int] = -1, 0
 
-    @classmethod
-    def begin(cls, sources: OpenSources, statistics: LatentStats | None) -> "Run":
-        config, newest = sources.config, [sources.bind_newest(number) for number in sources.newest]
-        check_compatible(config, newest)
-        for source in newest:
-            _warn_of_left_out(source)
-        statistics, origin = initial_statistics(sources, statistics)
-        opened = [sources.newest.get(number) for number in range(len(config.sources))]
-        header = Header(
-            plan_version=PLAN_VERSION,
-            settings=settings_of(config),
-            snapshots=tuple((SavedVersion(0, each.fingerprint if each else ""),) for each in opened),
-            statistics=origin,
-            phases=(phase_of(config, 0, 0),),
-            list_files=list_paths(sources),
-        )
-        return cls(sources, config, header, statistics)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Run, (self.history, self.header, self.staged_config)
 
-    @classmethod
-    def from_state(
-        cls, sources: OpenSources, state: Any, statistics: LatentStats | None, changing: bool = False
-    ) -> tuple["Run", Cursor]:
-        """The run that saved this state, and its place. With `changing`, its config may differ as a change allows."""
-        header, cursor = states.decode(state)
-        config = saved_config(header.settings, sources.config)
-        check_same_run(config, sources.config, changing)
-        if len(header.snapshots) != len(config.sources):
-            raise states.damaged(f"it names {len(header.snapshots)} datasets for {len(config.sources)} sources")
-        if not changing:
-            _refuse_derived_data(sources, header)
-        run = cls(sources, config, header, restored_statistics(header.statistics, statistics, sources))
-        run._check_cursor(cursor)
-        return run, cursor
+    @cached
+    def state(self) -> states.Encoder:
+        """Called with a cursor, it gives the iterator state."""
+        return states.Encoder(self.header)
 
-    def restored(self, state: Any) -> tuple["Run", Cursor]:
-        """As `from_state`, but it is this very run where the state is one of its own."""
-        header, cursor = states.decode(state)
-        if header != self.header:
-            return Run.from_state(self.sources, state, self.statistics)
-        self._check_cursor(cursor)
-        return self, cursor
+    @cached
+    def planner(self) -> Planner:
+        listed = [number for number, saved in enumerate(self.header.saved_sources) if not saved.dropped]
+        present = dict(zip(listed, for_each(self._newest_if_there, listed), strict=True))
+        if not any(present.values()):
+            self.newest(0)  # says why not
+        sources = [present.get(number) for number in range(len(self.config.sources))]
+        return _PhasePlanner(self, sources)
+
+    @cached
+    def streams(self) -> list[ContinuedStream]:
+        """A mixture has one for each source, and concatenated sources share one."""
+        config, header = self.config, self.header
+        if config.mixed:
+            data = [
+                StreamData(config, config.source(number).epochs, serial, {number: header.snapshots[number]}, self.bind)
+                for serial, number in header.numbers.items()
+            ]
+        else:
+            versions = {number: header.snapshots[number] for _, number in sorted(header.numbers.items())}
+            data = [StreamData(config, config.epochs, header.order_number, versions, self.bind)]
+        return [ContinuedStream(each, functools.partial(self._carried, at)) for at, each in enumerate(data)]
+
+    def bind(self, number: int, version: SavedVersion, length: int | None = None) -> BoundVersion:
+        """A version of a source, under this phase's config or under another length."""
+        config = self.config
+        if length is not None:
+            config = config.model_copy(update={"batch": config.batch.model_copy(update={"length": length})})
+        key = number, self.header.snapshots[number].index(version), length
+        if key not in self._bound:
+            self._bound[key] = self.history.bind(self.header, config, number, version)
+        return self._bound[key]
+
+    def newest(self, number: int) -> BoundSource:
+        """The last version of a source, from which its records are read."""
+        ordered, source = self.bind(number, self.header.snapshots[number][-1])
+        return source or ordered
+
+    def has_weight(self, stream: int, step: int) -> bool:
+        """Whether this phase draws from a stream at this step or at a later one."""
+        return not self.config.mixed or self.config.sources[stream].has_weight_from(step)
+
+    def stream_in(self, other: Header, stream: int) -> int | None:
+        """The number that one of this phase's streams has in an earlier phase, if it is there."""
+        return other.numbers.get(self.header.saved_sources[stream].serial) if self.config.mixed else 0
+
+    @property
+    def has_next_stage(self) -> bool:
+        return self.header.stage < len(self.staged_config.stages)
+
+    @property
+    def endless(self) -> bool:
+        """Whether some source without an end keeps a weight in the last stage."""
+        config = self.staged_config.in_stage(len(self.staged_config.stages))
+        sources = map(config.source, range(self.header.listed_count))
+        return any(source.epochs is None and source.weight_at(NEVER) != 0 for source in sources)
+
+    def in_stage(self, count: int) -> "Run":
+        """This phase's data under the config of another stage. It tells that stage's shapes, and has no steps."""
+        if count == self.header.stage:
+            return self
+        header = self._with_subsets_kept(self.header.replace(stage=count, shapes=None), self.staged_config)
+        return Run(self.history, header, self.staged_config)
 
     def steps(self, cursor: Cursor) -> Iterator[Step]:
         """The steps from the cursor on, up to the next stage."""
-        return self.planner.steps(cursor)
+        for step in self.planner.steps(cursor):
+            if step.number >= self._end(step.pieces[0][0]):
+                return
+            yield step
+
+    def forward(self, cursor: Cursor, step: int) -> Iterator[Cursor]:
+        """A cursor in each window from this one's on. The last is at `step`, or where the phase ends before that."""
+        per_step = self.planner.cells_per_step
+        for window in self.planner.windows(cursor.window):
+            stop = max(min(step, self._end(window)), cursor.step)
+            if window.end > stop * per_step:
+                yield Cursor(stop, window.start)
+                return
+            yield Cursor(max(-(-window.end // per_step), cursor.step), window.following())
 
     def following(self, cursor: Cursor) -> "tuple[Run, Cursor] | None":
-        """The next stage and its first cursor, or None if the run ends with this one."""
-        return None
+        """The next stage and its first cursor, or None if the run ends with this one.
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Run, (self.sources, self.config, self.header, self.statistics)
+        A stage also begins before its time once all the sources that have a weight have finished.
+        """
+        if not self.has_next_stage:
+            return None
+        *_, cursor = cursor, *self.forward(cursor, NEVER)
+        places = zip(self.streams, cursor.window.places, self.planner.sources, strict=False)
+        is_spent = all((self.config.mixed and not source) or stream.finished(at) for stream, at, source in places)
+        if is_spent and self.planner.window(cursor.window) is None:
+            return None
+        header = self.header.replace(stage=self.header.stage + 1)
+        return self.succeeded_by(header, self.history, cursor, self.staged_config, Leftovers(self, cursor))
+
+    def succeeded_by(
+        self, header: Header, history: History, cursor: Cursor, config: PipelineConfig, leftovers: Leftovers
+    ) -> "tuple[Run, Cursor]":
+        """Begins the phase that has this header, at a cursor of this one. `history` knows where its sources lie."""
+        header = self._with_subsets_kept(header.replace(shapes=None), config)
+        run = self._next_phase(header, history, cursor, config)
+        if self.planner.mode.shapes_follow_data:
+            run = self._next_phase(header.replace(shapes=run.planner.shapes), history, cursor, config)
+        start = Handover(leftovers, run).start()
+        run.check_data_exists(start)
+        return run, start
+
+    def going_on(self, header: Header, history: History, cursor: Cursor, config: PipelineConfig, skipped: int) -> "Run":
+        """As `succeeded_by`, for a header under which the plan stays the same. It keeps the cursor."""
+        run = self._next_phase(header, history, cursor, config, goes_on=True, skipped=skipped)
+        run.carried = dict(self.carried)
+        return run
+
+    @cached
+    def earliest(self) -> Cursor:
+        """The first cursor of this phase that the state knows."""
+        if self.header.start:
+            return self.header.start.plain()
+        if self.header.phases[-1].met is None:
+            return self.planner.first
+        return self.met_at if self.header.phases[-1].goes_on else self._handover.start()
 
     @property
-    def earliest(self) -> Cursor:
-        """The first cursor from which this phase can be planned."""
-        return self.header.start or self.planner.first
+    def met_at(self) -> Cursor:
+        """Where the phase before stood when this one began."""
+        return self.header.carried_from.plain() if self.header.carried_from else self.header.phases[-1].met_at
 
-    def _of_phase(self, number: int) -> "Run | None":
-        if number == len(self.header.phases) - 1:
-            return self
-        header = self.header.of_phase(number)
-        if header is None:
+    def of_phase(self, number: int) -> "Run | None":
+        """The run as it was in an earlier phase, or None if the state does not reach back so far."""
+        header = self.history.header(number)
+        return header and Run(self.history, header)
+
+    def check_data_exists(self, cursor: Cursor) -> None:
+        """Refuses a cursor from which the run would need a dataset that is gone."""
+        config, step = self.staged_config, cursor.window.first_cell // self.planner.cells_per_step
+        for count in range(self.header.stage, len(config.stages) + 1):
+            self.check_sources(cursor.window, config.in_stage(count))
+        for stream, place in enumerate(cursor.window.places):
+            if place.carried and self.has_weight(stream, step):
+                self._carried(stream)
+        if isinstance(cursor.window, ReleasedStart):
+            self.planner.window(cursor.window)
+        for name in ("_handover", "_before"):  # they hold the windows of earlier phases
+            vars(self).pop(name, None)
+
+    def check_sources(self, start: WindowStart, config: PipelineConfig) -> None:
+        """Refuses a window from which, under this config, a mixture would draw from a source that is gone."""
+        step = start.first_cell // self.planner.cells_per_step
+        for number, source in enumerate(self.planner.sources if config.mixed else ()):
+            is_wanted = source is None and config.sources[number].has_weight_from(step)
+            if is_wanted and not self.streams[number].finished(start.places[number]):
+                self.newest(number)  # says why it is not there
+
+    def _next_phase(
+        self, header: Header, history: History, cursor: Cursor, config: PipelineConfig, **keys: Any
+    ) -> "Run":
+        batch = config.in_stage(header.stage).batch
+        phase = Phase(first_step=cursor.step, rows=batch.rows, length=batch.length, met=pack_cursor(cursor), **keys)
+        *earlier, last = self.header.phases
+        previous = self.header.replace(phases=(*earlier, last.model_copy(update={"length": self.config.batch.length})))
+        released = ReleasedCursor(*cursor) if isinstance(cursor.window, ReleasedStart) else None
+        header = header.replace(start=None, carried_from=released).after(previous, phase)
+        return Run(History(history.sources, header, history.listed, history.statistics), header, config)
+
+    def _with_subsets_kept(self, header: Header, config: PipelineConfig) -> Header:
+        """Notes the lengths under which each `subset` was drawn, since other lengths would draw another."""
+        if lengths_of(config.in_stage(header.stage)) == lengths_of(self.config):
+            return header
+        drawn = {serial for serial, number in self.header.numbers.items() if self.config.source(number).subset}
+        sources = tuple(
+            saved.model_copy(update={"subset_lengths": saved.subset_lengths or lengths_of(self.config)})
+            if saved.serial in drawn
+            else saved
+            for saved in header.saved_sources
+        )
+        return header.replace(sources=sources)
+
+    def _newest_if_there(self, number: int) -> BoundSource | None:
+        try:
+            self.history.dataset(self.header.saved_sources[number].serial)
+        except DataError:
             return None
-        return Run(self.sources, saved_config(header.settings, self.config), header, self.statistics)
+        return self.newest(number) if self.header.snapshots[number][-1].fingerprint else None
 
-    def _before_phase(self, number: int) -> tuple[Planner, Cursor]:
-        header, earlier = self.header.of_phase(number), self.of_phase(number - 1)
-        if header is None or header.carried_from is None or earlier is None:
-            raise states.damaged(f"it has lost what came before phase {number}")
-        return earlier.planner, header.carried_from
+    def _end(self, window: Window) -> float:
+        """The first step of the next stage, as far as it is known by the end of this window."""
+        stages, per_step = self.staged_config.stages, self.planner.cells_per_step
+        if self.header.stage == len(stages):
+            return math.inf
+        stage = stages[self.header.stage]
+        if stage.positions is None:
+            return stage.step or 0
+        number, end = self._end_in_window
+        if number != window.start.number:
 
-    def _histories(self, header: Header) -> list[History]:
-        histories = {
-            number: [self._source_version(number, saved, header) for saved in versions]
-            for number, versions in enumerate(header.snapshots)
-            if number not in self.deleted
-        }
-        if not histories:
-            raise next(iter(self.deleted.values()))
-        stand_in = [SourceVersion(0, next(iter(histories.values()))[-1].source)]
-        return [histories.get(number, stand_in) for number in range(len(header.snapshots))]
+            def positions(cells: int) -> int:
+                return sum(tally.positions for tally in window.tallies(cells))
 
-    def _source_version(self, number: int, saved: SavedVersion, header: Header) -> SourceVersion:
-        bind = functools.partial(self.sources.bind, self.config, number, list_paths=header.list_files)
-        config, earlier = self.config.source(number), None
-        if saved.earlier:
-            filter = pydantic.TypeAdapter(Conditions).validate_python(saved.earlier.filter)
-            earlier = bind(saved.earlier.fingerprint, filter, saved.earlier.plan_version)
-        subset_of = earlier if config.subset is not None else None
-        source = bind(saved.fingerprint, config.filter, header.plan_version, subset_of=subset_of)
-        return SourceVersion(saved.first_epoch, source, earlier)
+            end = NEVER
+            if positions(window.order.cells) >= stage.positions:
+                cells = bisect.bisect_left(range(window.order.cells), stage.positions, key=positions)
+                end = -(-(window.start.first_cell + cells) // per_step)
+            self._end_in_window = window.start.number, end
+        return end
 
-    def _check_cursor(self, cursor: Cursor) -> None:
-        """States of release 0.1 have no checksum, so this is all that guards them."""
-        window, planner = cursor.window, self.planner
-        counts = len(window.places), len(window.takes or window.places), len(window.tallies)
-        if counts != (len(planner.streams), len(planner.streams), len(planner.sources)):
-            raise states.damaged(f"its window does not go with {len(planner.sources)} sources")
-        if planner.ticks_into_window(cursor) < 0 or min(window.number, window.tick) < 0:
-            raise states.damaged(f"its window does not go with step {cursor.step}")
-        for number, (stream, place) in enumerate(zip(planner.streams, window.places, strict=True)):
-            if number not in self.deleted and not stream.holds(place):
-                raise states.damaged(f"the data has no position {place.position} in epoch {place.epoch}")
-        planner.check_data_exists(window)
+    @cached
+    def _before(self) -> "Run":
+        before = self.of_phase(len(self.header.phases) - 2)
+        if before is None:
+            raise states.damaged(f"it has lost what came before step {self.header.phases[-1].first_step}")
+        return before
 
+    @cached
+    def _handover(self) -> Handover:
+        return Handover(Leftovers(self._before, self.met_at), self)
 
-def phase_of(config: PipelineConfig, step: int, skipped: int) -> Phase:
-    weights = tuple(source.weight for source in config.sources)
-    return Phase(first_step=step, rows=config.batch.rows, weights=weights, skipped=skipped)
+    def _carried(self, stream: int) -> PlannedExamples:
+        """What a phase carries may rest on what the one before carried. The oldest comes first, to spare the stack."""
+        chain, run, number = [], self, stream
+        while number not in run.carried:
+            before = run._before
+            earlier = run.stream_in(before.header, number)
+            assert earlier is not None
+            chain.append((run, number, before, earlier))
+            if not run.met_at.window.places[earlier].carried:
+                break
+            run, number = before, earlier
+        for run, number, before, earlier in reversed(chain):
+            goes_on = run.header.phases[-1].goes_on
+            run.carried[number] = before.carried.get(earlier) if goes_on else run._handover.take_over(number)[0]
+        carried = self.carried[stream]
+        if carried is None:
+            raise states.damaged(f"step {self.header.phases[-1].first_step} left no examples over for this phase")
+        return carried
 
+    def restored(self, state: Any) -> "tuple[Run, Cursor]":
+        from jaxdata.history.resuming import restored
 
-def list_paths(sources: OpenSources) -> dict[str, str]:
-    return {listed.checksum: without_secrets(listed.file) for listed in sources.list_files}
-
-
-def _deleted(sources: OpenSources, header: Header) -> dict[int, DataError]:
-    never_opened = DataError("Its dataset was missing when the run began. Continue with `pipeline.change(state)`.")
-    return {
-        number: sources.deleted.get(number, never_opened)
-        for number, versions in enumerate(header.snapshots)
-        if number in sources.deleted or not versions[-1].fingerprint
-    }
+        return restored(self, state)
 
 
-def _refuse_derived_data(sources: OpenSources, header: Header) -> None:
-    for number, snapshot in sources.newest.items():
-        fingerprint = header.snapshots[number][-1].fingerprint
-        if derives_from(snapshot, fingerprint):
-            raise StateError(
-                f"The state belongs to other data: source {number} had the fingerprint {fingerprint}, and {snapshot} "
-                "was derived from that dataset. To move the run onto it, continue with `pipeline.change(state)`."
-            )
+class _PhasePlanner(Planner):
+    """The plan of a phase. It also plans the windows of earlier releases, and refuses those that lack a source."""
 
+    def __init__(self, run: Run, sources: list[BoundSource | None]) -> None:
+        super().__init__(run.config, sources, run.streams, run.header.shapes)
+        self._run = run
 
-def _warn_of_left_out(source: BoundSource) -> None:
-    selection = source.selection
-    if faults := {reason: count for reason, count in selection.left_out.items() if reason not in _CHOSEN}:
-        share = f" Those that are too long hold {selection.too_long_share:.1%} of the positions."
-        _log.warning("%s: examples left out of the run: %s.%s", source.snapshot, faults, share * ("too_long" in faults))
+    def plan_window(self, start: WindowStart) -> Window | None:
+        self._run.check_sources(start, self.config)
+        return released_window(self._run, start) if isinstance(start, ReleasedStart) else super().plan_window(start)

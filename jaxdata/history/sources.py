@@ -1,6 +1,8 @@
 """Opens a config's datasets, and binds any snapshot of them that a run refers to."""
 
+import functools
 import importlib
+import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,15 +11,20 @@ import cloudpickle
 
 from jaxdata import configuration
 from jaxdata.errors import DataError, StateError, check_converters
+from jaxdata.history.caching import cached
+from jaxdata.history.settings import lengths_of
 from jaxdata.layouts.mixing import completed
 from jaxdata.layouts.presets import packs_by_default
-from jaxdata.plan import PLAN_VERSION
 from jaxdata.plan.conditions import Conditions, ListFile, with_files
 from jaxdata.plan.config import Choice, PipelineConfig, SourceConfig
 from jaxdata.plan.lineage import lineage
+from jaxdata.plan.mixture import for_each
+from jaxdata.plan.pages import Pooling, default_pooling
 from jaxdata.plan.source import BoundSource
+from jaxdata.rules import NEWEST, Rules
 from jaxdata.store.format.manifest import digest
 from jaxdata.store.reading.snapshot import Snapshot
+from jaxdata.urls import without_secrets
 
 
 def with_paths(config: PipelineConfig, folder: Path) -> PipelineConfig:
@@ -76,6 +83,10 @@ def _with_completed_layouts(config: PipelineConfig, snapshots: Mapping[int, Snap
     return config.model_copy(update={"sources": tuple(sources)})
 
 
+def filter_digest(filter: Conditions) -> str:
+    return digest({name: condition.model_dump(mode="json") for name, condition in filter.items()})
+
+
 class OpenSources:
     """What a pipeline was made from: a config, its datasets as they were then, and the user's transform.
 
@@ -84,84 +95,104 @@ class OpenSources:
 
     def __init__(self, config: PipelineConfig, transform: Any = None) -> None:
         self.transform = transform
-        self.newest: dict[int, Snapshot] = {}
-        self.deleted: dict[int, DataError] = {}
-        """Sources that did not open. That is an error only once a run is known to need them."""
-        self._earlier: dict[tuple[int, str], Snapshot] = {}
-        self._bound: dict[tuple[Any, ...], BoundSource] = {}
-        for number in range(len(config.sources)):
-            source = config.source(number)
-            try:
-                self.newest[number] = Snapshot(source.path or "")
-            except DataError as error:
-                can_end = source.weight is not None and (source.epochs is not None or source.weight_at(2**63) == 0)
-                if not can_end:
-                    raise
-                self.deleted[number] = DataError(str(error))  # its traceback would keep the caller's iterators alive
+        opened = for_each(functools.partial(_open, config), range(len(config.sources)))
+        self.newest = {number: each for number, each in enumerate(opened) if isinstance(each, Snapshot)}
+        self._errors = {number: each for number, each in enumerate(opened) if isinstance(each, str)}
+        """Why the other sources did not open. That is an error only once a run is known to need them."""
         if not self.newest:
-            raise self.deleted[0]
+            raise DataError(self._errors[0])
         self.config = _with_completed_layouts(config, self.newest)
+        self._snapshots: dict[tuple[str, str | None], Snapshot] = {}
+        self._bound: weakref.WeakValueDictionary[tuple[Any, ...], BoundSource] = weakref.WeakValueDictionary()
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Plain pickle takes no lambda, which many a transform is.
         return _reopen, (self.config, cloudpickle.dumps(self.transform))
 
-    @property
-    def list_files(self) -> list[ListFile]:
-        sources = map(self.config.source, range(len(self.config.sources)))
-        conditions = [condition for source in sources for condition in source.filter.values()]
-        return [listed for condition in conditions for listed in condition.files]
+    @cached
+    def bound_newest(self) -> dict[int, BoundSource]:
+        """The sources that opened, as a new run has them."""
 
-    def snapshot(self, number: int, fingerprint: str) -> Snapshot:
-        """A source before an append, after one that came since it was opened, or as a dataset that it derives from."""
-        opened = self.newest[number]
-        if fingerprint == opened.fingerprint:
-            return opened
-        if (number, fingerprint) not in self._earlier:
-            if fingerprint not in lineage(opened) and fingerprint not in lineage(Snapshot(opened.location.url)):
-                raise StateError(
-                    f"The state belongs to other data: source {number} had the fingerprint {fingerprint}, and {opened} "
-                    f"has {opened.fingerprint}. Point the config at the dataset that the state was saved with."
-                )
-            try:
-                self._earlier[number, fingerprint] = Snapshot(opened.location.url, fingerprint)
-            except DataError as error:
-                raise StateError(f"The state needs an earlier snapshot of {opened}. {error}") from error
-        return self._earlier[number, fingerprint]
+        def bind(number: int) -> BoundSource:
+            return self.bind(self.config, number, number, self.config.source(number), self.newest[number])
 
-    def bind_newest(self, number: int) -> BoundSource:
-        source = self.config.source(number)
-        return self.bind(self.config, number, self.newest[number].fingerprint, source.filter, PLAN_VERSION, {})
+        return dict(zip(self.newest, for_each(bind, list(self.newest)), strict=True))
+
+    @cached
+    def lengths(self) -> list[dict[str, Any]]:
+        """Those of each stage."""
+        return [lengths_of(self.config.in_stage(count)) for count in range(len(self.config.stages) + 1)]
+
+    @cached
+    def list_paths(self) -> dict[str, str]:
+        """By checksum, where the long lists of the filters lie."""
+        return {listed.checksum: without_secrets(listed.file) for listed in self._list_files}
+
+    def pooling(self, number: int) -> Pooling | None:
+        """That of a source's stream in a new run."""
+        return default_pooling(self.config, number, self._sizes)
+
+    def path_to_save(self, number: int) -> str | None:
+        """Only a source with a name leaves its path in a state, which can then go on once the config has dropped it."""
+        source = self.config.sources[number]
+        return without_secrets(source.path or "") if source.name else None
+
+    def opened(self, number: int) -> Snapshot:
+        if number in self._errors:
+            raise DataError(self._errors[number])
+        return self.newest[number]
+
+    def unlisted(self, path: str, fingerprint: str | None = None) -> Snapshot:
+        """A snapshot that is not one of the config's newest. It is opened once."""
+        if (path, fingerprint) not in self._snapshots:
+            self._snapshots.setdefault((path, fingerprint), Snapshot(path, fingerprint))
+        return self._snapshots[path, fingerprint]
+
+    def snapshot(self, dataset: Snapshot, fingerprint: str, name: str) -> Snapshot:
+        """A dataset before an append, after one that came since it was opened, or as one that it derives from."""
+        url = dataset.location.url
+        if fingerprint == dataset.fingerprint:
+            return dataset
+        is_known = (url, fingerprint) in self._snapshots or fingerprint in lineage(dataset)
+        if not is_known and fingerprint not in lineage(Snapshot(url)):
+            raise StateError(
+                f"The state belongs to other data: source {name} had the fingerprint {fingerprint}, and {dataset} "
+                f"has {dataset.fingerprint}. Point the config at the dataset that the state was saved with."
+            )
+        try:
+            return self.unlisted(url, fingerprint)
+        except DataError as error:
+            raise StateError(f"The state needs an earlier snapshot of {dataset}. {error}") from error
 
     def bind(
         self,
         config: PipelineConfig,
         number: int,
-        fingerprint: str,
-        filter: Conditions,
-        plan_version: int,
-        list_paths: Mapping[str, str],
+        serial: int,
+        source: SourceConfig,
+        snapshot: Snapshot,
+        rules: Rules = NEWEST,
         subset_of: BoundSource | None = None,
+        list_paths: Mapping[str, str] | None = None,
     ) -> BoundSource:
-        """`config` differs from this one only as a run can change. Long lists are also looked for at `list_paths`."""
-        tests = digest({name: condition.model_dump(mode="json") for name, condition in filter.items()})
-        key = number, fingerprint, tests, plan_version, subset_of
-        if key not in self._bound:
+        """Binds `source` at a place in `config`. Phases share the result for as long as they differ in nothing else."""
+        choices = digest([filter_digest(source.filter), lengths_of(config), source.too_long])
+        key = number, serial, source.path, source.split, snapshot.fingerprint, choices, rules, subset_of
+        if (bound := self._bound.get(key)) is None:
             sources = list(config.sources)
-            found = self._with_lists(filter, list_paths)
-            sources[number] = self.config.source(number).model_copy(update={"filter": found})
+            sources[number] = source.model_copy(update={"filter": self.with_lists(source.filter, list_paths or {})})
             config = config.model_copy(update={"sources": tuple(sources), "filter": {}})
-            self._bound[key] = BoundSource(config, number, self.snapshot(number, fingerprint), plan_version, subset_of)
-        return self._bound[key]
+            bound = self._bound[key] = BoundSource(config, number, snapshot, rules, subset_of, serial)
+        return bound
 
-    def _with_lists(self, filter: Conditions, list_paths: Mapping[str, str]) -> Conditions:
+    def with_lists(self, filter: Conditions, list_paths: Mapping[str, str]) -> Conditions:
         """Finds the files of a saved filter. Today's files serve where they have only grown since."""
         conditions = dict(filter)
         for name, condition in filter.items():
             for key, listed in condition.lists.items():
                 if isinstance(listed, ListFile) and not listed.file:
                     was_at = list_paths.get(listed.checksum, "")
-                    found = listed.found_among([*(each.file for each in self.list_files), was_at])
+                    found = listed.found_among([*(each.file for each in self._list_files), was_at])
                     if found is None:
                         raise StateError(
                             f"The run's order rests on the {listed.count:,} values that the filter on {name!r} had in "
@@ -170,6 +201,28 @@ class OpenSources:
                         )
                     conditions[name] = conditions[name].model_copy(update={key: found})
         return conditions
+
+    @cached
+    def _list_files(self) -> list[ListFile]:
+        sources = map(self.config.source, range(len(self.config.sources)))
+        return [listed for source in sources for condition in source.filter.values() for listed in condition.files]
+
+    @cached
+    def _sizes(self) -> list[int]:
+        bound = map(self.bound_newest.get, range(len(self.config.sources)))
+        return [source.selection.in_split if source else 0 for source in bound]
+
+
+def _open(config: PipelineConfig, number: int) -> Snapshot | str:
+    """A source's newest snapshot. For one that the run may be done with, a failure is given as its message."""
+    source = config.source(number)
+    try:
+        return Snapshot(source.path or "")
+    except DataError as error:
+        last_weight = config.in_stage(len(config.stages)).sources[number].weight_at(2**63)
+        if last_weight is None or (source.epochs is None and last_weight != 0):
+            raise
+        return str(error)  # the error's traceback would keep the caller's iterators alive
 
 
 def _reopen(config: PipelineConfig, transform: bytes) -> OpenSources:

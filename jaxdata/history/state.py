@@ -2,104 +2,33 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import pydantic
 
-from jaxdata.configuration import Strict, describe
+from jaxdata.configuration import describe
 from jaxdata.errors import StateError
-from jaxdata.history.patches import Edit, edited, edits_between
-from jaxdata.plan import PLAN_VERSION
-from jaxdata.plan.cursor import Cursor, Shapes, WindowStart
+from jaxdata.history.header import Header
+from jaxdata.history.released import ReleasedCursor, ReleasedStart
+from jaxdata.history.versions import PLAN_VERSION
+from jaxdata.plan.cursor import Cursor
 from jaxdata.store.format.manifest import digest
-
-
-class Phase(Strict):
-    """A stretch of the run between two deliberate changes."""
-
-    first_step: int
-    rows: int
-    weights: tuple[float | dict[int, float] | None, ...]
-    skipped: int = 0
-    """Steps just before `first_step` that were left out."""
-    undo: tuple[Edit, ...] | None = None
-    """Turns this phase's header into that of the phase before. None where that was not kept."""
-
-
-class StatisticsOrigin(Strict):
-    identity: str
-    snapshots: tuple[str, ...]
-    """Of the sources that the run began with. Empty where the statistics were passed in."""
-    values: str | None = None
-    """The statistics themselves in base64, in a mixture, where a source may be deleted."""
-
-
-class EarlierSelection(Strict):
-    """The examples of a source before some were removed."""
-
-    fingerprint: str
-    filter: dict[str, Any]
-    plan_version: int
-
-
-class SavedVersion(NamedTuple):
-    """A `SourceVersion` as a state holds it."""
-
-    first_epoch: pydantic.NonNegativeInt
-    fingerprint: str
-    """Empty for a dataset that was not there, and from which nothing was to be drawn."""
-    earlier: EarlierSelection | None = None
-
-
-class Header(Strict):
-    plan_version: int
-    settings: dict[str, Any]
-    snapshots: tuple[tuple[SavedVersion, ...], ...]
-    """Per source, oldest first."""
-    statistics: StatisticsOrigin | None
-    phases: tuple[Phase, ...] = pydantic.Field(min_length=1)
-    shapes: Shapes | None = None
-    """In bucket mode."""
-    order_number: int = 0
-    list_files: dict[str, str] = {}
-    """By checksum, where the long lists of filters were read from."""
-    start: Cursor | None = None
-    """The earliest known cursor of the last phase. None: the beginning of the run."""
-    carried_from: Cursor | None = None
-    """Where the phase before stood, if the last one began with a removal."""
-
-    def as_json(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", exclude_defaults=True)
-
-    def after(self, previous: "Header", phase: Phase) -> "Header":
-        """This header as the successor of another, with a new phase from which that one can be recovered."""
-        undo = tuple(edits_between(self.as_json() | {"phases": None}, previous.as_json() | {"phases": None}))
-        return self.model_copy(update={"phases": (*previous.phases, phase.model_copy(update={"undo": undo}))})
-
-    def of_phase(self, number: int) -> "Header | None":
-        """The header as it was in an earlier phase, or None if the state does not reach back so far."""
-        header = self.as_json() | {"phases": None}
-        for phase in reversed(self.phases[number + 1 :]):
-            if phase.undo is None:
-                return None
-            header = edited(header, phase.undo)
-        return Header.model_validate(header | {"phases": self.phases[: number + 1]})
 
 
 class _State(Header):
     step: pydantic.NonNegativeInt
-    window: WindowStart
+    window: ReleasedStart
 
 
 class Encoder:
-    """Gives only lists and dicts, so that a state equals itself after a trip through JSON."""
+    """Turns a cursor into a state. It gives only lists and dicts, which a trip through JSON leaves equal."""
 
     def __init__(self, header: Header) -> None:
         self._header = json.dumps(header.as_json())
         self._header_digest = digest(json.loads(self._header))
 
     def __call__(self, cursor: Cursor) -> dict[str, Any]:
-        window = json.loads(json.dumps(cursor.window._asdict()))
+        window = json.loads(json.dumps(dict(zip(ReleasedStart._fields, cursor.window, strict=False))))
         checksum = digest([self._header_digest, cursor.step, window])
         return {"step": cursor.step, "window": window, **json.loads(self._header), "checksum": checksum}
 
@@ -122,11 +51,16 @@ def decode(state: Any) -> tuple[Header, Cursor]:
         saved = _State.model_validate(_renamed(state) if is_first_release else _verified(state))
     except pydantic.ValidationError as error:
         raise damaged(describe(error)) from None
+    listed = saved.settings.get("sources")
+    if not isinstance(listed, list) or [type(each) for each in listed] != [dict] * len(saved.snapshots):
+        raise damaged(f"it has {len(saved.snapshots)} datasets, and its settings list the sources {listed!r:.80}")
     header = Header(**{key: getattr(saved, key) for key in Header.model_fields})
-    cursor = Cursor(saved.step, saved.window)
+    cursor = ReleasedCursor(saved.step, saved.window)
     if not header.snapshots or not all(header.snapshots):
         raise damaged("it names no dataset for a source")
-    return (_completed(header, cursor) if is_first_release else header), cursor
+    if not len(header.snapshots) == len(header.saved_sources) == len(header.numbers):
+        raise damaged("its sources do not go with its datasets")
+    return (_completed(header, cursor) if is_first_release else header), cursor.plain()
 
 
 def damaged(detail: str) -> StateError:
@@ -166,8 +100,8 @@ def _renamed(state: Mapping[str, Any]) -> dict[str, Any]:
     return {**state, "window": window}
 
 
-def _completed(header: Header, cursor: Cursor) -> Header:
+def _completed(header: Header, cursor: ReleasedCursor) -> Header:
     """Adds what release 0.1 did not store. It keyed the order by the first source that has the earliest epoch."""
     first_epochs = [versions[0].first_epoch for versions in header.snapshots]
     start = cursor if len(header.phases) > 1 else None
-    return header.model_copy(update={"order_number": first_epochs.index(min(first_epochs)), "start": start})
+    return header.replace(order_number=first_epochs.index(min(first_epochs)), start=start)

@@ -1,7 +1,7 @@
 """The pipeline: the one object that a training script needs."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from jaxdata import configuration
 from jaxdata.errors import ConfigError
 from jaxdata.history.changes import changed
+from jaxdata.history.resuming import begun, restored, resumed
 from jaxdata.history.run import Run
 from jaxdata.history.sources import OpenSources, with_default_mode, with_paths
 from jaxdata.history.timeline import Timeline
@@ -23,6 +24,7 @@ from jaxdata.pipeline.iterator import Batches, Options
 from jaxdata.pipeline.transform import Transform
 from jaxdata.plan.config import PipelineConfig
 from jaxdata.plan.cursor import Cursor
+from jaxdata.plan.source import BoundSource
 from jaxdata.plan.window import Step
 
 if TYPE_CHECKING:
@@ -58,30 +60,38 @@ class Pipeline:
         """
         sources = _open(config, overrides, transform)
         if state is not None:
-            return cls(*Run.from_state(sources, state, statistics))
-        run = Run.begin(sources, statistics)
+            return cls(*resumed(sources, state, statistics))
+        run = begun(sources, statistics)
         batcher_of(run)  # refuses layouts whose arrays do not agree
         return cls(run, run.planner.first)
 
     @classmethod
     def describing(cls, config: configuration.ConfigLike, overrides: Iterable[str], state: Any) -> "Pipeline":
         """The run that saved `state`, for views. The config only finds its data, and may have changed since."""
-        return cls(*Run.from_state(_open(config, overrides), state, None, changing=True))
+        return cls(*resumed(_open(config, overrides), state, None, changing=True))
 
     def resume(self, state: dict[str, Any]) -> "Pipeline":
         """The run that saved `state`, on the data that it had. Its iterators begin there."""
-        return Pipeline(*self.run.restored(state))
+        return Pipeline(*restored(self.run, state))
 
-    def change(self, state: dict[str, Any], *, skip_steps: int = 0) -> "Pipeline":
+    def change(self, state: dict[str, Any], *, skip_steps: int = 0, allow: Collection[str] = ()) -> "Pipeline":
         """Continues the run that saved `state` under this config, on the newest data. Its iterators begin there.
 
-        Weights, `mix`, epochs, rows and buckets may differ, and sources may be added at the end. A filter may be
-        tighter, and a dataset may be derived from the run's own: what they leave out is gone from the next batch on.
-        Nothing else is repeated or lost, except the `skip_steps` next steps.
+        ```python
+        longer = jaxdata.Pipeline.from_config("run.yaml", ["batch.length=32768"]).change(state)
+        ```
+
+        Weights, `mix`, `epochs`, `stages`, `source_ids` and all of `batch` but its mode may differ. Sources may be
+        added, dropped and reordered. A filter may be tighter, and a dataset may have grown or be derived from the run's
+        own. All of this acts from the next batch on, and each source goes on from where it stood. Nothing is repeated
+        or lost, except what was removed and the `skip_steps` next steps.
+
+        A change that would bring a removed example back is refused. So is one that alters what the numbers in a batch
+        mean, unless `allow` names it: `"tokenizer"`, `"codec"`, `"classes"`, or a `"transform"` that has gone.
         """
         if skip_steps < 0:
             raise ConfigError(f"Expected skip_steps >= 0, found {skip_steps}. To go back, load an earlier state.")
-        return Pipeline(*changed(self.run.sources, self.run.statistics, state, skip_steps))
+        return Pipeline(*changed(self.run.sources, self.run.statistics, state, skip_steps, allow))
 
     def host_batches(
         self,
@@ -95,7 +105,7 @@ class Pipeline:
         from jaxdata.distributed import place_in_job
 
         host, job = place_in_job(host_index, host_count)
-        for rows, _ in self.shapes:
+        for rows, _ in self.shapes_ahead:
             host.check(rows)
         return self.batches(Options(host, threads, prefetch, job=job))
 
@@ -113,7 +123,7 @@ class Pipeline:
         """
         from jaxdata.jax.placement import Placement
 
-        placement = Placement(sharding, microbatches, self.shapes, self.description.sequences)
+        placement = Placement(sharding, microbatches, self.shapes_ahead, self.description.sequences)
         return self.batches(Options(placement.host_rows, threads, prefetch, placement.put, job=placement.job))
 
     def batches(self, options: Options) -> Batches:
@@ -156,7 +166,8 @@ class Pipeline:
 
     @property
     def config(self) -> PipelineConfig:
-        return self.run.config
+        """The config that the pipeline was made from, with absolute paths."""
+        return self.run.sources.config
 
     @property
     def description(self) -> BatchDescription:
@@ -166,7 +177,7 @@ class Pipeline:
     @property
     def endless(self) -> bool:
         """Whether the run never ends. Unlike `num_steps`, this replays nothing."""
-        return self.run.planner.endless
+        return self.run.endless
 
     @property
     def first_state(self) -> dict[str, Any]:
@@ -175,22 +186,23 @@ class Pipeline:
 
     @property
     def shapes(self) -> list[tuple[int, int]]:
-        """Every (rows, length) that a global batch can have."""
-        return list(self.run.planner.shapes)
+        """Every (rows, length) that a global batch can have, in any of the config's stages."""
+        return list(self._stages_by_shape(0))
+
+    @property
+    def shapes_ahead(self) -> list[tuple[int, int]]:
+        """As `shapes`, without those of the stages that the run has left behind."""
+        return list(self._stages_by_shape(self.run.header.stage))
 
     def blank_batches(self) -> list[Batch]:
-        """A global batch of padding in each shape, to compile with."""
-        batcher = batcher_of(self.run)
-        return [batcher.render(batcher.blank(rows), 0, rows, length) for rows, length in self.shapes]
+        """A global batch of padding in each of `shapes`, to compile with."""
+        batchers = {shape: batcher_of(run) for shape, run in self._stages_by_shape(0).items()}
+        return [batcher.render(batcher.blank(rows), 0, rows, length) for (rows, length), batcher in batchers.items()]
 
     @property
     def left_out(self) -> list[dict[str, int]]:
-        """Per source, the examples of its split that the run does not use, by reason."""
-        planner = self._timeline.run.planner
-        return [
-            {} if number in planner.deleted else dict(source.selection.left_out)
-            for number, source in enumerate(planner.sources)
-        ]
+        """Per source, the examples of its split that the run does not use, by reason. It may read the whole index."""
+        return [dict(source.selection.left_out) if source else {} for source in self._listed_sources]
 
     @property
     def statistics(self) -> LatentStats | None:
@@ -200,17 +212,35 @@ class Pipeline:
     @property
     def layout(self) -> ApplyLayout:
         """The first source's layout for single examples: `layout.prompt(example)` and `layout.decode(generated)`."""
-        return self.layouts[0]
+        return next(each for each in self.layouts if each is not None)
 
     @functools.cached_property
-    def layouts(self) -> tuple[ApplyLayout, ...]:
-        """As `layout`, for each source."""
-        layouts, mixture = [], [source.layout for source in self.run.planner.sources]
-        for source in self.run.planner.sources:
+    def layouts(self) -> tuple[ApplyLayout | None, ...]:
+        """As `layout`, for each source. One whose dataset has been deleted has None."""
+        mixture = [source.layout for source in self._listed_sources if source]
+
+        def layout_of(source: BoundSource) -> ApplyLayout:
             reference = source.config.reference
             own = reference.model_dump(include={"codes", "text"}, exclude_none=True) if reference else None
-            layouts.append(ApplyLayout(source.layout.layout, source.snapshot, own, self.statistics, mixture=mixture))
-        return tuple(layouts)
+            return ApplyLayout(source.layout.layout, source.snapshot, own, self.statistics, mixture=mixture)
+
+        return tuple(layout_of(source) if source else None for source in self._listed_sources)
+
+    @property
+    def _listed_sources(self) -> Sequence[BoundSource | None]:
+        run = self._timeline.run
+        return run.planner.sources[: run.header.listed_count]
+
+    def _stages_by_shape(self, first_stage: int) -> dict[tuple[int, int], Run]:
+        """For each shape, the first stage from this one on that has it."""
+        found: dict[tuple[int, int], Run] = {}
+        for run in self._stages[first_stage:]:
+            found |= {shape: run for shape in run.planner.shapes if shape not in found}
+        return found
+
+    @functools.cached_property
+    def _stages(self) -> list[Run]:
+        return [self.run.in_stage(count) for count in range(len(self.run.staged_config.stages) + 1)]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Pipeline, (self.run, self._start)

@@ -15,13 +15,17 @@ from jaxdata.urls import without_secrets
 class Share:
     """What one source has given to the steps so far, on all hosts together."""
 
+    name: str
+    """The source's `name`, or else its place in the list."""
     source: str
+    """Its path, which is empty once the config has dropped it."""
     examples: int
     positions: int
     hours: float | None
     """Of the examples' own audio. None without a frame rate."""
     epochs: float | None
-    """None, as are the hours, once the dataset has been deleted."""
+    """None, as are the hours, once the source is dropped or deleted. For a source of several pools with a filter
+    or with pieces, it rests on an estimate of the source's size."""
     without_reference: int
     """Examples for which no reference could be drawn, or whose named one the filter took away."""
     example_share: float
@@ -33,17 +37,19 @@ def shares(planner: Planner, cursor: Cursor) -> list[Share]:
     examples = max(sum(tally.examples for tally in tallies), 1)
     positions = max(sum(tally.positions for tally in tallies), 1)
     result = []
-    for number, (source, tally) in enumerate(zip(planner.sources, tallies, strict=True)):
-        exists = number not in planner.deleted
-        audio = source.layout.audio_field
-        rate = source.snapshot.fields[audio].frame_rate if audio else None
+    for name, config, source, tally in zip(
+        planner.config.names, planner.config.sources, planner.sources, tallies, strict=True
+    ):
+        audio = source and source.layout.audio_field
+        rate = source.snapshot.fields[audio].frame_rate if source and audio else None
         result.append(
             Share(
-                source=without_secrets(planner.config.sources[number].path or ""),
+                name=name,
+                source=without_secrets(config.path or ""),
                 examples=tally.examples,
                 positions=tally.positions,
-                hours=tally.frames / rate / 3600 if exists and rate else None,
-                epochs=tally.examples / source.count if exists else None,
+                hours=tally.frames / rate / 3600 if rate else None,
+                epochs=tally.examples / source.estimated_count if source else None,
                 without_reference=tally.without_reference,
                 example_share=tally.examples / examples,
                 position_share=tally.positions / positions,
@@ -58,6 +64,7 @@ class Segment:
 
     id: str
     source: int
+    """Its source's place in the list that the config had at that step."""
     epoch: int
     positions: int
     reference: str | None
@@ -84,7 +91,9 @@ def _ids(planner: Planner, sources: np.ndarray, records: np.ndarray) -> list[Any
     ids = np.full(len(records), None)
     for number in np.unique(sources).tolist():
         own = (sources == number) & (records >= 0)
-        ids[own] = np.array(planner.sources[number].snapshot.ids(records[own]), object)
+        source = planner.sources[number]
+        assert source is not None
+        ids[own] = np.array(source.snapshot.ids(records[own]), object)
     return ids.tolist()
 
 
@@ -98,21 +107,3 @@ def _without_last_target(row: list[Segment], length: int) -> list[Segment]:
         return row
     *others, last = row
     return [*others, dataclasses.replace(last, positions=last.positions - 1)] if last.positions > 1 else others
-
-
-@dataclasses.dataclass
-class Stats:
-    """Of one iterator on one host, since it was made."""
-
-    batches: int = 0
-    wait_seconds: float = 0.0
-    """Spent inside `next`."""
-    bytes_read: int = 0
-    """From the record stores, for the batches delivered."""
-    positions: int = 0
-    capacity: int = 0
-    """Positions and padding. A run's last batch counts in neither."""
-
-    @property
-    def fill(self) -> float:
-        return self.positions / max(self.capacity, 1)

@@ -57,7 +57,7 @@ def test_the_order_survives_an_append_to_the_first_of_two_sources(tmp_path):
     iterator = iter(pipeline(*paths, rows=32, **config).change(saved(iterator)).host_batches())
     seen += firsts(itertools.islice(iterator, 135))
     seen += firsts(pipeline(*paths, rows=64, **config).change(saved(iterator)).host_batches())
-    assert sorted(seen) == sorted([*range(3000), *range(3050)])
+    assert sorted(seen) == sorted([*range(3050)] * 2)
 
 
 def test_a_small_source_keeps_its_share_under_frequent_changes(tmp_path):

@@ -84,8 +84,8 @@ def test_a_late_resume_plans_one_window_from_a_small_state(paths, monkeypatch):
     epochs = 10**7 // 900
     window = WindowStart(epochs, epochs * 900, (Place(epochs),), (Tally(),))
     state = run.run.state(Cursor(10 + epochs * 900, window))
-    planned, plan = [], Planner._plan
-    monkeypatch.setattr(Planner, "_plan", lambda self, start: planned.append(start) or plan(self, start))
+    planned, plan = [], Planner.plan_window
+    monkeypatch.setattr(Planner, "plan_window", lambda self, start: planned.append(start) or plan(self, start))
     iterator = iter(run.host_batches(threads=0))
     iterator.set_state(state)
     next(iterator)
@@ -174,17 +174,15 @@ def test_deliberate_changes_repeat_and_lose_nothing(paths, config, phases):
         assert set(delivered.values()) == {1} and len(delivered) == 2 * sum(sizes)
 
 
-def test_new_weights_hold_after_the_open_window(paths):
+@pytest.mark.parametrize("shuffle", [True, {"block": 16}])
+def test_new_weights_act_at_once(paths, shuffle):
     def mixture(weight):
-        return pipeline({"path": paths[0], "weight": weight}, {"path": paths[2], "weight": 1}, rows=8, epochs=None)
+        sources = {"path": paths[0], "weight": weight}, {"path": paths[2], "weight": 1}
+        return pipeline(*sources, rows=16, epochs=None, shuffle=shuffle)
 
     changed = mixture(9).change(state_at(mixture(1), 5))
-    sources = [each.source for each in all_segments(changed, range(40, 140))]
-    assert np.mean(sources) == pytest.approx(0.1, abs=0.01)
-    assert [(each["first_step"], each["weights"]) for each in state_at(changed, 6)["phases"]] == [
-        (0, [1, 1]),
-        (5, [9, 1]),
-    ]
+    assert np.mean([each.source for each in all_segments(changed, range(5, 9))]) == pytest.approx(0.1, abs=0.04)
+    assert np.mean([each.source for each in all_segments(changed, range(5, 105))]) == pytest.approx(0.1, abs=0.01)
     assert_same(changed.batch_at(4), mixture(1).batch_at(4))
 
 
@@ -198,7 +196,7 @@ def test_skipping_steps_leaves_out_those_alone(paths, config):
 
 
 @pytest.mark.parametrize("store", ["array_record", "tensorstore"])
-def test_an_append_joins_only_when_asked_and_at_the_next_epoch(tmp_path, store):
+def test_an_append_joins_the_running_epoch_but_only_when_asked(tmp_path, store):
     old, new = clips(60), clips(25, 1, "new")
     path, config = write(tmp_path, old, store=store), {"reference": "same_group", "epochs": 3, "mode": "pad"}
     before = pipeline(path, **config)
@@ -218,17 +216,18 @@ def test_an_append_joins_only_when_asked_and_at_the_next_epoch(tmp_path, store):
     for segment, arrays in unpack(changed):
         assert rows[segment.id]["codes"][0, 0] in arrays["labels"][:, 0]
         delivered.append(segment)
-    for epoch, expected in enumerate([old, old, old + new]):
+    for epoch, expected in enumerate([old, old + new, old + new]):
         assert sorted(each.id for each in delivered if each.epoch == epoch) == sorted(row["id"] for row in expected)
     assert_same(next(iter(before.resume(state_at(changed, 35)).host_batches())), changed.batch_at(35))
 
 
-def test_a_source_added_to_a_concatenation_joins_at_the_next_epoch(paths):
+def test_a_source_added_to_a_concatenation_joins_the_running_epoch(paths):
     run = pipeline(paths[0], epochs=2)
     delivered = all_segments(run, range(2)) + all_segments(pipeline(*paths[:2], epochs=2).change(state_at(run, 2)))
     assert collections.Counter((each.source, each.epoch) for each in delivered) == {
         (0, 0): 101,
         (0, 1): 101,
+        (1, 0): 30,
         (1, 1): 30,
     }
     assert len({(each.id, each.epoch) for each in delivered}) == len(delivered)

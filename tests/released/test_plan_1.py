@@ -36,7 +36,8 @@ def test_a_change_takes_a_filtered_speaker_out_of_the_references(runs):
     assert filtered & {each.reference for each in all_segments(old, range(3, 30))}
     assert not filtered & {each.reference for each in all_segments(new, range(3, 30))}
     first_epoch = [each.id for each in all_segments(new, range(30)) if each.epoch == 0]
-    assert sorted(first_epoch) == sorted({f"e{i}" for i in range(120)} - filtered)
+    appended = {each.id for each in all_segments(jaxdata.Pipeline.from_config(config), range(60))}
+    assert sorted(first_epoch) == sorted(({f"e{i}" for i in range(120)} - filtered) | appended)
 
 
 def test_an_order_that_was_keyed_by_the_second_source_stays_so_through_a_change(runs):

@@ -82,7 +82,7 @@ def _epoch_costs(planner: Planner, cursor: Cursor) -> list[float]:
     """Per stream, the steps that an epoch of it adds to the run."""
     sizes = [stream.size for stream in planner.streams]
     if not planner.mode.packed and not planner.mode.shapes_follow_data:  # each step has as many examples
-        return [size / planner.ticks_per_step for size in sizes]
+        return [size / planner.cells_per_step for size in sizes]
     per_step = sum(tally.positions for tally in planner.tallies(cursor)) / cursor.step
     return [
         size * float(stream.sample(_SAMPLE).mean()) / per_step

@@ -3,29 +3,35 @@
 import dataclasses
 from typing import Any
 
-from jaxdata.history.settings import changed_keys
-from jaxdata.history.state import Header
+from jaxdata.configuration import differences
+from jaxdata.history.header import Header
 from jaxdata.pipeline.pipeline import Pipeline
 
 
 def history(pipeline: Pipeline) -> dict[str, Any]:
     """The phases of a run up to the pipeline's first step, and what each source has given until then."""
-    header = pipeline.run.header
-    headers = [header.of_phase(number) for number in range(len(header.phases))]
-    phases = [
-        phase.model_dump(mode="json", exclude={"undo"}) | {"changed": _changed(before, now)}
-        for phase, before, now in zip(header.phases, [None, *headers], headers, strict=False)
+    phases = pipeline.run.header.phases
+    headers = [pipeline.run.history.header(number) for number in range(len(phases))]
+    listed = [
+        phase.model_dump(include={"first_step", "rows", "length", "skipped"}) | {"changed": _changed(before, now)}
+        for phase, before, now in zip(phases, [None, *headers], headers, strict=False)
     ]
     shares = [dataclasses.asdict(share) for share in pipeline.shares(pipeline.first_step)]
-    return {"step": pipeline.first_step, "phases": phases, "sources": shares}
+    return {"step": pipeline.first_step, "phases": listed, "sources": shares}
 
 
 def _changed(before: Header | None, now: Header | None) -> list[str]:
-    """The config keys and the datasets in which a phase differs from the one before."""
+    """The stage, the config keys, the sources and the datasets in which a phase differs from the one before."""
     if before is None or now is None:
         return []
-    versions = enumerate(zip(before.snapshots, now.snapshots, strict=False))
-    datasets = [
-        f"sources.{number} dataset" for number, (old, new) in versions if old[-1].fingerprint != new[-1].fingerprint
-    ]
-    return [*changed_keys(before.settings, now.settings), *datasets]
+    changed = [f"stage {now.stage}"] * (before.stage != now.stage)
+    changed += [key for key, _, _ in differences(before.settings | {"sources": None}, now.settings | {"sources": None})]
+    for number, (saved, settings) in enumerate(zip(now.saved_sources, now.settings["sources"], strict=True)):
+        source, earlier = f"sources.{settings.get('name', number)}", before.numbers.get(saved.serial)
+        if earlier is None or saved.dropped != before.saved_sources[earlier].dropped:
+            changed.append(f"{source} {'dropped' if saved.dropped else 'added'}")
+            continue
+        changed += [key for key, _, _ in differences(before.settings["sources"][earlier], settings, source)]
+        if before.snapshots[earlier][-1].fingerprint != now.snapshots[number][-1].fingerprint:
+            changed.append(f"{source} dataset")
+    return changed

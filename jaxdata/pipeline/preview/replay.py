@@ -64,16 +64,16 @@ class Replay:
         for window in planner.windows(cursor.window):
             self._note_epochs(window)
             if steps is None and (enough := self._enough(window)):
-                steps = max(enough, self._steps_until(window.start.tick))
-            if steps is not None and window.end > steps * planner.ticks_per_step:
-                self._add(window, steps * planner.ticks_per_step - window.start.tick)
+                steps = max(enough, self._steps_until(window.start.first_cell))
+            if steps is not None and window.end > steps * planner.cells_per_step:
+                self._add(window, steps * planner.cells_per_step - window.start.first_cell)
                 return False, Cursor(steps, window.start)
-            self._add(window, window.order.ticks)
+            self._add(window, window.order.cells)
             cursor = Cursor(self._steps_until(window.end), window.following())
         return True, cursor
 
-    def _steps_until(self, tick: int) -> int:
-        return -(-tick // self._planner.ticks_per_step)
+    def _steps_until(self, cell: int) -> int:
+        return -(-cell // self._planner.cells_per_step)
 
     def _enough(self, window: Window) -> int | None:
         """The step at which to stop, once that is known."""
@@ -94,17 +94,17 @@ class Replay:
         planner = self._planner
         for number, place in enumerate(window.after):
             if place.epoch and self.epoch_steps[number] is None:
-                ticks, count = window.order.ticks, planner.sources[number].count
+                cells, count = window.order.cells, planner.sources[number].count
                 if len(planner.streams) > 1:
-                    ticks = bisect.bisect_left(range(ticks), count, key=lambda n: window.tallies(n)[number].examples)
-                self.epoch_steps[number] = self._steps_until(window.start.tick + ticks)
+                    cells = bisect.bisect_left(range(cells), count, key=lambda n: window.tallies(n)[number].examples)
+                self.epoch_steps[number] = self._steps_until(window.start.first_cell + cells)
 
-    def _add(self, window: Window, ticks: int) -> None:
-        """The first so many ticks of a window."""
+    def _add(self, window: Window, cells: int) -> None:
+        """The first so many cells of a window."""
         planner, rows, order = self._planner, window.rows, window.order
-        if rows is None or ticks <= 0:
+        if rows is None or cells <= 0:
             return
-        delivered = order.between(0, ticks)
+        delivered = order.between(0, cells)
         segments, counts = rows.segments_of(delivered)
         positions = rows.positions(segments)
         filled = np.minimum(np.add.reduceat(positions, np.cumsum(counts) - counts), planner.config.batch.length)
@@ -118,14 +118,14 @@ class Replay:
             own = sizes[sources == number, : len(unit_bytes)]
             self.payload += int(own.sum(axis=0) @ unit_bytes[: own.shape[1]])
 
-        step = (window.start.tick + ticks - 1) // planner.ticks_per_step
+        step = (window.start.first_cell + cells - 1) // planner.cells_per_step
         if order.batch_shapes is None:
             self.shape_steps[0] = step + 1
         else:
-            self.shape_steps += np.bincount(order.batch_shapes[:ticks], minlength=len(planner.shapes))
-        rows_before = len(order.between(0, max(step * planner.ticks_per_step - window.start.tick, 0)))
+            self.shape_steps += np.bincount(order.batch_shapes[:cells], minlength=len(planner.shapes))
+        rows_before = len(order.between(0, max(step * planner.cells_per_step - window.start.first_cell, 0)))
         from_last_window = self._last_positions if self._last_step == step else 0
-        self._last_step, self._last_shape = step, order.shape_at(ticks - 1)
+        self._last_step, self._last_shape = step, order.shape_at(cells - 1)
         self._last_positions = from_last_window + int(filled[rows_before:].sum())
         self._count_labels(window, delivered, filled)
 
