@@ -194,7 +194,7 @@ class Selection:
     def _nullable_fields(self) -> list[str]:
         """The fields that hold a null somewhere, and that the layout reads without asking whether they are there."""
         layout = self._layout
-        spans = [span for track in layout.tracks.values() for span in track.spans]
+        spans = [span for sequence in layout.sequences.values() for span in sequence.spans]
         tested = {layout.slots[slot].field for span in spans for slot in (*span.when, *span.unless)}
         read = [layout.slots[slot] for slot in self._sizes.own_slots]
         names = {slot.field for slot in read if slot.role != "value" and slot.aspect != "present"} - tested
