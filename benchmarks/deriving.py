@@ -94,8 +94,8 @@ def _filter(source: Path, output: Path) -> Job:
     return job
 
 
-def _new_bytes_and_parts(change: dict[str, Any]) -> tuple[float, int, int]:
-    """The share that the derived dataset adds to the disk, its parts with new records, and all its parts."""
+def _new_bytes_and_shards(change: dict[str, Any]) -> tuple[float, int, int]:
+    """The share that the derived dataset adds to the disk, its shards with new records, and all its shards."""
     source = _dataset()
     with tempfile.TemporaryDirectory(dir=FOLDER) as output:
         converters.convert(change | {"source": source, "output": output}, progress=False)
@@ -112,9 +112,9 @@ def _run(name: str, change: dict[str, Any], peer_name: str, peer: Any) -> Iterat
     seconds, peak = timed(partial(ours, change), _dataset())
     theirs = {"peer": _COUNT / timed(peer, _saved_by_datasets())[0], "peer_name": peer_name} if with_peers() else {}
     yield figure(name, "rows/s", _COUNT / seconds, peak_mb=peak, **theirs)
-    added, rewritten, parts = _new_bytes_and_parts(change)
+    added, rewritten, shards_in_all = _new_bytes_and_shards(change)
     yield figure(f"{name}, added to the disk", "%", 100 * added)
-    yield figure(f"{name}, parts rewritten", f"of {parts}", rewritten)
+    yield figure(f"{name}, shards rewritten", f"of {shards_in_all}", rewritten)
 
 
 def _convert(name: str) -> Iterator[Row]:
