@@ -28,7 +28,7 @@ _FILLED_KINDS = (*TOKENISED_KINDS, "string", "number", "category")
 
 
 class ColumnFinder:
-    """Reads the joined table, and sets up the reader that gives the columns. `records` are those that may be kept."""
+    """Reads the joined table, and sets up the reader that gives the columns. `kept` marks the records in question."""
 
     def __init__(
         self,
@@ -36,9 +36,9 @@ class ColumnFinder:
         parent: Snapshot,
         request: DerivationRequest,
         table: JoinedTable | None,
-        records: np.ndarray,
+        kept: np.ndarray,
     ) -> None:
-        self._parent, self._request, self._table, self._records = parent, request, table, records
+        self._parent, self._request, self._table, self._kept = parent, request, table, kept
         self._stored = StoredColumns(parent, remade=request.fields)
         self._specs = {name: validate(FieldSpec, keys, f"fields.{name}") for name, keys in request.fields.items()}
         self._optional: set[str] = set()
@@ -55,6 +55,11 @@ class ColumnFinder:
         supplies = {name: self._supply(name, joined[name]) for name in wanted}
         self.reader.supplies = {name: each for name, each in supplies.items() if each.joined or each.stored}
 
+    @property
+    def fields_from_the_table(self) -> set[str]:
+        supplies = self.reader.supplies.items()
+        return {field for column, supply in supplies if supply.joined for field in self._fields_reading(column)}
+
     def recipe(self, groups_cross_splits: bool) -> Recipe:
         """It makes the fields that change, and the groups and splits."""
         request = self._request
@@ -64,9 +69,7 @@ class ColumnFinder:
             name: keys | {"optional": True} if name in self._optional else keys for name, keys in request.fields.items()
         }
         keys = {"id": ID, "group": request.group, "split": request.split, "groups_cross_splits": groups_cross_splits}
-        kept = np.zeros(self._parent.record_count, bool)
-        kept[self._records] = True
-        units = units_of(self._parent, kept, self.matches)
+        units = units_of(self._parent, self._kept, self.matches)
         copies = {name: info for name in request.stored_tokenizers if (info := self._parent.fields[name].tokenizer)}
         with tempfile.TemporaryDirectory() as folder:
             for name, info in copies.items():
@@ -99,7 +102,7 @@ class ColumnFinder:
         if joined is None:
             return Supply(None, self._stored.origin(name) if name in self._stored else None)
         assert self.matches is not None
-        if not self.matches.has_gaps(joined, self._records):
+        if not self.matches.has_gaps(joined, self._kept):
             return Supply(joined, None)
         readers = self._fields_reading(name)
         if not readers:

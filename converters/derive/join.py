@@ -136,8 +136,9 @@ class Matches:
         missing = np.flatnonzero(expected & (self.table_rows < 0))
         return Unmatched(table, parent.ids(missing) if len(missing) else [], self.left_over.to_pylist())
 
-    def has_gaps(self, column: str, records: np.ndarray) -> bool:
-        rows, values = self.table_rows[records], self.columns[column]
+    def has_gaps(self, column: str, kept: np.ndarray) -> bool:
+        """Whether the table lacks a value for any of the records that `kept` marks."""
+        rows, values = self.table_rows[kept], self.columns[column]
         if (rows < 0).any():
             return True
         if isinstance(values, pa.Array):

@@ -6,6 +6,7 @@ from typing import Any
 from converters.jobs import output
 from converters.jobs.listening import FOLDER, INDEX, read_index
 from converters.jobs.lock import locked
+from jaxdata.fields import audio_field
 from jaxdata.store.format.manifest import REFERENCE_ONLY
 from jaxdata.store.io.location import Location
 from jaxdata.store.reading.snapshot import Snapshot
@@ -17,11 +18,11 @@ def carry_over(parent: Location, location: Location) -> None:
     if parent.size_of(INDEX) is None and not location.sizes_below(FOLDER):
         return
     with locked(location) as lock:
-        original = read_index(parent)
-        if original is None:
+        original, snapshot = read_index(parent), Snapshot(location.url)
+        if original is None or audio_field(snapshot.fields) is None:  # the samples go when the audio is dropped
             output.remove(location, FOLDER, lock.confirm)
             return
-        index = _still_there(original, Snapshot(location.url))
+        index = _still_there(original, snapshot)
         files = {clip["file"] for clips in index["clips"].values() for clip in clips.values()}
         text = json.dumps(index, indent=2, ensure_ascii=False).encode()
         if location.read(INDEX) != text:

@@ -24,10 +24,10 @@ class ShardSelection(NamedTuple):
     """The `detail` of a unit."""
 
     first_record: int
-    rows: np.ndarray | None
-    """The shard's rows that pass the filter. None: all."""
+    kept: np.ndarray | None
+    """A mask of the shard's rows that pass the filter, or None if all do."""
     joined: Mapping[str, Column]
-    """For those rows."""
+    """The table's columns, for those rows."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +75,7 @@ class DatasetReader(Reader):
     def _batches(self, unit: Unit, columns: Collection[str] | None, most_rows: int | None) -> Iterator[ShardRows]:
         selection: ShardSelection = unit.detail
         info = self.parent.manifest.shards[unit.piece]
-        rows = np.arange(info.count) if selection.rows is None else selection.rows
+        rows = np.arange(info.count) if selection.kept is None else np.flatnonzero(selection.kept)
         if not len(rows):
             return
         (labels,) = read_examples(self.parent, unit.piece, fields=[])
@@ -118,9 +118,9 @@ def units_of(parent: Snapshot, kept: np.ndarray, joined: Matches | None) -> Sequ
     """A unit for each shard. `kept` marks the records that pass the filter."""
     units, first = [], 0
     for number, shard in enumerate(parent.manifest.shards):
-        rows = np.flatnonzero(kept[first : first + shard.count])
-        columns = {} if joined is None else joined.of(first + rows)
-        selection = ShardSelection(first, None if len(rows) == shard.count else rows, columns)
+        own = kept[first : first + shard.count]
+        columns = {} if joined is None else joined.of(first + np.flatnonzero(own))
+        selection = ShardSelection(first, None if own.all() else own, columns)
         units.append(Unit(shard.name, (str(parent),), shard.size or shard.count, number, selection))
         first += shard.count
     return units

@@ -2,7 +2,7 @@
 
 import dataclasses
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +13,7 @@ from converters.jobs.work import write_shards
 from converters.reading.reader import Unit
 from converters.recipes.recipe import Recipe
 from jaxdata.errors import ConfigError
+from jaxdata.fields import String
 from jaxdata.plan.conditions import Conditions
 from jaxdata.plan.filters import Filter
 from jaxdata.plan.spelling import check_values_exist
@@ -22,14 +23,18 @@ from jaxdata.store.reading.snapshot import Snapshot
 from jaxdata.store.writing.publish import build_snapshot
 from jaxdata.store.writing.shard import ShardWriter
 
+_RECORDS_AT_ONCE = 1 << 22
+
 
 def passing(snapshot: Snapshot, conditions: Conditions, is_reference: np.ndarray) -> np.ndarray:
     """A mask of the records. As in a pipeline, one that is only a reference is tested by its names alone."""
-    test, records = Filter(snapshot, conditions), np.arange(snapshot.record_count)
+    test, passed = Filter(snapshot, conditions), np.ones(snapshot.record_count, bool)
     for name, condition in conditions.items():
         check_values_exist(name, condition, [snapshot])
-    passed = test.passes(records)
-    passed[is_reference] = test.passes_by_name(records[is_reference])
+    for records in _in_pieces(snapshot) if conditions else ():
+        references = records[is_reference[records]]
+        passed[records] = test.passes(records)
+        passed[references] = test.passes_by_name(references)
     return passed
 
 
@@ -71,21 +76,31 @@ def keeps_out_what_was_removed(earlier: Snapshot, parent: Snapshot, kept: np.nda
     line = parent.fingerprint, *parent.manifest.history, *parent.manifest.ancestors
     if set(earlier.manifest.ancestors).isdisjoint(line):
         return False
-    hashes = parent.id_hashes(np.flatnonzero(kept))
-    added = hashes[earlier.find(hashes) < 0]
-    ancestors = (Snapshot(earlier.location.url, fingerprint) for fingerprint in earlier.manifest.ancestors)
-    return not any((ancestor.find(added) >= 0).any() for ancestor in ancestors)
+    ancestors = [Snapshot(earlier.location.url, fingerprint) for fingerprint in earlier.manifest.ancestors]
+    for records in _in_pieces(parent):
+        hashes = parent.id_hashes(records[kept[records]])
+        added = hashes[earlier.find(hashes) < 0]
+        if len(added) and any((ancestor.find(added) >= 0).any() for ancestor in ancestors):
+            return False
+    return True
+
+
+def _in_pieces(snapshot: Snapshot) -> Iterator[np.ndarray]:
+    for first in range(0, snapshot.record_count, _RECORDS_AT_ONCE):
+        yield np.arange(first, min(first + _RECORDS_AT_ONCE, snapshot.record_count))
 
 
 def references_of(parent: Snapshot) -> np.ndarray:
     """A mask of the records that are only references."""
+    if parent.record_count == parent.manifest.count:
+        return np.broadcast_to(np.False_, parent.record_count)
     return np.asarray(parent.index["split"]) == REFERENCE_ONLY
 
 
 def without_orphans(parent: Snapshot, kept: np.ndarray) -> np.ndarray:
     """Also removes the references that only removed examples named: such a clip is the removed speaker's voice."""
     is_reference = references_of(parent)
-    if REFERENCE not in parent.fields or parent.fields[REFERENCE].kind != "string" or not is_reference.any():
+    if not isinstance(parent.fields.get(REFERENCE), String) or not is_reference.any():
         return kept
     named = parent.find(np.asarray(parent.column(REFERENCE, "hash"), np.uint64))
     orphans = np.setdiff1d(named[~kept], np.append(named[kept & ~is_reference], -1))

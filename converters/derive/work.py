@@ -141,7 +141,7 @@ class Derivation(Work):
         return self.reader.parent.manifest.shards[unit.piece]
 
     def _is_shared(self, unit: Unit) -> bool:
-        return not (self.edits_shards or self.appends) and unit.detail.rows is None
+        return not (self.edits_shards or self.appends) and unit.detail.kept is None
 
     def _share(self, units: Sequence[Unit], tally: Tally) -> list[ShardInfo]:
         parent = self.reader.parent

@@ -133,7 +133,7 @@ class ParentDataset(Origin):
         now = {name: each for name, each in self._conditions.items() if name not in later}
         is_reference = removal.references_of(parent)
         kept = removal.passing(parent, now, is_reference)
-        columns = ColumnFinder(self._source, parent, request, self._table, np.flatnonzero(kept))
+        columns = ColumnFinder(self._source, parent, request, self._table, kept)
         recipe = columns.recipe(bool(self._config.groups_cross_splits))
         matches = columns.matches
         unmatched = None if matches is None else matches.unmatched(str(self._table), parent, kept & ~is_reference)
@@ -195,6 +195,10 @@ class ParentDataset(Origin):
             same_store and (request.group, request.split) == (GROUP, SPLIT) and fields.keys() >= parent.fields.keys()
         )
         index_values = columns.index_values(recipe) if only_adds and recipe.fields and kept.all() else None
+        # A table may redact what it replaces, so no old value may stay in a shared file.
+        corrects = any(
+            name in parent.fields and parent.fields[name].in_record for name in columns.fields_from_the_table
+        )
         specs = stored_specs(parent.manifest) | recipe.written()["fields"]
         return Derivation(
             self._job_name(recipe),
@@ -202,7 +206,7 @@ class ParentDataset(Origin):
             recipe,
             self._location,
             store,
-            regroup(parent, fields, recipe.fields) if same_store else default_groups(fields),
+            regroup(parent, fields, recipe.fields, share_stale=not corrects) if same_store else default_groups(fields),
             fields=fields,
             edits_shards=not only_adds or (bool(recipe.fields) and index_values is None),
             index_values=index_values or {},

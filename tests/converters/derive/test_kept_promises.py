@@ -128,3 +128,24 @@ def test_a_listening_sample_cannot_name_another_file(tmp_path, name):
     with pytest.raises(jaxdata.DataError, match="no listening sample"):
         derive(output="project/v2", split={"val": 0})
     assert not (tmp_path / "project/mine.py").exists()
+
+
+@pytest.mark.parametrize("steps", [["join"], ["template", "drop"]])
+def test_text_that_was_redacted_or_dropped_is_in_no_file(tmp_path, steps):
+    rows = [{"id": f"e{i}", "text": f"card SECRET{i}", "codes": [[i] * 4] * 200} for i in range(20)]
+    fields = {"text": TEXT, "codes": {"kind": "codes", "codebook_size": 99, "axes": "frames_first"}}
+    converters.convert({"source": rows, "output": "v1", "id": "id", "fields": fields})
+    changes = {
+        "join": {"join": write(tmp_path / "t.jsonl", [{"id": row["id"], "text": "card"} for row in rows])},
+        "template": {"fields": {"text": {"template": "<{text}>"}}},
+        "drop": {"fields": {"text": None}},
+    }
+
+    def holds_a_secret():
+        stored = b"".join(path.read_bytes() for path in file_states(tmp_path / "v1"))
+        return b"SECRET" in stored or "SECRET".encode("utf-16-le") in stored
+
+    assert holds_a_secret()
+    for step in steps:
+        report = derive(output="v1", overwrite=True, **changes[step])
+    assert (holds_a_secret(), column(report, "codes")) == (False, [row["codes"] for row in rows])
