@@ -25,14 +25,16 @@ from jaxdata.store.format.examples import ExampleColumns
 SUSPECT_UNKNOWN_RATE = 0.05
 _UNITS = 16
 _ROWS = 20_000
-_CLIPS = 8
-"""Of each unit, where a codec has to encode them."""
+_SLOW_ROWS = 8
+"""Of each unit, where a codec or a function has to take them."""
 _OVERHEAD = {"array_record": 190, "tensorstore": 80}
 """Bytes that the index and the store add to an example, beside its id."""
 
 
 @dataclasses.dataclass
 class DryRun:
+    """What `dry_run` found. Printing it gives a summary."""
+
     config: dict[str, Any]
     """The id, group, split and fields, with all that was inferred."""
     sampled: int = 0
@@ -68,7 +70,15 @@ class DryRun:
 
 
 def dry_run(config: ConfigLike, overrides: Iterable[str] = ()) -> DryRun:
-    """Checks a sample of the source, and how it stands to the dataset at the output if there is one."""
+    """Tries a conversion on a sample from across its source, and writes nothing.
+
+    ```python
+    print(converters.dry_run("speech.yaml"))
+    ```
+
+    The result has the inferred fields, the rejections and an estimate of the size. Its `problems` say why the
+    conversion would fail, such as a dataset of another config at the output.
+    """
     loaded, source = configs.load(config, overrides)
     planner = Planner(loaded, source)
     location, plan = planner.location, planner.origin.create()
@@ -79,7 +89,7 @@ def dry_run(config: ConfigLike, overrides: Iterable[str] = ()) -> DryRun:
         )
     result.notes += describe(plan).splitlines()
     _sample(plan, result)
-    faults = sum(count for reason, count in result.reasons.items() if reason not in plan.work.reader.deliberate)
+    faults = sum(count for reason, count in result.reasons.items() if reason not in plan.work.deliberate)
     if faults > plan.config["max_rejected"] * result.sampled:
         result.problems.append(f"{faults / result.sampled:.1%} of the sample is rejected, more than `max_rejected`.")
     try:
@@ -97,13 +107,14 @@ def dry_run(config: ConfigLike, overrides: Iterable[str] = ()) -> DryRun:
 def _sample(plan: JobPlan, result: DryRun) -> None:
     work, units = plan.work, plan.units
     chosen = [units[i] for i in np.unique(np.linspace(0, len(units) - 1, _UNITS).astype(int))]
-    allowance = 1 if work.recipe.encodes_audio else _ROWS // len(chosen)
+    is_slow = work.recipe.encodes_audio or work.recipe.calls_functions
+    allowance = 1 if is_slow else _ROWS // len(chosen)
     covered = written = size = 0
     for unit in chosen:
         seen = share = 0
-        for rows in filter(len, work.reader.sample(unit, work.recipe.columns)):
-            if work.recipe.encodes_audio:
-                rows = rows.slice(0, _CLIPS)
+        for rows in filter(len, work.recipe.read(work.reader, unit, sample=True)):
+            if is_slow:
+                rows = rows.slice(0, _SLOW_ROWS)
             examples, _ = work.recipe.apply(work.reader, unit, rows)
             for rejection in rejections(unit, rows, examples.ids):
                 result.reasons[rejection["reason"]] += 1

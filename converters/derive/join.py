@@ -11,11 +11,12 @@ import pyarrow as pa
 
 from converters.config import JoinSpec
 from converters.fields.scalars import labels, plain
+from converters.fields.spec import Keys
 from converters.formats.shards import Shards
 from converters.reading.keyring import admit
 from converters.reading.reader import Source
 from converters.reading.rows import KEY, Column, Rows, cells, take
-from converters.recipes.kinds import Keys, LeftOut, kind_of
+from converters.recipes.kinds import LeftOut, kind_of
 from converters.recipes.sample import Sample, batches_of, first_batches, require_readable_row
 from jaxdata.errors import ConfigError, DataError, suggest
 from jaxdata.fields.ragged import hash_texts

@@ -4,21 +4,20 @@ import os
 import re
 
 from converters.config import Config
+from converters.exports.field_keys import keys_without_code
+from converters.fields.kinds import spec_class
+from converters.fields.spec import Keys
 from converters.formats.listing import format_of
 from converters.reading import files
 from converters.reading.keyring import unlock
 from converters.reading.reader import Source
-from converters.recipes.kinds import Keys
 from jaxdata.configuration import is_url
 from jaxdata.errors import ConfigError, DataError
-from jaxdata.fields import Field
 from jaxdata.store.format.manifest import MANIFEST, Manifest
 from jaxdata.store.format.notes import notes_of
 from jaxdata.store.reading.snapshot import Snapshot
 
 FORMAT = "jaxdata"
-TOKENISED_KINDS = ("text", "chat", "words")
-"""The kinds whose tokens jaxdata makes from text."""
 _FIRST_KEYS = re.compile(rb'\s*\{\s*"format_version":\s*\d+,\s*"fingerprint":')
 
 
@@ -62,24 +61,11 @@ def _is_dataset(path: str) -> bool:
 
 
 def stored_specs(manifest: Manifest) -> dict[str, Keys]:
-    """Each field as the config that made it spelled it. A dataset that no conversion wrote has only the essentials."""
+    """Each field as the config that made it spelled it, without what names Python code."""
     notes = notes_of(manifest)
-    return {name: notes.spec(name) or essentials(field) for name, field in manifest.fields.items()}
+    return {name: keys_without_code(notes.spec(name), field) for name, field in manifest.fields.items()}
 
 
-def essentials(field: Field) -> Keys:
-    """The keys that make a field like this one from its own stored values."""
-    keys: Keys = {"kind": field.kind, "optional": field.optional}
-    if field.tokenizer is not None:
-        keys["tokenizer"] = field.tokenizer.name
-    if field.kind == "tokens":
-        keys |= {"vocab_size": field.size, "holds_eos": field.holds_eos, "eos": field.tokenizer and field.tokenizer.eos}
-    elif field.kind == "codes":
-        keys |= {"codebooks": field.width, "codebook_size": field.size}
-    elif field.kind in ("latents", "vector"):
-        keys |= {"dim": field.width} | ({"dtype": field.dtype} if field.kind == "latents" else {})
-    elif field.kind == "audio":
-        keys["sample_rate"] = field.sample_rate
-    if field.kind in ("codes", "latents"):
-        keys |= {"axes": "frames_first", "frame_rate": field.frame_rate, "codec_name": field.codec}
-    return {key: value for key, value in keys.items() if value is not None or key == "codebook_size"}
+def is_tokenised(keys: Keys) -> bool:
+    """Whether jaxdata makes the tokens of such a field from text."""
+    return spec_class(keys.get("kind")).tokenises

@@ -17,6 +17,7 @@ from jaxdata.store.format.manifest import ShardInfo
 from jaxdata.store.reading.snapshot import Snapshot
 from jaxdata.store.writing.derive import read_examples
 
+REMOVED = "removed by the filter"
 _SAMPLED_ROWS = 1000
 
 
@@ -64,7 +65,8 @@ class DatasetReader(Reader):
         return self.remarks
 
     def summarise(self, accounting: dict[str, Any]) -> dict[str, Any]:
-        return self.summary
+        removed = self.summary.get(REMOVED, 0) + accounting.get(REMOVED, 0)
+        return self.summary | ({REMOVED: removed} if removed else {})
 
     def sample(self, unit: Unit, columns: Collection[str] | None) -> Iterator[Rows]:
         return self._batches(unit, columns, _SAMPLED_ROWS)

@@ -1,4 +1,4 @@
-"""The text of a field of which only the tokens were stored, as in format 1.
+"""The text of a field of which only the tokens were stored, as in format 1 or with `raw_text: false`.
 
 Tokens give their text back only if the tokenizer loses nothing. Decoding and encoding again cannot show that: a
 tokenizer that lowers the case passes that test. So the tokenizer's own definition decides.
@@ -12,11 +12,12 @@ import numpy as np
 import pyarrow as pa
 from tokenizers.pre_tokenizers import ByteLevel
 
-from converters.config import FieldSpec
-from converters.fields.text import parse_template
+from converters.fields.spec import FieldSpec
+from converters.fields.text import TextSpec
 from converters.reading.rows import cells
 from jaxdata.store.format.tokenizer import BYTES
 from jaxdata.store.reading.snapshot import Snapshot
+from jaxdata.text.templates import parse_template
 
 
 class InexactError(Exception):
@@ -29,7 +30,7 @@ class TextRecovery:
     def __init__(self, parent: Snapshot, name: str, spec: FieldSpec) -> None:
         self._parent, self._name = parent, name
         tokenizer, info = parent.tokenizer(name), parent.fields[name].tokenizer
-        if spec.kind != "text" or tokenizer is None or info is None:
+        if not isinstance(spec, TextSpec) or tokenizer is None or info is None:
             raise InexactError(f"a {spec.kind} field cannot be read back from its tokens")
         if spec.tags:
             raise InexactError("its `tags` are not among the tokenizer's tokens")
@@ -47,7 +48,7 @@ class TextRecovery:
         return pa.array([None if each is None else text for each, text in zip(tokens, bare, strict=True)], pa.string())
 
 
-def _surrounding_text(name: str, spec: FieldSpec) -> tuple[str, str]:
+def _surrounding_text(name: str, spec: TextSpec) -> tuple[str, str]:
     """What a language tag and a template put before and after the field's column."""
     pieces = [("", "")] if spec.template is None else parse_template(name, spec.template)
     columns = [number for number, (_, column) in enumerate(pieces) if column is not None]

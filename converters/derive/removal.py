@@ -1,8 +1,9 @@
 """Which of the parent's records a `filter` keeps."""
 
+import contextlib
 import dataclasses
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -13,10 +14,11 @@ from converters.jobs.work import write_shards
 from converters.reading.reader import Unit
 from converters.recipes.recipe import Recipe
 from jaxdata.errors import ConfigError
-from jaxdata.fields import String
+from jaxdata.fields import Field, String
 from jaxdata.plan.conditions import Conditions
 from jaxdata.plan.filters import Filter
 from jaxdata.plan.spelling import check_values_exist
+from jaxdata.store.format.examples import ExampleColumns
 from jaxdata.store.format.manifest import REFERENCE_ONLY
 from jaxdata.store.io.location import Location
 from jaxdata.store.reading.snapshot import Snapshot
@@ -46,27 +48,47 @@ def passing_once_made(
     The units hold all of the parent's records.
     """
     specs = {name: spec for name, spec in recipe.specs.items() if name in conditions}
-    for name in specs:
-        if specs[name].codec or specs[name].kind == "audio":
-            raise ConfigError(
-                f"filter: {name!r} is encoded in this job, so it cannot be tested yet. "
-                "Derive the dataset without this condition, and then filter the result."
-            )
     fields = {name: recipe.fields[name] for name in specs}
     tested = dataclasses.replace(recipe, split=None, specs=specs, fields=fields)
+    batches = (tested.apply(reader, unit, rows)[0] for unit in units for rows in tested.read(reader, unit))
+    with _as_dataset(batches, fields) as preview:
+        return passing(preview, conditions, references_of(reader.parent))
+
+
+def passing_in_batch(examples: ExampleColumns, fields: Mapping[str, Field], conditions: Conditions) -> np.ndarray:
+    """Like `passing`, for the fields that a task has just made. A batch need not have every listed name or class."""
+    if not len(examples.ids):
+        return np.zeros(0, bool)
+    tested = {name: fields[name] for name in conditions}
+    tested |= {
+        name: Field(kind=String.name, optional=True).with_defaults() for name in tested if tested[name].key_column
+    }
+    with _as_dataset(
+        [dataclasses.replace(examples, columns={name: examples.columns[name] for name in tested})], tested
+    ) as preview:
+        test, records = Filter(preview, conditions), np.arange(preview.record_count)
+        is_reference = examples.splits.is_null().to_numpy(zero_copy_only=False)
+        return np.where(is_reference, test.passes_by_name(records), test.passes(records))
+
+
+def costly_fields(recipe: Recipe) -> set[str]:
+    """Those that take a codec or a function, and so must not be made twice for the sake of a filter."""
+    costly: set[str] = set()
+    for name, spec in recipe.specs.items():
+        if spec.from_audio or spec.function or costly.intersection(spec.reads(name)):
+            costly.add(name)
+    return costly
+
+
+@contextlib.contextmanager
+def _as_dataset(batches: Iterable[ExampleColumns], fields: dict[str, Field]) -> Iterator[Snapshot]:
+    """A temporary dataset of these examples, since a filter is a test of an index."""
     with tempfile.TemporaryDirectory() as folder:
         location = Location(folder)
-        batches = (
-            dataclasses.replace(tested.apply(reader, unit, rows)[0], splits=pa.repeat("train", len(rows)))
-            for unit in units
-            for rows in reader.read(unit, tested.columns)
-        )
-        shards = write_shards(
-            ((folder, each) for each in batches), lambda: ShardWriter(location, "array_record", fields)
-        )
-        preview = Snapshot.for_one_pass(location, build_snapshot(location, "array_record", fields, shards, {}))
+        in_train = ((folder, dataclasses.replace(each, splits=pa.repeat("train", len(each.ids)))) for each in batches)
+        shards = write_shards(in_train, lambda: ShardWriter(location, "array_record", fields))
         try:
-            return passing(preview, conditions, references_of(reader.parent))
+            yield Snapshot.for_one_pass(location, build_snapshot(location, "array_record", fields, shards, {}))
         except ConfigError as error:
             raise ConfigError(str(error).replace(folder, "the new dataset")) from None
 

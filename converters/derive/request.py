@@ -3,17 +3,21 @@
 import dataclasses
 from typing import Any
 
-from converters.config import Config, FieldSpec
+from converters.config import Config
 from converters.derive.join import JoinedTable
-from converters.derive.parent import TOKENISED_KINDS, essentials, stored_specs
+from converters.derive.parent import is_tokenised, stored_specs
+from converters.derive.splits import SplitChange, split_change
 from converters.derive.stored_columns import GROUP, StoredColumns
-from converters.fields import text
+from converters.exports.field_keys import keys_from_values
+from converters.fields.kinds import field_spec
+from converters.fields.spec import Keys
 from converters.reading import roles
 from converters.reading.rows import SPLIT
-from converters.recipes.kinds import Keys, LeftOut
+from converters.recipes.kinds import LeftOut
 from converters.recipes.request import is_from_audio, merged
-from jaxdata.configuration import validate
 from jaxdata.errors import ConfigError, suggest
+from jaxdata.fields import String, Timings
+from jaxdata.store.format.notes import notes_of
 from jaxdata.store.format.tokenizer import load_tokenizer
 from jaxdata.store.reading.snapshot import Snapshot
 
@@ -26,8 +30,10 @@ class DerivationRequest:
     group: str | None
     split: str | dict[str, float] | None
     notes: list[str]
-    stored_tokenizers: list[str] = dataclasses.field(default_factory=list)
-    """The text fields that are made again with the dataset's own copy of their tokenizer."""
+    raw_text: bool = True
+    own_tokenizers: set[str] = dataclasses.field(default_factory=set)
+    """The fields for which the config names a tokenizer. The others get one of the parent's."""
+    splits: SplitChange = dataclasses.field(default_factory=SplitChange)
 
     def makes(self, name: str, parent: Snapshot) -> bool:
         """Whether a filter on this name tests values that the job is yet to make."""
@@ -39,7 +45,7 @@ class Interpreter:
 
     def __init__(self, config: Config, parent: Snapshot, table: JoinedTable | None) -> None:
         self._config, self._parent, self._specs, self._table = config, parent, stored_specs(parent.manifest), table
-        self._stored = StoredColumns(parent, remade=())
+        self._stored = StoredColumns(parent)
 
     def request(self) -> DerivationRequest:
         config, given = self._config, self._given_fields()
@@ -58,13 +64,13 @@ class Interpreter:
             self._add_joined_columns(self._table, request)
         # A config may repeat how a stored field was made, and so change nothing.
         request.fields = {name: keys for name, keys in request.fields.items() if keys is not self._specs.get(name)}
-        request.stored_tokenizers = [
-            name
-            for name, keys in request.fields.items()
-            if keys["kind"] == self._specs.get(name, {}).get("kind") == "text"
-            and "tokenizer" not in (given.get(name) or {})
+        request.own_tokenizers = {name for name, keys in given.items() if keys and "tokenizer" in keys}
+        request.raw_text = keeps_raw_text(config, self._parent)
+        request.splits = split_change(self._parent.manifest, request.split)
+        request.notes += [
+            f"The examples of {name} stay in it. A share of 0 would release them." for name in request.splits.kept
         ]
-        self._refuse_stale_timings(request)
+        self._refuse_stale_alignments(request)
         return request
 
     def _given_fields(self) -> dict[str, Keys | None]:
@@ -74,11 +80,9 @@ class Interpreter:
             given.setdefault("codes", {})
             given["codes"] = given["codes"] if given["codes"] is None else {"codec": config.codec} | given["codes"]
         if config.tokenizer is not None:
-            kinds = {name: (given.get(name) or {}).get("kind") for name in given}
-            kinds = kinds | {name: kinds.get(name) or keys["kind"] for name, keys in self._specs.items()}
-            names = [
-                name for name, kind in kinds.items() if kind in TOKENISED_KINDS or (name, kind) == ("text", "string")
-            ]
+            fields = self._specs | {name: keys for name, keys in given.items() if keys and "kind" in keys}
+            names = [name for name, keys in fields.items() if is_tokenised(keys)]
+            names += ["text"] * (isinstance(self._parent.fields.get("text"), String) and "text" not in names)
             if not names and (column := roles.find(roles.TEXT, self._table.columns if self._table else ())):
                 names = ["text"]
                 if (keys := given.get("text", {})) is not None:
@@ -96,21 +100,26 @@ class Interpreter:
     def _completed(self, name: str, keys: Keys) -> Keys:
         """The keys that the user gave, over those of the stored field or the column that they start from."""
         stored = self._specs.get(name, {})
-        is_restated = stored and _restates(keys, stored) and not self._reads_table(name, stored)
+        as_made = notes_of(self._parent.manifest).spec(name) or stored
+        is_restated = (
+            stored and _restates(keys, as_made) and "function" not in keys and not self._reads_table(name, stored)
+        )
         if is_restated and not self._names_another_tokenizer(name, keys):
             return stored
         if is_from_audio(keys):
             kind = stored.get("kind", "latents" if name == "latents" else "codes")
             return {"kind": kind, "from": self._audio_column(name, keys)} | keys
         source = keys.get("from", name)
-        if stored.get("kind") in TOKENISED_KINDS:
+        if is_tokenised(stored):
             base = self._text_keys(name, keys)
-        elif stored and source == name and not (stored["kind"] in ("codes", "latents") and self._is_joined(name)):
+        elif "function" in keys:
+            base = {key: stored[key] for key in ("kind", "optional") if key in stored}
+        elif stored and source == name and not (self._parent.fields[name].holds_frames and self._is_joined(name)):
             base = self._own_keys(name, keys)
         elif self._table is not None and isinstance(source, str) and self._is_joined(source):
             inferred = self._table.infer(source)
             base = {} if isinstance(inferred, LeftOut) else inferred
-            if stored.get("kind") == base.get("kind") == "codes" and "codebook_size" in stored:
+            if "codebook_size" in base and "codebook_size" in stored:
                 base["codebook_size"] = stored["codebook_size"]
         elif isinstance(source, str) and source in self._parent.fields:
             base = self._own_keys(source, keys)
@@ -119,13 +128,29 @@ class Interpreter:
         if not base and "kind" not in keys:
             raise ConfigError(f"fields.{name}: it has no `kind`, and is not stored. {suggest(name, self._specs)}")
         completed: Keys = merged({name: base} if base else {}, {name: keys})[name]
-        if completed["kind"] in TOKENISED_KINDS and "tokenizer" not in completed and "text" in self._specs:
+        if "function" in keys:
+            completed = self._implied_by_arguments(name, completed) | completed
+        if is_tokenised(completed) and "tokenizer" not in completed and "text" in self._specs:
             completed |= {key: value for key, value in self._specs["text"].items() if key == "tokenizer"}
         return completed
 
+    def _implied_by_arguments(self, name: str, keys: Keys) -> Keys:
+        """A function gets stored audio at its field's rate, and a null among its arguments gives a null."""
+        fields = [self._parent.fields[each] for each in self._columns_of(name, keys) if each in self._parent.fields]
+        rates = [field.sample_rate for field in fields if field.is_waveform]
+        implied: Keys = {"sample_rate": rates[0]} if rates else {}
+        return implied | ({"optional": True} if any(field.optional for field in fields) else {})
+
     def _text_keys(self, name: str, keys: Keys) -> Keys:
         stored = self._specs[name]
-        if keys.get("kind", stored["kind"]) not in TOKENISED_KINDS or not self._names_another_tokenizer(name, keys):
+        if not is_tokenised(stored | keys):
+            return stored
+        if "{" not in stored.get("chat_template", "{") and "chat_template" not in keys:
+            raise ConfigError(
+                f"fields.{name}: its template was the file {stored['chat_template']!r:.200}, which is not in the "
+                "dataset. State `chat_template` again."
+            )
+        if not self._names_another_tokenizer(name, keys):
             return stored
         for key in ("eos", "tags"):
             if isinstance(stored.get(key), int | dict) and key not in keys:
@@ -138,19 +163,19 @@ class Interpreter:
     def _own_keys(self, name: str, keys: Keys) -> Keys:
         """For a field that is made from the stored values of this one."""
         field = self._parent.fields[name]
-        if field.kind == "tokens" and not self._is_joined(name):
+        if field.holds_tokens and not is_tokenised(self._specs[name]) and not self._is_joined(name):
             retokenised = "tokenizer" in keys and field.tokenizer and keys["tokenizer"] != field.tokenizer.name
             if retokenised or field.has_loss:
                 raise ConfigError(
                     f"fields.{name}: {self._parent} got these tokens ready made, so they cannot be made again. "
                     "Supply new tokens or the text with `join`."
                 )
-        return essentials(field)
+        return keys_from_values(field)
 
     def _audio_column(self, name: str, keys: Keys) -> Any:
         if "from" in keys and (keys["from"] in self._stored or self._is_joined(keys["from"])):
             return keys["from"]
-        stored = [each for each, field in self._parent.fields.items() if field.kind == "audio"]
+        stored = [each for each, field in self._parent.fields.items() if field.is_waveform]
         if len(stored) == 1 or "audio" in stored or self._is_joined("audio"):
             return stored[0] if len(stored) == 1 else "audio"
         if stored:
@@ -179,6 +204,8 @@ class Interpreter:
                 if column not in self._config.model_fields_set:
                     setattr(request, column, column)
             elif isinstance(inferred, LeftOut) and column not in self._specs:
+                if inferred.stops:
+                    raise ConfigError(f"join: cannot take the column {column} of {table}: {inferred.why}.")
                 request.notes.append(f"{column} of {table} is left out: {inferred.why}.")
             else:
                 request.fields[column] = self._completed(column, {})
@@ -189,11 +216,11 @@ class Interpreter:
     def _remake_corrected_text(self, taken: set[str], request: DerivationRequest) -> None:
         """A joined column takes effect in each text field that reads it or is named like it, or else it is refused."""
         for name, stored in self._specs.items():
-            if stored["kind"] not in TOKENISED_KINDS or name in request.dropped:
+            if not is_tokenised(stored) or name in request.dropped:
                 continue
             keys = request.fields.get(name, stored)
             if taken.intersection(self._joined_columns(name, keys)):
-                request.fields[name] = dict(keys)
+                request.fields[name] = dict(self._text_keys(name, {}) if keys is stored else keys)
             elif name in taken:
                 columns = ", ".join(self._columns_of(name, keys))
                 raise ConfigError(
@@ -206,16 +233,19 @@ class Interpreter:
         info = self._parent.fields[name].tokenizer
         return "tokenizer" in keys and (info is None or load_tokenizer(keys["tokenizer"])[1].identity != info.identity)
 
-    def _refuse_stale_timings(self, request: DerivationRequest) -> None:
-        remade = [
-            name for name in request.fields if self._specs.get(name, {}).get("kind") in ("text", "tokens", "codes")
-        ]
-        for name, field in self._parent.fields.items():
-            if remade and field.kind == "timings" and name not in request.dropped:
-                raise ConfigError(
-                    f"fields.{name} counts the tokens and frames of the stored fields, and would be wrong once "
-                    f"{remade[0]} is made again. Drop it with fields.{name}=null."
-                )
+    def _refuse_stale_alignments(self, request: DerivationRequest) -> None:
+        """Timings and arrays with `per` count the tokens or frames of other fields."""
+        fields = self._parent.fields
+        sequences = [name for name, field in fields.items() if field.holds_tokens or field.holds_frames]
+        for name, field in fields.items():
+            if name in request.dropped or name in request.fields:
+                continue
+            for other in sequences if isinstance(field, Timings) else filter(None, [field.per]):
+                if other in request.fields or (other in request.dropped and other == field.per):
+                    raise ConfigError(
+                        f"fields.{name} counts the {fields[other].unit} of {other}, and would be wrong once that is "
+                        f"made again or dropped. Make it again too, or drop it with fields.{name}=null."
+                    )
 
     def _is_joined(self, column: Any) -> bool:
         return self._table is not None and isinstance(column, str) and self._table.has(column)
@@ -230,10 +260,17 @@ class Interpreter:
 
     @staticmethod
     def _columns_of(name: str, keys: Keys) -> list[str]:
-        if keys.get("template") or keys.get("language_from"):
-            return list(text.columns(name, validate(FieldSpec, keys, f"fields.{name}")))
+        if is_tokenised(keys) and "tokenizer" in keys:
+            return list(field_spec(name, keys).reads(name))
         source = keys.get("from", name)
         return [source] if isinstance(source, str) else list(source)
+
+
+def keeps_raw_text(config: Config, parent: Snapshot) -> bool:
+    """As the config says, or else as the parent does."""
+    if "raw_text" in config.model_fields_set:
+        return config.raw_text
+    return bool(notes_of(parent.manifest).config.get("raw_text", True))
 
 
 def joined_name(column: str, table: JoinedTable | None, stored: StoredColumns, fields: list[str]) -> str | None:

@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from converters.config import FieldSpec
-from converters.derive.parent import TOKENISED_KINDS, stored_specs
+from converters.derive.parent import is_tokenised, stored_specs
 from converters.derive.recovery import InexactError, TextRecovery
-from converters.fields import text
+from converters.fields.kinds import field_spec
+from converters.fields.plain_arrays import length_column
 from converters.reading.rows import SPLIT, Column, cells
+from converters.reading.splits import TRAIN
 from jaxdata.errors import ConfigError
 from jaxdata.store.format.examples import ExampleColumns
 from jaxdata.store.format.notes import notes_of
@@ -21,6 +23,9 @@ from jaxdata.store.writing.derive import read_columns
 
 ID, GROUP = "__id__", "__group__"
 """With `SPLIT`, the names under which the parent's ids, groups and splits are never hidden by a field."""
+KEPT_SPLIT = "__kept_split__"
+"""Like `SPLIT`, with `train` for the examples whose split is to be drawn anew."""
+_LENGTH = "__length__"
 
 
 class StoredColumn(NamedTuple):
@@ -28,7 +33,7 @@ class StoredColumn(NamedTuple):
 
     field: str | None
     column: str | None = None
-    """Of the raw text, or the attribute of `ExampleColumns` that holds the labels."""
+    """A column of the raw text, or `_LENGTH`. With no field, the attribute of `ExampleColumns`, or `KEPT_SPLIT`."""
 
 
 class StoredShard:
@@ -46,9 +51,10 @@ class StoredColumns:
     A config that names `json.speaker`, as the first conversion's did, so goes on working.
     """
 
-    def __init__(self, parent: Snapshot, remade: Collection[str]) -> None:
+    def __init__(self, parent: Snapshot, remade: Collection[str] = (), redrawn: Collection[str] = ()) -> None:
+        self._redrawn = sorted(redrawn)
         self._parent, specs = parent, stored_specs(parent.manifest)
-        self._specs = {name: FieldSpec(**keys) for name, keys in specs.items() if keys["kind"] in TOKENISED_KINDS}
+        self._specs = {name: field_spec(name, keys) for name, keys in specs.items() if is_tokenised(keys)}
         self._recoveries: dict[str, TextRecovery] = {}
         self._origins: dict[str, list[StoredColumn]] = {}
         """By a column's name, best first."""
@@ -59,8 +65,12 @@ class StoredColumns:
             elif column := self.only_column(name):
                 self._add(name, StoredColumn(name, column))
         for name, keys in specs.items():
-            if keys["kind"] in ("string", "number", "category") and "from" in keys:
+            field = parent.fields[name]
+            if (field.key_column or not field.in_record) and isinstance(keys.get("from"), str):
                 self._add(keys["from"], StoredColumn(name))
+            if field.holds_tokens or field.holds_frames:
+                self._add(length_column(name), StoredColumn(name, _LENGTH))
+        self._add(KEPT_SPLIT, StoredColumn(None, KEPT_SPLIT))
         self._add_raw_text(self._specs)
         used = notes_of(parent.manifest).config
         for key, reserved in (("id", ID), ("group", GROUP), ("split", SPLIT)):
@@ -76,12 +86,14 @@ class StoredColumns:
 
     @property
     def names(self) -> list[str]:
-        return [name for name in self._origins if name not in (ID, GROUP, SPLIT)]
+        return [name for name in self._origins if not name.startswith("__")]
 
     def only_column(self, field: str) -> str | None:
         """The source column of a tokenised field that has just one."""
         spec = self._specs.get(field)
-        columns = [each for each in self._raw_columns(field) if each != spec.language_from] if spec else []
+        columns = (
+            [each for each in spec.raw_columns(field) if each != getattr(spec, "language_from", None)] if spec else []
+        )
         return columns[0] if len(columns) == 1 else None
 
     def origin(self, name: str) -> StoredColumn:
@@ -89,7 +101,7 @@ class StoredColumns:
         problems = []
         for origin in self._origins[name]:
             try:
-                if origin.field and origin.column and not self._has_raw_text(origin.field):
+                if origin.field and origin.column not in (None, _LENGTH) and not self._has_raw_text(origin.field):
                     self._recovery(origin.field)
                 return origin
             except InexactError as problem:
@@ -102,17 +114,24 @@ class StoredColumns:
 
     def read(self, origin: StoredColumn, shard: StoredShard, rows: np.ndarray) -> Column:
         """The values of some of a shard's rows."""
+        if origin.column == KEPT_SPLIT:
+            splits = shard.labels.splits.take(rows)
+            return pc.if_else(pc.is_in(splits, pa.array(self._redrawn, splits.type)), TRAIN, splits)
         if origin.field is None:
             return getattr(shard.labels, str(origin.column)).take(rows)
         records = shard.first_record + rows
+        if origin.column == _LENGTH:
+            return pa.array(self._parent.column(origin.field)[records].astype(np.int64))
         if origin.column is None:
             column = read_columns(self._parent, [origin.field], records)[origin.field]
-            if self._parent.fields[origin.field].kind == "audio":
+            if self._parent.fields[origin.field].is_waveform:
                 return [None if record is None else record.tobytes() for record in cells(column)]
             return column
         table: pa.Table | None = shard.raw_text(origin.field)
         if table is None:
             return self._recovery(origin.field).read(records)
+        if origin.column not in table.column_names:  # an optional column, which earlier releases did not keep
+            return pa.nulls(len(rows), pa.string())
         return table[origin.column].take(rows).combine_chunks()
 
     def _add(self, name: str, origin: StoredColumn) -> None:
@@ -120,14 +139,8 @@ class StoredColumns:
 
     def _add_raw_text(self, fields: Iterable[str]) -> None:
         for field in fields:
-            for column in self._raw_columns(field):
+            for column in self._specs[field].raw_columns(field):
                 self._add(column, StoredColumn(field, column))
-
-    def _raw_columns(self, field: str) -> list[str]:
-        spec = self._specs[field]
-        if spec.kind == "text":
-            return list(text.columns(field, spec))
-        return [*spec.columns(field), *([spec.tools] if spec.tools else [])]
 
     def _has_raw_text(self, field: str) -> bool:
         return all(field in shard.raw_text for shard in self._parent.manifest.shards)

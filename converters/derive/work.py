@@ -8,13 +8,17 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from converters.derive import removal
 from converters.derive.join import Unmatched
-from converters.derive.reader import DatasetReader, ShardRows, rows_per_batch
+from converters.derive.reader import REMOVED, DatasetReader, ShardRows, rows_per_batch
+from converters.derive.splits import SplitChange
+from converters.fields.single_values import CategorySpec
 from converters.jobs import sources
 from converters.jobs.tasks import Task
-from converters.jobs.work import Executor, Outcome, Tally, Work, write_shards
+from converters.jobs.work import Executor, Outcome, Tally, Work, add_numbers, write_shards
 from converters.reading.reader import Unit
 from jaxdata.fields import Field, Ragged
+from jaxdata.plan.conditions import Conditions
 from jaxdata.store.format.examples import ExampleColumns
 from jaxdata.store.format.manifest import REFERENCE_ONLY, Manifest, ShardInfo, digest
 from jaxdata.store.format.notes import ConversionNotes, Parent
@@ -43,6 +47,11 @@ class Derivation(Work):
     specs: dict[str, Any]
     """How each field was made, for later derivations."""
     unmatched: Unmatched | None
+    conditions: Conditions
+    """The filter's conditions on costly fields, which each task tests once it has made them."""
+    without_raw_text: frozenset[str]
+    """The fields whose raw text the new dataset does not take over."""
+    splits: SplitChange
     appends: bool = False
     """Its shards join a dataset that was derived before the parent grew. They are written whole."""
     replaces: Snapshot | None = None
@@ -51,7 +60,9 @@ class Derivation(Work):
     @property
     def open_categories(self) -> list[str]:
         """The categories that are made in this job, and whose classes follow from their values."""
-        return [name for name, spec in self.recipe.specs.items() if spec.kind == "category" and spec.classes is None]
+        return [
+            name for name, spec in self.recipe.specs.items() if isinstance(spec, CategorySpec) and spec.classes is None
+        ]
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {
@@ -73,13 +84,23 @@ class Derivation(Work):
         return [Task(task_input, digest([unit.piece for unit in task_input])) for task_input in inputs]
 
     def make_shards(self, tasks: Sequence[Task], tallies: Sequence[Tally]) -> Generator[list[ShardInfo], None, None]:
-        yield from map(self._shards_of, tasks, tallies)
+        for task, tally in zip(tasks, tallies, strict=True):
+            yield list(map(self._with_wanted_raw_text, self._shards_of(task, tally)))
+
+    def _with_wanted_raw_text(self, shard: ShardInfo) -> ShardInfo:
+        """The files that no shard names are deleted once the dataset is published."""
+        unwanted = {key for name, key in shard.raw_text.items() if name in self.without_raw_text}
+        if not unwanted:
+            return shard
+        files = {key: info for key, info in shard.files.items() if key not in unwanted}
+        raw_text = {name: key for name, key in shard.raw_text.items() if key not in unwanted}
+        return shard.model_copy(update={"files": files, "raw_text": raw_text})
 
     def _shards_of(self, task: Task, tally: Tally) -> list[ShardInfo]:
         if self._is_shared(task.units[0]):
             return self._share(task.units, tally)
         (unit,), parent = task.units, self.reader.parent
-        read = ((rows, rows) for rows in self.reader.read(unit, self.recipe.columns))
+        read = ((rows, rows) for rows in self.recipe.read(self.reader, unit))
         batches = [self._apply(unit, rows, tally) for rows, _ in self.recipe.audio.ahead(read)]
         keeps_all = sum(len(made.ids) for _, made in batches) == self._original(unit).count
         if keeps_all and not self.appends and self.store == parent.manifest.store:
@@ -115,6 +136,7 @@ class Derivation(Work):
         parent = self.reader.parent
         origin = Parent(source=str(parent), fingerprint=parent.fingerprint)
         update: dict[str, Any] = {"derived_from": origin, "specs": self.specs}
+        update |= {"drawn_splits": self.splits.drawn_splits, "split_seeds": dict(self.splits.split_seeds)}
         if self.unmatched is not None and (lines := self.unmatched.lines()):
             key = sources.write_list(self.location, lines, "jsonl")
             update["sources"] = notes.sources.model_copy(update={"unmatched": key})
@@ -154,8 +176,16 @@ class Derivation(Work):
         return shards
 
     def _apply(self, unit: Unit, rows: ShardRows, tally: Tally) -> tuple[ShardRows, ExampleColumns]:
-        """The batch without its columns, and its examples that are not rejected, with only the fields that change."""
+        """The batch without its columns, and its examples that stay, with only the fields that change."""
         made = tally.add(unit, rows, self._apply_recipe(unit, rows)[0])
+        rows.shard_rows = rows.shard_rows[rows.kept]
+        if self.conditions:
+            passed = removal.passing_in_batch(made, self.recipe.fields, self.conditions)
+            references = made.splits.filter(~passed).null_count
+            removed = int(np.count_nonzero(~passed)) - references
+            tally.written, tally.references = tally.written - removed, tally.references - references
+            add_numbers(tally.accounting, {REMOVED: removed})
+            made, rows.shard_rows = made.select(passed), rows.shard_rows[passed]
         for name in self.open_categories:
             tally.classes.setdefault(name, set()).update(_labels(made.columns[name]))
         rows.columns = {}
@@ -180,7 +210,7 @@ class Derivation(Work):
 
     def _with_kept_fields(self, rows: ShardRows, made: ExampleColumns, step: int) -> Iterator[ExampleColumns]:
         """The examples with all their fields, so many at a time."""
-        shard, shard_rows = rows.shard, rows.shard_rows[rows.kept]
+        shard, shard_rows = rows.shard, rows.shard_rows
         kept = [name for name in self.fields if name not in made.columns]
         for first in range(0, len(shard_rows), step):
             chosen = np.zeros(len(shard_rows), bool)

@@ -7,23 +7,24 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from converters.fields.text import parse_template
-from jaxdata.fields import Field, Ragged
+from converters.exports.field_keys import keys_from_values, keys_without_code
+from converters.fields.spec import Keys
+from jaxdata.fields import Audio, Field, Ragged, String, Text, Tokens, Words, split_loss
+from jaxdata.fields.ragged import offsets
 from jaxdata.store.format.notes import notes_of
 from jaxdata.store.format.raw_text import read_raw_text
-from jaxdata.store.format.records import offsets
 from jaxdata.store.format.tokenizer import BYTES
 from jaxdata.store.reading.snapshot import Snapshot
+from jaxdata.text.templates import parse_template
 
 Columns = dict[str, pa.Array]
-Keys = dict[str, Any]
 
 _AUDIO = pa.struct({"bytes": pa.binary(), "path": pa.string()})
 """As Hugging Face datasets stores a clip."""
 _WORD = pa.struct({"word": pa.string(), "start": pa.float64(), "end": pa.float64(), "speaker": pa.int64()})
 
 
-class Names:
+class ColumnNames:
     """Gives out column names, each once. A field's own name is never given to another column."""
 
     def __init__(self, fields: Collection[str]) -> None:
@@ -39,7 +40,7 @@ class Names:
 class FieldExport:
     """Numbers, categories and strings, which go out as they are. The subclasses are for the other kinds."""
 
-    def __init__(self, snapshot: Snapshot, name: str, names: Names) -> None:
+    def __init__(self, snapshot: Snapshot, name: str, names: ColumnNames) -> None:
         self.name, self.field = name, snapshot.fields[name]
 
     def columns(self, values: Any) -> Columns:
@@ -48,35 +49,25 @@ class FieldExport:
 
     def keys(self) -> Keys:
         """As a conversion config spells the field. A None is left out."""
-        return {"kind": self.field.kind, "optional": self.field.optional, "classes": self.field.classes}
+        return keys_from_values(self.field) | {"classes": self.field.classes}
 
 
 class ArrayExport(FieldExport):
-    """A list of frames, each a list of codes, channels or timings. A vector is one flat list."""
+    """A list of frames, each a list of codes, channels or timings. A vector, or single numbers, are one flat list."""
 
     def columns(self, values: Ragged) -> Columns:
         width, cells = self.field.width or 1, values.values.reshape(-1)
         cells = pa.array(cells.astype(np.int32) if cells.dtype.kind == "u" else cells)
-        if self.field.kind == "vector":
+        if self.field.is_single_value or self.field.width is None:
             return {self.name: _lists(cells, values.lengths * width, values.present)}
         frames = _lists(cells, np.full(len(values.values), width), None)
         return {self.name: _lists(frames, values.lengths, values.present)}
-
-    def keys(self) -> Keys:
-        field = self.field
-        frames = {"axes": "frames_first", "frame_rate": field.frame_rate, "codec_name": field.codec}
-        own: dict[str, Keys] = {
-            "codes": frames | {"codebooks": field.width, "codebook_size": field.size},
-            "latents": frames | {"dim": field.width, "dtype": field.dtype},
-            "vector": {"dim": field.width},
-        }
-        return super().keys() | own.get(field.kind, {})
 
 
 class TokensExport(FieldExport):
     """A list of ids, and `<name>_loss` if only some are targets."""
 
-    def __init__(self, snapshot: Snapshot, name: str, names: Names, column: str | None = None) -> None:
+    def __init__(self, snapshot: Snapshot, name: str, names: ColumnNames, column: str | None = None) -> None:
         super().__init__(snapshot, name, names)
         self._tokens = column or name
         self._loss = names.new(f"{name}_loss") if self.field.has_loss else None
@@ -84,31 +75,30 @@ class TokensExport(FieldExport):
     def columns(self, values: Ragged) -> Columns:
         columns = {self._tokens: _lists(pa.array(_ids(values)), values.lengths, values.present)}
         if self._loss:
-            columns[self._loss] = _lists(pa.array(values.values >= 0), values.lengths, values.present)
+            columns[self._loss] = _lists(pa.array(split_loss(values.values)[1]), values.lengths, values.present)
         return columns
 
     def keys(self) -> Keys:
-        field = self.field
-        own = {"from": self._tokens, "vocab_size": field.size, "holds_eos": field.holds_eos, "loss_mask": self._loss}
-        return super().keys() | {"kind": "tokens"} | own | _tokenizer_keys(field)
+        own = {"from": self._tokens, "loss_mask": self._loss}
+        return keys_from_values(self.field, Tokens.name) | own | _tokenizer_keys(self.field)
 
 
 class TextExport(TokensExport):
     """The text under the field's name, and its ids as `<name>_tokens`.
 
     The text is the source's own where the dataset has kept it. Other columns that a template read are
-    `<name>_<column>`, and converting the export tokenises these again. For a chat, and under format 1, the text is
+    `<name>_<column>`, and converting the export tokenises these again. For a chat, and without raw text, the text is
     decoded from the ids, and converting takes the ids.
     """
 
-    def __init__(self, snapshot: Snapshot, name: str, names: Names) -> None:
+    def __init__(self, snapshot: Snapshot, name: str, names: ColumnNames) -> None:
         super().__init__(snapshot, name, names, names.new(f"{name}_tokens"))
         self._tokenizer = snapshot.tokenizer(name)
-        self._spec = notes_of(snapshot.manifest).spec(name)
+        self._spec = keys_without_code(notes_of(snapshot.manifest).spec(name), self.field)
         self._raw: dict[str, str] = {}
         """For each column of the raw text, its name in the export."""
         shards = snapshot.manifest.shards
-        if self._spec.get("kind") == "text" and all(name in shard.raw_text for shard in shards):
+        if self._spec["kind"] == Text.name and all(name in shard.raw_text for shard in shards):
             raw_text = read_raw_text(snapshot.location, shards[0], name)
             assert raw_text is not None
             texts = [each for each in raw_text.column_names if each != self._spec.get("language_from")]
@@ -145,7 +135,7 @@ class TextExport(TokensExport):
 class WordsExport(FieldExport):
     """A list of words, each with its start, its end and its speaker's number."""
 
-    def __init__(self, snapshot: Snapshot, name: str, names: Names) -> None:
+    def __init__(self, snapshot: Snapshot, name: str, names: ColumnNames) -> None:
         super().__init__(snapshot, name, names)
         self._tokenizer = snapshot.tokenizer(name)
 
@@ -182,31 +172,30 @@ class AudioExport(FieldExport):
 
     def keys(self) -> Keys:
         channels = self.field.channels or 1
-        own = {"sample_rate": self.field.sample_rate, "channel": list(range(channels)) if channels > 1 else None}
+        own = {"channel": list(range(channels)) if channels > 1 else None}
         return super().keys() | {"from": self.name} | own
 
 
-def field_export(snapshot: Snapshot, name: str, names: Names) -> FieldExport:
+def field_export(snapshot: Snapshot, name: str, names: ColumnNames) -> FieldExport:
     field = snapshot.fields[name]
-    if not field.in_record or field.kind == "string":
-        return FieldExport(snapshot, name, names)
-    if field.kind == "text" and field.tokenizer:
+    if isinstance(field, Text) and field.tokenizer:
         return TextExport(snapshot, name, names)
-    by_kind = {"text": TokensExport, "tokens": TokensExport, "words": WordsExport, "audio": AudioExport}
-    return by_kind.get(field.kind, ArrayExport)(snapshot, name, names)
+    if isinstance(field, String) or not field.in_record:
+        return FieldExport(snapshot, name, names)
+    exports = {Tokens: TokensExport, Words: WordsExport, Audio: AudioExport}
+    return next((each for kind, each in exports.items() if isinstance(field, kind)), ArrayExport)(snapshot, name, names)
 
 
 def _tokenizer_keys(field: Field) -> Keys:
     if field.tokenizer is None:
         return {}
     path = BYTES if field.tokenizer.name == BYTES else field.tokenizer.file.rpartition("/")[2]
-    return {"tokenizer": path, "eos": field.tokenizer.eos}
+    return {"tokenizer": path, "eos": field.end_token}
 
 
 def _ids(tokens: Ragged) -> np.ndarray:
     """Without the mark of those that have no loss."""
-    ids = tokens.values.astype(np.int32)
-    return np.maximum(ids, ~ids)
+    return split_loss(tokens.values.astype(np.int32))[0]
 
 
 def _nulls(present: np.ndarray | None) -> np.ndarray | None:

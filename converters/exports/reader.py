@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from converters.corpora import folders, schemas
 from converters.exports.description import DESCRIPTION, TOKENIZERS, Description
+from converters.fields.kinds import SPECS, spec_class
 from converters.formats import parquet
 from converters.reading import files
 from converters.reading.reader import Reader, Source, Unit
@@ -31,6 +32,17 @@ class Export(Reader):
         self._description = schemas.document(Description, self._path)
         if self._description.version != 1:
             raise DataError(f"{self._path} has version {self._description.version}, not 1. Upgrade jaxdata.")
+        self._refuse_other_keys()
+
+    def _refuse_other_keys(self) -> None:
+        """An export may be someone else's, so it must not name Python code, or any file outside its folder."""
+        config = self._description.config
+        others = sorted(config.keys() - {"id", "split", "group", "groups_cross_splits", "fields"})
+        for name, keys in config.get("fields", {}).items():
+            others += [f"fields.{name}.{key}" for key in ("function", "codec", "chat_template") if key in keys]
+            others += [f"fields.{name}.kind"] * (keys.get("kind") not in SPECS)
+        if others:
+            raise DataError(f"{self._path} sets {others[0]} as `jaxdata export` never does, so it is not used.")
 
     @classmethod
     def detects(cls, source: Source) -> bool:
@@ -44,7 +56,7 @@ class Export(Reader):
         }
         for name, keys in config["fields"].items():
             given = (self.source.fields.get(name) or {}).get("tokenizer", self.source.tokenizer)
-            if given is not None and keys["kind"] in ("text", "words"):
+            if given is not None and spec_class(keys["kind"]).tokenises:
                 # Another tokenizer has its own end token.
                 config["fields"][name] = {key: keys[key] for key in keys.keys() - {"eos"}} | {"tokenizer": given}
         return config

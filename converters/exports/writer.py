@@ -15,12 +15,12 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import yaml
 
-from converters.exports.columns import Names, field_export
+from converters.exports.columns import ColumnNames, field_export
 from converters.exports.description import DESCRIPTION, FOLDER, Description
 from jaxdata.errors import ConfigError
+from jaxdata.fields.ragged import offsets
 from jaxdata.machine import cores
 from jaxdata.store.format.examples import ExampleColumns
-from jaxdata.store.format.records import offsets
 from jaxdata.store.io.location import Location
 from jaxdata.store.reading.snapshot import Snapshot
 from jaxdata.store.writing.derive import read_examples
@@ -100,7 +100,7 @@ def _clear(location: Location, overwrite: bool) -> None:
 class _ParquetExport:
     def __init__(self, snapshot: Snapshot, location: Location, fields: Sequence[str]) -> None:
         self._snapshot, self._location = snapshot, location
-        names = Names(snapshot.fields)
+        names = ColumnNames(snapshot.fields)
         self._split, self._group, self.order = map(names.new, ("split", "group", "record"))
         self._fields = [field_export(snapshot, name, names) for name in fields]
 
@@ -109,7 +109,7 @@ class _ParquetExport:
         starts = offsets(np.array([shard.size for shard in shards]))[:-1]
         self.file_sets = np.split(np.arange(len(shards)), np.flatnonzero(np.diff(starts // _FILE_SET_BYTES)) + 1)
         """The numbers of the shards that go into each set of files. A set has a file for each split."""
-        stems = Names(())
+        stems = ColumnNames(())
         self.stems = {
             split: stems.new(re.sub(r"\W", "_", split or "references", flags=re.ASCII))
             for split in (*snapshot.manifest.splits, None)

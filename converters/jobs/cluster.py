@@ -75,8 +75,8 @@ class RayCluster:
 
 def _gpu_workers(ray: Any, work: Work, workers: int | None) -> int:
     """One for each GPU that is free, or 0 if the job runs on CPUs. Ray makes a worker see only its own GPU."""
-    demanded = any(device.startswith("cuda") for device in work.codec_devices)
-    if not demanded and not ("auto" in work.codec_devices and ray.cluster_resources().get("GPU")):
+    demanded = any(device.startswith("cuda") for device in work.devices)
+    if not demanded and not ("auto" in work.devices and ray.cluster_resources().get("GPU")):
         return 0
     # With none free, one worker waits, which also makes a cluster that scales start a node.
     free = max(1, int(ray.available_resources().get("GPU", 0)))

@@ -99,6 +99,9 @@ def _conversion_notes(plan: JobPlan, outcomes: Sequence[Outcome], rejects: Path)
         warnings=_repeated_files(plan, files),
         config=plan.config,
         guessed=work.recipe.guessed,
+        drawn_splits=tuple(work.recipe.split)
+        if isinstance(work.recipe.split, dict) and not work.recipe.own_split
+        else (),
         identities=plan.identities,
         sources=sources.save(work.location, listed, before.sources if plan.base else None),
         ledger=first_ledger,

@@ -70,7 +70,7 @@ def check_share(plan: JobPlan, outcomes: Sequence[Outcome], ledger: Path, lock: 
     location, limit = plan.work.location, plan.config["max_rejected"]
     reasons = sum((Counter(each.reasons) for each in outcomes), Counter[str]())
     written = sum(each.written for each in outcomes)
-    faults = {reason: count for reason, count in reasons.most_common() if reason not in plan.work.reader.deliberate}
+    faults = {reason: count for reason, count in reasons.most_common() if reason not in plan.work.deliberate}
     rejected, read = sum(faults.values()), written + reasons.total()
     if not rejected or (rejected / read <= limit and (written or plan.base)):
         return

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from converters.audio.fields import AudioFields
 from converters.config import Config
 from converters.jobs import output
 from converters.jobs.lock import locked
@@ -85,13 +84,13 @@ def _write_clips(location: Location, config: Config, reader: Reader, wanted: set
         return {}
     units = reader.units()
     recipe, _ = resolve_schema(requested_keys(config, reader), reader, units)
-    audio = AudioFields(recipe.specs)
+    audio = recipe.audio
     fields = {audio.sources[name]: name for name, spec in audio.specs.items() if spec.codec}
     id_columns, clips = [recipe.id] if recipe.id else [], dict[str, Any]()
     for unit in units:
         if not any(_found(recipe, unit, rows, wanted) for rows in reader.read(unit, id_columns)):
             continue
-        for rows in reader.read(unit, [*id_columns, *fields]):
+        for rows in recipe.read(reader, unit):
             for row, name in _found(recipe, unit, rows, wanted).items():
                 for number, (column, field) in enumerate(fields.items()):
                     with contextlib.suppress(BadRow):  # an optional column may hold none

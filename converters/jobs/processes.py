@@ -50,7 +50,7 @@ class LocalProcesses:
             self._early.pop().close()
 
     def run(self, work: Work, tasks: Sequence[Task], progress: Progress) -> list[Outcome]:
-        gpus = _gpus() if work.codec_devices & {"auto", "cuda"} else []
+        gpus = _gpus() if work.devices & {"auto", "cuda"} else []
         # A codec uses every core, or a GPU, by itself.
         count = self._workers or len(gpus) or (1 if work.recipe.encodes_audio else cores())
         count = min(count, len(tasks)) if all(task.file for task in tasks) else 1
@@ -70,7 +70,7 @@ class LocalProcesses:
 
 
 def _gpus() -> list[str]:
-    """As `CUDA_VISIBLE_DEVICES` names them. A codec that runs on torch has imported it while the job was planned."""
+    """As `CUDA_VISIBLE_DEVICES` names them. What runs on torch has imported it while the job was planned."""
     count = sys.modules["torch"].cuda.device_count() if "torch" in sys.modules else 0
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     return visible.split(",")[:count] if visible else [str(number) for number in range(count)]

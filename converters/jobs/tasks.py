@@ -70,13 +70,13 @@ def small_ones_together(units: Sequence[Unit]) -> list[TaskInput]:
     return [*inputs, TaskInput(tuple(together))] if together else inputs
 
 
-def large_ones_cut(units: Sequence[Unit], with_codec: bool) -> list[TaskInput]:
-    """For audio, where a codec makes hours of work of one tar or row group. Without one, small sources stay whole.
+def large_ones_cut(units: Sequence[Unit], with_model: bool) -> list[TaskInput]:
+    """A codec or a function makes hours of work of one tar or row group. Without one, small sources stay whole.
 
     A stretch's size is a power of four, so adding or mending a file seldom changes the tasks of the others.
     """
     total = sum(unit.size for unit in units)
-    least = min(max(total / _FEWEST_STRETCHES, SMALLEST_STRETCH), _USUAL_STRETCH) if with_codec else _USUAL_STRETCH
+    least = min(max(total / _FEWEST_STRETCHES, SMALLEST_STRETCH), _USUAL_STRETCH) if with_model else _USUAL_STRETCH
     even = max(total / _ENOUGH_STRETCHES, least)
     size = min(4 ** math.floor(math.log2(even) / 2), _LARGEST_STRETCH)
     return [TaskInput((unit,), stretch) for unit in units for stretch in _stretches(unit, size)]

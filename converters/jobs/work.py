@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import sys
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, Protocol
@@ -103,13 +104,19 @@ class Work:
         return self.__dict__ | {"_cursor": None}
 
     @property
-    def codec_devices(self) -> set[str]:
-        """The devices that the fields ask their codecs to run on."""
-        return {each.device for each in self.recipe.audio.encoders.values() if hasattr(each, "device")}
+    def devices(self) -> set[str]:
+        """The devices that the fields ask their codecs to run on. A function that has imported torch takes any."""
+        devices = {each.device for each in self.recipe.audio.encoders.values() if hasattr(each, "device")}
+        return devices | ({"auto"} if self.recipe.calls_functions and "torch" in sys.modules else set())
+
+    @property
+    def deliberate(self) -> frozenset[str]:
+        """The reasons for rejection that the user asked for, which `max_rejected` does not count."""
+        return self.reader.deliberate | self.recipe.deliberate
 
     def prepare(self) -> None:
         """Loads the tokenizers, before a worker says that it is ready."""
-        self.recipe.texts  # noqa: B018
+        self.recipe.prepare()
 
     def remarks(self) -> list[str]:
         """Sentences for the user on how the source was understood."""
@@ -202,10 +209,10 @@ class Work:
     def _batches(self, task: Task, tally: Tally) -> Iterator[tuple[Unit, Rows]]:
         for unit in task.units:
             if task.stretch is None:
-                batches = self.reader.read(unit, self.recipe.columns)
+                batches = self.recipe.read(self.reader, unit)
             else:
                 if self._cursor is None or not self._cursor.reaches(unit, task.stretch):
-                    whole = self.reader.read(unit, self.recipe.columns)
+                    whole = self.recipe.read(self.reader, unit)
                     self._cursor = UnitCursor(unit, whole, self.recipe.audio_files)
                 batches = self._cursor.read(task.stretch)
             for rows in filter(len, batches):

@@ -11,11 +11,12 @@ from converters.config import Config
 from converters.derive import listening, removal
 from converters.derive.columns import ColumnFinder
 from converters.derive.join import JoinedTable, Unmatched
-from converters.derive.parent import stored_specs
-from converters.derive.reader import units_of
-from converters.derive.request import DerivationRequest, Interpreter
+from converters.derive.parent import is_tokenised, stored_specs
+from converters.derive.reader import REMOVED, units_of
+from converters.derive.request import DerivationRequest, Interpreter, keeps_raw_text
 from converters.derive.stored_columns import GROUP
 from converters.derive.work import Derivation
+from converters.fields.functions import code_identity
 from converters.jobs import sources
 from converters.jobs.plan import JobPlan, common_keys, portable, storable
 from converters.jobs.sources import SourceList
@@ -27,6 +28,7 @@ from jaxdata.configuration import Strict, differences, resolve, validate
 from jaxdata.errors import ConfigError
 from jaxdata.fields import Field
 from jaxdata.plan.conditions import Conditions, with_files
+from jaxdata.plugins import is_plugin
 from jaxdata.store.format.column_groups import default_groups
 from jaxdata.store.format.manifest import FORMAT_VERSION, Manifest, digest
 from jaxdata.store.format.notes import Identities, notes_of
@@ -109,7 +111,13 @@ class ParentDataset(Origin):
         names = {spec.get("tokenizer") for spec in (vars(config), *config.fields.values()) if spec}
         local = sorted(name for name in names if isinstance(name, str) and os.path.isabs(name))
         keys["contents of the tokenizers"] = [load_tokenizer(name)[1].identity for name in local]
-        return storable(keys)
+        specs = [spec for spec in config.fields.values() if spec]
+        if code := [spec[key] for spec in specs for key in ("kind", "function") if is_plugin(spec.get(key))]:
+            keys["code of the functions"] = list(map(code_identity, code))
+        return storable(keys | self._raw_text_key())
+
+    def _raw_text_key(self) -> dict[str, bool]:
+        return {} if keeps_raw_text(self._config, self._parent) else {"raw_text": False}
 
     def _difference(self, previous: Manifest) -> str | None:
         """How the job that made the dataset at the output differs from this one, apart from appends to the parent."""
@@ -135,8 +143,10 @@ class ParentDataset(Origin):
         kept = removal.passing(parent, now, is_reference)
         columns = ColumnFinder(self._source, parent, request, self._table, kept)
         recipe = columns.recipe(bool(self._config.groups_cross_splits))
+        recipe.split_seed = request.splits.seed
         matches = columns.matches
         unmatched = None if matches is None else matches.unmatched(str(self._table), parent, kept & ~is_reference)
+        in_tasks = {name: later.pop(name) for name in removal.costly_fields(recipe).intersection(later)}
         if later:
             everything = units_of(parent, np.ones(parent.record_count, bool), matches)
             kept &= removal.passing_once_made(columns.reader, everything, recipe, later)
@@ -146,7 +156,7 @@ class ParentDataset(Origin):
 
         columns.reader.summary = _summary(parent, request, int((~kept & ~is_reference).sum()), unmatched)
         columns.reader.remarks = request.notes
-        work = self._work(request, recipe, columns, kept, unmatched)
+        work = self._work(request, recipe, columns, kept, unmatched, in_tasks)
         if base is not None:
             work = self._appending(work, base)
         units = [unit for unit in units_of(parent, kept, matches) if unit.detail.first_record >= first_record]
@@ -185,6 +195,7 @@ class ParentDataset(Origin):
         columns: ColumnFinder,
         kept: np.ndarray,
         unmatched: Unmatched | None,
+        conditions: Conditions,
     ) -> Derivation:
         parent, store = self._parent, self._config.store or self._parent.manifest.store
         fields = {name: field for name, field in parent.fields.items() if name not in request.dropped} | recipe.fields
@@ -199,7 +210,9 @@ class ParentDataset(Origin):
         corrects = any(
             name in parent.fields and parent.fields[name].in_record for name in columns.fields_from_the_table
         )
-        specs = stored_specs(parent.manifest) | recipe.written()["fields"]
+        notes = notes_of(parent.manifest)
+        specs = {name: notes.spec(name) or keys for name, keys in stored_specs(parent.manifest).items()}
+        specs |= recipe.written()["fields"]
         return Derivation(
             self._job_name(recipe),
             columns.reader,
@@ -212,6 +225,9 @@ class ParentDataset(Origin):
             index_values=index_values or {},
             specs=storable({name: specs[name] for name in fields}),
             unmatched=unmatched,
+            conditions=conditions,
+            without_raw_text=frozenset(name for name in fields if is_tokenised(specs[name]) and not request.raw_text),
+            splits=request.splits,
         )
 
     def _job_name(self, recipe: Recipe) -> str:
@@ -229,6 +245,7 @@ class ParentDataset(Origin):
         if self._table is not None and config.join is not None:
             table = portable(self._table.source.items, folder)
             keys["join"] = config.join.model_dump(exclude_defaults=True) | {"source": table}
+        keys |= {"raw_text": config.raw_text} if "raw_text" in config.model_fields_set else self._raw_text_key()
         if config.filter:
             keys["filter"] = _with_absolute_files(config.filter, folder)
         return storable(keys)
@@ -248,7 +265,7 @@ def _summary(parent: Snapshot, request: DerivationRequest, removed: int, unmatch
         "derived from": str(parent),
         "fields made": ", ".join(request.fields),
         "fields dropped": ", ".join(name for name in request.dropped if name in parent.fields),
-        "removed by the filter": removed,
+        REMOVED: removed,
         "ids missing from the table": unmatched and len(unmatched.missing),
         "ids left over in the table": unmatched and len(unmatched.left_over),
     }

@@ -10,6 +10,9 @@ from typing import Any
 
 from converters.config import Config
 from converters.derive.reuse import Reconversion, StoredCodes, unchanged_codes
+from converters.fields.chat.spec import ChatSpec
+from converters.fields.kinds import spec_class
+from converters.fields.spec import Keys
 from converters.jobs import audio_files, listening, sources, tasks
 from converters.jobs.plan import JobPlan, common_keys, storable
 from converters.jobs.sources import Changes, SourceList
@@ -22,6 +25,7 @@ from converters.reading.splits import TRAIN, named_splits
 from converters.recipes.recipe import Recipe
 from converters.recipes.resolve import requested_keys, resolve_schema
 from jaxdata.errors import ConfigError, DataError
+from jaxdata.plugins import is_plugin
 from jaxdata.store.format.manifest import FORMAT_VERSION, Manifest, StoreName, digest
 from jaxdata.store.format.notes import ConversionNotes, Identities, notes_of
 from jaxdata.store.format.tokenizer import load_tokenizer
@@ -177,14 +181,19 @@ class SourceFiles(Origin):
         if (
             earlier.identities.asked == self._requested_digest()
             and all(load_tokenizer(each.name)[1].identity == each.identity for each in local)
-            and not any(
-                spec["kind"] == "chat" or os.path.isabs(spec.get("codec", "")) for spec in fields.values() if spec
-            )
+            and not any(map(self._must_be_resolved_again, filter(None, fields.values())))
         ):
             return fields
         _, recipe, _ = self._resolved
         self._refuse_another_recipe(earlier, recipe)
         return recipe.written()["fields"]
+
+    def _must_be_resolved_again(self, keys: Keys) -> bool:
+        """Whether a stored field rests on files that may have been edited, or on code that the config does not name."""
+        codec = keys.get("codec", "")
+        named = {each.get("codec") for each in (self._requested, *self._requested["fields"].values()) if each}
+        names_code = is_plugin(keys["kind"]) or "function" in keys or (is_plugin(codec) and codec not in named)
+        return names_code or spec_class(keys["kind"]) is ChatSpec or os.path.isabs(codec)
 
     def _refuse_another_recipe(self, earlier: _Earlier, recipe: Recipe) -> None:
         identity = self._identity(recipe)
@@ -218,7 +227,7 @@ class SourceFiles(Origin):
 
     def _plan(self, units: Sequence[Unit], recipe: Recipe, earlier: _Earlier | None) -> JobPlan:
         """With `earlier`, it appends to that dataset."""
-        recipe.texts  # noqa: B018  (a fault in a text field's keys is found before anything is written)
+        recipe.prepare()
         base = earlier.manifest if earlier else None
         changes = earlier.changes if earlier else Changes()
         others = (file for unit in units for file in unit.files if file not in self._named)
@@ -243,8 +252,9 @@ class SourceFiles(Origin):
         )
 
     def _task_inputs(self, units: Sequence[Unit], recipe: Recipe) -> list[tasks.TaskInput]:
-        if recipe.encodes_audio:
-            return tasks.large_ones_cut(units, with_codec=any(spec.codec for spec in recipe.specs.values()))
+        has_model = recipe.calls_functions or any(spec.codec for spec in recipe.audio.specs.values())
+        if has_model or recipe.encodes_audio:
+            return tasks.large_ones_cut(units, with_model=has_model)
         return tasks.small_ones_together(units) if self._reader.sized else tasks.one_each(units)
 
 

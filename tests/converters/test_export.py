@@ -125,7 +125,7 @@ def test_the_commands_and_the_code_of_the_page_run(tmp_path, monkeypatch):
     original = convert(clips(5), "data/speech")
     for language, text in blocks("docs/exporting.md"):
         if language == "sh":
-            assert CliRunner().invoke(main, text.split()[1:]).exit_code == 0
+            assert {CliRunner().invoke(main, line.split()[1:]).exit_code for line in text.splitlines()} == {0}
         else:
             exec(text, {})
     assert jaxdata.open("data/speech-again").fingerprint == original.fingerprint

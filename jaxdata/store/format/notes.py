@@ -72,7 +72,9 @@ class ConversionNotes(_Note, frozen=True):
     guessed: dict[str, list[str]] = {}
     """For each field, the keys that came from a sample and not from the user."""
     drawn_splits: tuple[str, ...] | None = None
-    """The held-out splits that jaxdata drew by shares, as against those that the corpus came with."""
+    """The held-out splits that hold only examples which jaxdata drew, and none that the corpus held out."""
+    split_seeds: dict[str, int] | None = None
+    """Of a derived dataset: for each split that has some drawn examples, the latest seed that they were drawn with."""
     identities: Identities | None = None
     """None if no conversion wrote the dataset."""
     derived_from: Parent | None = None

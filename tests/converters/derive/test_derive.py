@@ -19,7 +19,7 @@ from jaxdata.cli import main
 from jaxdata.store.format.manifest import read_manifest
 from jaxdata.store.io.location import Location
 from jaxdata.store.reading.snapshot import Snapshot
-from tests.converters.jobs.support import CODEC, OTHER_CODEC, contents, recording, stops_of
+from tests.converters.jobs.support import CODEC, OTHER_CODEC, contents, recording, stops_of, stored_bytes
 from tests.converters.sources import column, examples, file_states, ledger, train_tokenizer, write
 
 TEXT = {"kind": "text", "tokenizer": "bytes"}
@@ -107,6 +107,8 @@ def test_missing_and_left_over_ids_are_reported_and_cost_no_example(tmp_path, de
         ({"join": "strangers.jsonl"}, "no id of .* such as '7'.* such as 'c0'"),
         ({"join": "keyed.jsonl"}, "no column 'id'.*id: COLUMN"),
         ({"join": "broken.jsonl"}, "cannot read .*line 2"),
+        ({"join": "commas.csv"}, "column score of .*have a comma"),
+        ({"join": "error.csv"}, "(?s)1 of 24 rows were rejected.*#DIV/0!"),
         ({"join": "nan.parquet"}, "1 of 24 rows were rejected"),
         ({"join": "scores.jsonl", "fields": {"scroe": "number"}}, "Did you mean 'score'"),
         ({"fields": {"txet": {"tokenizer": "bytes"}}}, "Did you mean 'text'"),
@@ -125,6 +127,8 @@ def test_a_mistake_is_named_and_publishes_nothing(tmp_path, derive, keys, messag
     write(tmp_path / "strangers.jsonl", [{"id": 7, "score": 1}])
     write(tmp_path / "keyed.jsonl", [{"key": "c1", "score": 1}])
     write(tmp_path / "broken.jsonl", b'{"id": "c1", "score": 1}\n{"id": "c2", "sc\n')
+    write(tmp_path / "commas.csv", b"id;score\n" + b"".join(b"c%d;3,%d5\n" % (i, i) for i in range(24)))
+    write(tmp_path / "error.csv", b"id,score\nc0,#DIV/0!\n" + b"".join(b"c%d,3.%d\n" % (i, i) for i in range(1, 24)))
     write(tmp_path / "nan.parquet", [{"id": "c1", "score": float("nan")}])
     with pytest.raises(jaxdata.Error, match=message):
         derive(**keys)
@@ -144,7 +148,7 @@ def test_no_byte_of_a_removed_speaker_is_left_and_other_parts_are_shared(tmp_pat
     secrets = [each.values.tobytes() for each in stored] + [ROWS[4]["sentence"].encode()]
 
     def holders():
-        return [any(secret in path.read_bytes() for path in file_states(out)) for secret in secrets]
+        return [secret in stored_bytes(out) for secret in secrets]
 
     config = {"source": old.output, "output": out, "filter": {"group": {"not": ["s1"]}}}
     if in_place:
@@ -251,7 +255,7 @@ def test_fields_are_dropped_and_groups_and_splits_come_from_a_table(tmp_path, de
     join = {"source": write(tmp_path / "t.parquet", table), "id": "key"}
     report = derive(join=join, group="team", split="fold", fields={"text": None}, filter={"group": [1]})
     assert (report.splits, list(examples(report)[0])) == ({"test": 12}, ["id", "codes", "speaker", "age"])
-    assert not any(b"number 01" in path.read_bytes() for path in file_states(tmp_path / "new"))
+    assert b"number 01" not in stored_bytes(tmp_path / "new")
 
 
 def test_a_changed_source_table_or_config_is_named(tmp_path, derive):
@@ -301,12 +305,12 @@ def test_the_examples_in_the_docs_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     converted([row | {"speaker": ["george", "ada"][row["age"] % 2]} for row in ROWS[:8]], tmp_path / "data/speech")
     write(tmp_path / "scores.parquet", scores(ROWS[:8]))
-    write(tmp_path / "ratings.csv", b"utterance;rating\nc1;4\n")
+    write(tmp_path / "ratings.csv", b"utterance,rating\nc1,4\n")
     page = pathlib.Path(__file__).parents[3] / "docs/changing.md"
     blocks = re.findall(r"```(yaml|sh)\n(.*?)```", page.read_text(), re.S)
     assert blocks
     for language, text in blocks:
-        if language == "yaml":
+        if language == "yaml" and "function" not in text:  # test_functions.py runs that one
             assert converters.convert(yaml.safe_load(text)).status == "converted"
         for line in text.splitlines() if language == "sh" else ():
             result = CliRunner().invoke(main, shlex.split(line)[1:], catch_exceptions=False)

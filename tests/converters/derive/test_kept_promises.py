@@ -9,6 +9,7 @@ import pytest
 import converters
 import jaxdata
 from jaxdata.store.reading.snapshot import Snapshot
+from tests.converters.jobs.support import stored_bytes
 from tests.converters.sources import column, file_states, write
 
 TOKENS = {"text": {"kind": "tokens", "vocab_size": 1000}}
@@ -142,10 +143,67 @@ def test_text_that_was_redacted_or_dropped_is_in_no_file(tmp_path, steps):
     }
 
     def holds_a_secret():
-        stored = b"".join(path.read_bytes() for path in file_states(tmp_path / "v1"))
+        stored = stored_bytes(tmp_path / "v1")
         return b"SECRET" in stored or "SECRET".encode("utf-16-le") in stored
 
     assert holds_a_secret()
     for step in steps:
         report = derive(output="v1", overwrite=True, **changes[step])
     assert (holds_a_secret(), column(report, "codes")) == (False, [row["codes"] for row in rows])
+
+
+def test_a_new_split_leaves_held_out_examples_held_out(tmp_path):
+    for name in ("train", "test", "dev"):
+        write(tmp_path / f"in/{name}.jsonl", [{"id": f"{name}{i}", "text": f"{name} {i}"} for i in range(100)])
+    converters.convert({"source": "in", "output": "v1", "id": "id", "tokenizer": "bytes"})
+
+    def origins(split):
+        return sorted({each["id"].rstrip("0123456789") for each in jaxdata.open("v1", split)})
+
+    first = derive(output="v1", overwrite=True, split={"val": 0.3, "dev": 0.1})
+    assert [origins(split) for split in ("train", "val", "test", "dev")] == [
+        ["train"],
+        ["train"],
+        ["test"],
+        ["dev", "train"],
+    ]
+    second = derive(output="v1", overwrite=True, split={"val": 0.1, "dev": 0.01})
+    assert (origins("train"), second.splits["test"]) == (["train"], 100)
+    assert second.splits["val"] < first.splits["val"] and second.splits["dev"] >= first.splits["dev"]
+    derive(output="v1", overwrite=True, split={"test": 0})
+    assert origins("train") == ["test", "train"]
+
+
+def test_a_removed_name_matches_however_it_is_composed_and_takes_no_null_along(tmp_path):
+    rows = [{"who": who, "text": [number]} for number, who in enumerate(["Zoe\u0308", "ann", None])]
+    fields = TOKENS | {"who": {"kind": "string", "optional": True}}
+    converters.convert({"source": rows, "output": "v1", "group": "who", "fields": fields})
+    for key in ("group", "who"):
+        for name in ("Zoe\u0308", "Zo\u00eb"):
+            listed = {"file": str(write(tmp_path / "removed.txt", name.encode()))}
+            assert column(derive(filter={key: {"not": listed}}, overwrite=True), "text") == [[1], [2]]
+
+
+def test_an_append_of_which_nothing_passes_changes_no_example(tmp_path):
+    add_shard(tmp_path, 0)
+    first = derive(filter={"id": ["e1", "e2"]})
+    add_shard(tmp_path, 30)
+    reports = [derive(filter={"id": ["e1", "e2"]}) for _ in range(2)]
+    assert [(each.status, each.fingerprint) for each in reports][1] == ("unchanged", first.fingerprint)
+    assert converters.verify("v2", deep=True).problems == []
+
+
+def test_raw_text_can_be_left_behind(tmp_path):
+    converters.convert({"source": [{"text": "hello"}], "output": "v1", "fields": {"text": TEXT}})
+    derive(raw_text=False)
+    report = derive("v2", "v3", fields={"text": {"template": "<{text}>"}})
+    assert [len(list(tmp_path.glob(f"{name}/parts/*.text*"))) for name in ("v1", "v2", "v3")] == [1, 0, 0]
+    assert (texts(report), converters.convert("v3/config.yaml").status) == (["<hello>"], "unchanged")
+
+
+def test_a_second_held_out_split_gets_its_share_of_what_is_left():
+    rows = [{"text": [i]} for i in range(1000)]
+    converters.convert({"source": rows, "output": "v1", "fields": TOKENS, "split": {"test": 0.2}})
+    report = derive(split={"val": 0.2})
+    assert [each["id"] for each in jaxdata.open("v2", "test")] == [each["id"] for each in jaxdata.open("v1", "test")]
+    assert 120 < report.splits["val"] < 200

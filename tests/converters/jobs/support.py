@@ -7,6 +7,7 @@ import shutil
 import wave
 
 import numpy as np
+import pyarrow as pa
 
 import converters
 from converters.audio import CodecInfo
@@ -26,6 +27,13 @@ def shard(folder, number, count=30):
 
 def contents(folder):
     return sorted(str(path.relative_to(folder)) for path in file_states(folder))
+
+
+def stored_bytes(folder):
+    """All that the files of a dataset hold, with its Arrow files decompressed."""
+    paths = list(file_states(folder))
+    tables = [pa.ipc.open_file(path).read_all().to_pydict() for path in paths if path.match("parts/*.arrow")]
+    return b"".join(path.read_bytes() for path in paths) + str(tables).encode()
 
 
 def stops_of(config, tmp_path, monkeypatch):
