@@ -8,7 +8,7 @@ import pydantic
 from jaxdata.configuration import describe
 from jaxdata.errors import DataError
 from jaxdata.history.header import Header, SavedVersion
-from jaxdata.history.settings import UNSAVED, lengths_of, refusal, summary
+from jaxdata.history.settings import SOUNDS, UNSAVED, lengths_of, refusal, sound_paths, summary
 from jaxdata.history.sources import OpenSources, filter_digest
 from jaxdata.history.state import damaged
 from jaxdata.history.streams import BoundVersion
@@ -109,9 +109,7 @@ class History:
             if own.too_long == "error" and not self._is_as_today(config, filter, own, snapshot):
                 source = source.model_copy(update={"too_long": "skip"})
             rules = rules_of(plan_version)
-            return self.sources.bind(
-                config, number, saved.serial, source, snapshot, rules, subset_of, header.list_files
-            )
+            return self.sources.bind(config, number, saved.serial, source, snapshot, rules, subset_of, header)
 
         first = now = version.fingerprint, config.source(number).filter, header.plan_version
         if earlier:
@@ -133,15 +131,20 @@ class History:
         return is_same_filter and lengths_of(config) in self.sources.lengths and not snapshot.manifest.index_only
 
     def _unsaved_keys(self, serial: int, settings: dict[str, Any]) -> dict[str, Any]:
-        """A source's path and layout. A difference in the layout is refused."""
-        if serial not in self.listed:
+        """A source's paths and its layout. A difference in the layout is refused."""
+        number = self.listed.get(serial)
+        paths = {} if number is None else sound_paths(self.sources.config.source(number))
+        keys: dict[str, Any] = {}
+        if isinstance(augment := settings.get("augment"), dict):
+            effects = {name: augment[name] | {"path": paths.get(name, "")} for name in SOUNDS if name in augment}
+            keys["augment"] = augment | effects
+        if number is None:
             # Validation wants a layout, also for a source that cannot be opened for lack of its own.
-            return {"path": "", "layout": self._dropped_layout(settings.get("layout")) or "text"}
-        number = self.listed[serial]
+            return keys | {"path": "", "layout": self._dropped_layout(settings.get("layout")) or "text"}
         source = self.sources.config.source(number)
         if settings.get("layout") != (now := summary(source.layout)):
             raise refusal([(f"sources.{number}.layout", settings.get("layout"), now)])
-        return {"path": source.path, "layout": source.layout}
+        return keys | {"path": source.path, "layout": source.layout}
 
     def _dropped_layout(self, saved: Any) -> Any:
         """The layout with this summary: one of the config's, or a built-in preset. Nothing is imported for it."""

@@ -88,6 +88,7 @@ class _Change:
         in_place = dict(enumerate(range(self._count)))
         found = differences_between(old.config, config.in_stage(header.stage), in_place, self._count)
         same_data = header.snapshots == old.header.snapshots and header.numbers == old.header.numbers
+        same_data &= header.states_lengths == old.header.states_lengths
         if not same_data or any(not key.endswith(".name") for key, _, _ in found):
             return old.succeeded_by(header, history, cursor, config, self._leftovers)
         if skips and header.as_json() == old.header.as_json():
@@ -103,7 +104,7 @@ class _Change:
             earlier = self._earlier.get(number)
             source = SavedSource(serial=next(serials)) if earlier is None else header.saved_sources[earlier]
             if number < self._listed:
-                saved.append(source.model_copy(update={"dropped": False, "last_path": sources.path_to_save(number)}))
+                saved.append(source.model_copy(update=sources.described(number)))
             else:
                 saved.append(source.model_copy(update={"dropped": True}))
                 settings.append(self._saved_settings(number) | ({"weight": 0} if self._config.mixed else {}))
@@ -116,6 +117,7 @@ class _Change:
             stage=self._stage(),
             statistics=origin and old.statistics and with_values(origin, old.statistics, self._count),
             transformed=sources.transform is not None,
+            states_lengths=sources.stated_lengths is not None,
             list_files=header.list_files | sources.list_paths,
         )
 

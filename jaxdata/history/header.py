@@ -114,6 +114,8 @@ class SavedSource(Strict):
     """Where a named source lay. It is looked at only once the config has dropped the source."""
     subset_lengths: dict[str, Any] | None = None
     """The keys of `batch` under which its `subset` was drawn, if they have changed since."""
+    sounds: dict[str, str] = {}
+    """By the effect, the fingerprints of the datasets that its `augment` names."""
 
 
 class Header(Strict):
@@ -129,6 +131,8 @@ class Header(Strict):
     """So many stages have begun."""
     transformed: bool | None = None
     """Whether the pipeline had a `transform`. Plan versions 1 and 2 did not note it."""
+    states_lengths: bool = False
+    """Whether that transform stated new lengths, which the plan then rests on."""
     shapes: Shapes | None = None
     """In bucket mode."""
     order_number: int = 0

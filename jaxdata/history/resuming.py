@@ -31,8 +31,9 @@ def begun(sources: OpenSources, statistics: LatentStats | None) -> Run:
         snapshots=tuple((SavedVersion(0, each, None, sources.pooling(at)),) for at, each in enumerate(fingerprints)),
         statistics=origin,
         phases=(Phase(first_step=0, rows=config.batch.rows, length=config.batch.length),),
-        sources=tuple(SavedSource(serial=number, last_path=sources.path_to_save(number)) for number in numbers),
+        sources=tuple(SavedSource(serial=number, **sources.described(number)) for number in numbers),
         transformed=sources.transform is not None,
+        states_lengths=sources.stated_lengths is not None,
         list_files=sources.list_paths,
     )
     run = _with_shapes(Run(History(sources, header, dict(enumerate(numbers)), statistics), header, config))
@@ -64,8 +65,9 @@ def resumed(
     history = History(sources, header, listed, statistics)
     config = history.config(header)
     found = differences_between(config, sources.config, pairs, header.listed_count)
-    if header.transformed not in (None, sources.transform is not None) and not changing:
-        raise _other_transform(header)
+    gains_lengths = sources.stated_lengths is not None and not header.states_lengths
+    if (header.transformed not in (None, sources.transform is not None) or gains_lengths) and not changing:
+        raise _other_transform(sources)
     if refused := [each for each in found if not (changing and can_change(each[0]))]:
         raise refusal(refused)
     if not changing:
@@ -119,13 +121,13 @@ def _refuse_derived_data(sources: OpenSources, header: Header, pairs: Mapping[in
             )
 
 
-def _other_transform(header: Header) -> StateError:
-    if header.transformed:
+def _other_transform(sources: OpenSources) -> StateError:
+    if sources.transform is None:
         return StateError(
             "The state belongs to a run with a `transform`, and this pipeline has none. Pass it to `from_config`. To "
             'go on without it, continue with `pipeline.change(state, allow=["transform"])`.'
         )
     return StateError(
-        "The state belongs to a run without a `transform`, and this pipeline has one. If the change is meant, continue "
+        "The state belongs to a run without this pipeline's `transform`. If the change is meant, continue "
         "with `pipeline.change(state)`."
     )

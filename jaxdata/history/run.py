@@ -13,7 +13,7 @@ from jaxdata.history.caching import cached
 from jaxdata.history.handover import Handover, Leftovers
 from jaxdata.history.header import Header, Phase, SavedVersion, pack_cursor
 from jaxdata.history.released import ReleasedCursor, ReleasedStart, released_window
-from jaxdata.history.settings import lengths_of
+from jaxdata.history.settings import lengths_of, sound_paths
 from jaxdata.history.streams import BoundVersion, ContinuedStream, StreamData
 from jaxdata.plan.config import PipelineConfig
 from jaxdata.plan.cursor import Cursor, WindowStart
@@ -22,6 +22,7 @@ from jaxdata.plan.mixture import for_each
 from jaxdata.plan.planner import Planner
 from jaxdata.plan.source import BoundSource
 from jaxdata.plan.window import Step, Window
+from jaxdata.store.reading.snapshot import Snapshot
 
 NEVER = 2**62
 """A step that no run reaches."""
@@ -74,6 +75,20 @@ class Run:
             versions = {number: header.snapshots[number] for _, number in sorted(header.numbers.items())}
             data = [StreamData(config, config.epochs, header.order_number, versions, self.bind)]
         return [ContinuedStream(each, functools.partial(self._carried, at)) for at, each in enumerate(data)]
+
+    @cached
+    def sounds(self) -> dict[tuple[int, str], Snapshot]:
+        """By the source's number and the effect, the datasets that `augment` names."""
+        sounds = {}
+        for source in filter(None, self.planner.sources):
+            saved = self.header.saved_sources[source.number]
+            for effect, path in sound_paths(source.config).items():
+                name = f"{self.config.names[source.number]}'s {effect}"
+                if not path:
+                    raise DataError(f"The config no longer names the dataset of source {name}.")
+                dataset = self.sources.unlisted(path)
+                sounds[source.number, effect] = self.sources.snapshot(dataset, saved.sounds[effect], name)
+        return sounds
 
     def bind(self, number: int, version: SavedVersion, length: int | None = None) -> BoundVersion:
         """A version of a source, under this phase's config or under another length."""

@@ -18,6 +18,11 @@ does change it, and is saved with its source."""
 LENGTHS = {"length", "side_lengths"}
 """The keys of `batch` that decide which examples fit a row, and where they are cut."""
 
+SOUNDS = ("noise", "reverb")
+"""The keys of `augment` that name a dataset."""
+
+_UNSAVED_IN_A_SOURCE: dict[str, Any] = dict.fromkeys(("path", "convert", "layout", "too_long"), True)
+_UNSAVED_IN_A_SOURCE["augment"] = {effect: {"path"} for effect in SOUNDS}
 _CHANGEABLE = {"the list of sources", "epochs", "source_ids", "mix", "stages"}
 _CHANGEABLE_IN_THE_BATCH = {"rows", "positions", "buckets", "balance", "max_segments", *LENGTHS}
 _CHANGEABLE_IN_A_SOURCE = {"name", "weight", "epochs", "filter"}
@@ -29,6 +34,11 @@ def settings_of(config: PipelineConfig, complete: bool = False) -> dict[str, Any
     settings = config.model_dump(mode="json", exclude_defaults=not complete, exclude=left_out)
     sources = [_source_settings(config.source(number), complete) for number in range(len(config.sources))]
     return settings | {"sources": sources}
+
+
+def sound_paths(choice: Choice) -> dict[str, str]:
+    """By the effect, the datasets that `augment` names."""
+    return {name: effect.path for name in SOUNDS if (effect := getattr(choice.augment, name, None))}
 
 
 def lengths_of(config: PipelineConfig) -> dict[str, Any]:
@@ -71,9 +81,7 @@ def refusal(found: Iterable[Difference]) -> StateError:
 
 
 def _source_settings(source: SourceConfig, complete: bool) -> dict[str, Any]:
-    own = source.model_dump(
-        mode="json", exclude_defaults=not complete, exclude={"path", "convert", "layout", "too_long"}
-    )
+    own = source.model_dump(mode="json", exclude_defaults=not complete, exclude=_UNSAVED_IN_A_SOURCE)
     if source.too_long in ("split", "truncate"):
         own["too_long"] = source.too_long
     return own | {"layout": summary(source.layout), "epochs": source.epochs}

@@ -12,7 +12,8 @@ import cloudpickle
 from jaxdata import configuration
 from jaxdata.errors import DataError, StateError, check_converters
 from jaxdata.history.caching import cached
-from jaxdata.history.settings import lengths_of
+from jaxdata.history.header import Header
+from jaxdata.history.settings import lengths_of, sound_paths
 from jaxdata.layouts.mixing import completed
 from jaxdata.layouts.presets import packs_by_default
 from jaxdata.plan.conditions import Conditions, ListFile, with_files
@@ -30,13 +31,13 @@ from jaxdata.urls import without_secrets
 def with_paths(config: PipelineConfig, folder: Path) -> PipelineConfig:
     """The config with an absolute `path` for each source, after running its conversion, and with its lists read."""
     sources = tuple(
-        source.model_copy(update={"path": _path(source, folder), "convert": None, **_read_lists(source, folder)})
+        source.model_copy(update={"path": _path(source, folder), "convert": None, **_with_files(source, folder)})
         for source in config.sources
     )
     tokenizer = config.tokenizer
     if tokenizer and (folder / tokenizer).exists():
         tokenizer = str(folder / tokenizer)
-    return config.model_copy(update={"sources": sources, "tokenizer": tokenizer, **_read_lists(config, folder)})
+    return config.model_copy(update={"sources": sources, "tokenizer": tokenizer, **_with_files(config, folder)})
 
 
 def with_default_mode(config: PipelineConfig) -> PipelineConfig:
@@ -47,10 +48,17 @@ def with_default_mode(config: PipelineConfig) -> PipelineConfig:
     return config.model_copy(update={"batch": config.batch.model_copy(update={"mode": "pad"})})
 
 
-def _read_lists(choice: Choice, folder: Path) -> dict[str, Any]:
+def _with_files(choice: Choice, folder: Path) -> dict[str, Any]:
+    """The keys that name files or other datasets, with their lists read and their paths absolute."""
     update: dict[str, Any] = {"filter": with_files(choice.filter, folder)} if choice.filter else {}
     if choice.context and choice.context.loss:
         update["context"] = choice.context.model_copy(update={"loss": with_files(choice.context.loss, folder)})
+    if choice.augment and (paths := sound_paths(choice)):
+        effects = {
+            name: getattr(choice.augment, name).model_copy(update={"path": configuration.resolve(path, folder)})
+            for name, path in paths.items()
+        }
+        update["augment"] = choice.augment.model_copy(update=effects)
     return update
 
 
@@ -94,7 +102,7 @@ class OpenSources:
     """
 
     def __init__(self, config: PipelineConfig, transform: Any = None) -> None:
-        self.transform = transform
+        self.transform, self.stated_lengths = transform, getattr(transform, "lengths", None)
         opened = for_each(functools.partial(_open, config), range(len(config.sources)))
         self.newest = {number: each for number, each in enumerate(opened) if isinstance(each, Snapshot)}
         self._errors = {number: each for number, each in enumerate(opened) if isinstance(each, str)}
@@ -132,10 +140,14 @@ class OpenSources:
         """That of a source's stream in a new run."""
         return default_pooling(self.config, number, self._sizes)
 
-    def path_to_save(self, number: int) -> str | None:
-        """Only a source with a name leaves its path in a state, which can then go on once the config has dropped it."""
-        source = self.config.sources[number]
-        return without_secrets(source.path or "") if source.name else None
+    def described(self, number: int) -> dict[str, Any]:
+        """The keys of a `SavedSource` that follow from the config.
+
+        Only a source with a name leaves its path in a state, which can then go on once the config has dropped it.
+        """
+        source = self.config.source(number)
+        sounds = {effect: self.unlisted(path).fingerprint for effect, path in sound_paths(source).items()}
+        return {"dropped": False, "last_path": source.name and without_secrets(source.path or ""), "sounds": sounds}
 
     def opened(self, number: int) -> Snapshot:
         if number in self._errors:
@@ -173,16 +185,24 @@ class OpenSources:
         snapshot: Snapshot,
         rules: Rules = NEWEST,
         subset_of: BoundSource | None = None,
-        list_paths: Mapping[str, str] | None = None,
+        header: Header | None = None,
     ) -> BoundSource:
-        """Binds `source` at a place in `config`. Phases share the result for as long as they differ in nothing else."""
+        """Binds `source` at a place in `config`, for the phase that has this header or for a new run.
+
+        Phases share the result for as long as they differ in nothing that it depends on.
+        """
+        stated_lengths = self.stated_lengths if header is None or header.states_lengths else None
+        if header and header.states_lengths and stated_lengths is None:
+            raise StateError("The run's plan rests on the `lengths` that its transform states. Pass that transform.")
         choices = digest([filter_digest(source.filter), lengths_of(config), source.too_long])
-        key = number, serial, source.path, source.split, snapshot.fingerprint, choices, rules, subset_of
+        key = number, serial, source.path, source.split, snapshot.fingerprint, choices, rules, subset_of, stated_lengths
         if (bound := self._bound.get(key)) is None:
             sources = list(config.sources)
-            sources[number] = source.model_copy(update={"filter": self.with_lists(source.filter, list_paths or {})})
+            sources[number] = source.model_copy(
+                update={"filter": self.with_lists(source.filter, header.list_files if header else {})}
+            )
             config = config.model_copy(update={"sources": tuple(sources), "filter": {}})
-            bound = self._bound[key] = BoundSource(config, number, snapshot, rules, subset_of, serial)
+            bound = self._bound[key] = BoundSource(config, number, snapshot, rules, subset_of, serial, stated_lengths)
         return bound
 
     def with_lists(self, filter: Conditions, list_paths: Mapping[str, str]) -> Conditions:

@@ -13,6 +13,6 @@ def batcher_of(run: Run, integers: Any = np.int32, transformed: bool = True) -> 
     made = run.batchers
     if (integers, transformed) not in made:
         transform = run.sources.transform if transformed else None
-        made[integers, transformed] = Batcher(run.planner, run.statistics, integers, transform)
+        made[integers, transformed] = Batcher(run.planner, run.statistics, integers, transform, run.sounds)
     batcher: Batcher = made[integers, transformed]
     return batcher

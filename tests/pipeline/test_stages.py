@@ -1,0 +1,206 @@
+"""Stages, changes of length, and sources that come and go by name."""
+
+import collections
+import itertools
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import jaxdata
+from tests.fixtures import write
+from tests.runs import all_segments, assert_same, pipeline, saved, state_at
+
+TEXT = {"text": {"kind": "tokens"}}
+LAYOUT = {"parts": [{"text": "text"}], "labels": "shifted"}
+
+
+def documents(path, count, first=0, longest=40):
+    """Token t of document i is 100 i + t."""
+    lengths = {i: 3 + i * 7919 % (longest - 2) for i in range(first, first + count)}
+    return write(path, [{"id": str(i), "text": 100 * i + np.arange(n)} for i, n in lengths.items()], TEXT)
+
+
+def targets(batches):
+    return collections.Counter(token for batch in batches for token in batch["labels"][batch["labels"] >= 0].tolist())
+
+
+def all_targets(*paths):
+    return [token for path in paths for example in jaxdata.open(path) for token in example["text"][1:].tolist()]
+
+
+@pytest.fixture(scope="module")
+def paths(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stages")
+    return [
+        documents(folder / name, count, 1000 * at)
+        for at, (name, count) in enumerate([("a", 400), ("b", 90), ("c", 60)])
+    ]
+
+
+def named(paths, **weights):
+    return [{"name": name, "path": paths["abc".index(name)], "weight": weight} for name, weight in weights.items()]
+
+
+STAGES = [
+    {"step": 3, "batch": {"rows": 8}},
+    {"step": 10, "batch": {"rows": 2, "length": 64}, "weights": {"b": 6}},
+    {"positions": 4000, "batch": {"length": 12}, "temperature": 2},
+]
+
+
+@pytest.mark.parametrize("shuffle", [True, {"block": 8}, {"pool": 64}])
+def test_a_staged_run_gives_each_target_once_and_resumes_anywhere(paths, shuffle):
+    def staged():
+        config = {"layout": LAYOUT, "length": 16, "too_long": "split", "epochs": 2, "shuffle": shuffle}
+        return pipeline(*named(paths, a=3, b=1), stages=STAGES, **config)
+
+    run, batches, states = staged(), [], []
+    iterator = iter(run.host_batches())
+    for batch in iterator:
+        batches.append(batch)
+        states.append(saved(iterator))
+    assert targets(batches) == dict.fromkeys(all_targets(*paths[:2]), 2)
+    filled = np.cumsum([np.count_nonzero(batch["segment_ids"]) for batch in batches])
+    third = int(np.searchsorted(filled, 4000)) + 1
+    expected = [(4, 16)] * 3 + [(8, 16)] * 7 + [(2, 64)] * (third - 10) + [(2, 12)] * (len(batches) - third)
+    assert [batch["labels"].shape for batch in batches] == expected and run.num_steps == len(batches)
+    assert run.shapes == [batch["labels"].shape for batch in run.blank_batches()] == list(dict.fromkeys(expected))
+
+    for step in (2, 3, 4, 10, 11, third - 1, third, third + 1, len(batches) - 3):
+        resumed = staged().resume(states[step - 1])
+        for batch, again in zip(batches[step : step + 3], resumed.host_batches(threads=0), strict=False):
+            assert_same(batch, again)
+        assert_same(resumed.batch_at(1), batches[1])
+        assert_same(run.batch_at(step), batches[step])
+
+
+def test_a_stage_is_the_change_that_one_would_make_by_hand(paths):
+    config = {"layout": LAYOUT, "too_long": "split", "epochs": None}
+    stage = {"step": 7, "batch": {"length": 48}, "weights": {"b": 4}}
+    staged = pipeline(*named(paths, a=1, b=1), length=16, stages=[stage], **config)
+    first = pipeline(*named(paths, a=1, b=1), length=16, **config)
+    second = pipeline(*named(paths, a=1, b=4), length=48, **config).change(state_at(first, 7))
+    by_hand = itertools.chain(itertools.islice(first.host_batches(), 7), second.host_batches())
+    for _, one, other in zip(range(90), staged.host_batches(), by_hand, strict=False):
+        assert_same(one, other)
+    assert max(each.positions for each in all_segments(second, range(7, 12))) > 16
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_a_longer_row_takes_in_the_documents_that_were_skipped(paths, mixed):
+    sources = named(paths, a=1, b=1) if mixed else paths[:2]
+    stages = [{"step": 4, "batch": {"length": 64}}]
+    run = pipeline(*sources, layout=LAYOUT, length=20, too_long="skip", stages=stages)
+    assert targets(run.host_batches()) == dict.fromkeys(all_targets(*paths[:2]), 1)
+
+
+def test_a_stream_goes_on_inside_its_documents(paths):
+    stages = [{"step": 5, "batch": {"length": 50}}, {"step": 9, "batch": {"length": 3, "rows": 32}}]
+    run = pipeline(paths[1], layout=LAYOUT, mode="stream", length=7, stages=stages)
+    seen = collections.Counter()
+    for batch in run.host_batches():
+        seen += targets([batch]) + collections.Counter(batch["input_ids"][batch["segment_ids"][:, 0] > 0, 0].tolist())
+    assert seen == dict.fromkeys(np.concatenate([each["text"] for each in jaxdata.open(paths[1])]).tolist(), 1)
+
+
+def test_buckets_have_the_shapes_that_were_announced(paths):
+    stages = [{"step": 3, "batch": {"rows": 6, "buckets": 2}}]
+    run = pipeline(paths[0], layout=LAYOUT, mode="bucket", length=48, batch={"buckets": 3}, stages=stages)
+    shapes = [batch["labels"].shape for batch in run.host_batches()]
+    assert set(shapes[:3]) <= set(run.shapes[:3]) and set(shapes[3:]) == set(run.shapes[3:])
+
+
+def test_a_stage_begins_early_once_only_its_sources_are_left(paths):
+    run = pipeline(*named(paths, c=1, b=0), layout=LAYOUT, length=64, stages=[{"step": 10**6, "weights": {"b": 1}}])
+    assert targets(run.host_batches()) == dict.fromkeys(all_targets(*paths[1:]), 1)
+
+
+def test_skipped_steps_may_cross_a_stage(paths):
+    run = pipeline(*named(paths, a=3, b=1), layout=LAYOUT, length=16, too_long="split", stages=STAGES[:2])
+    skipped = run.change(state_at(run, 2), skip_steps=12)
+    for step, batch in zip(range(14, 20), run.resume(skipped.first_state).host_batches(), strict=False):
+        assert_same(batch, run.batch_at(step))
+    with pytest.raises(jaxdata.ConfigError, match="Step 5 was skipped"):
+        skipped.explain(5)
+
+
+@pytest.mark.parametrize(
+    ("batch", "message"), [({"mode": "pad"}, "keeps its `mode`"), ({"length": 8}, "too long.*`batch.length` is 8")]
+)
+def test_what_would_stop_a_later_stage_is_refused_at_the_start(paths, batch, message):
+    with pytest.raises(jaxdata.ConfigError, match=message):
+        pipeline(paths[0], layout=LAYOUT, stages=[{"step": 10**6, "batch": batch}])
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_named_sources_come_and_go_at_any_place(paths, mixed):
+    def run_of(names):
+        sources = named(paths, **dict.fromkeys(names, 1 if mixed else None))
+        return pipeline(*sources, layout=LAYOUT, length=64, source_ids=True, epochs=2)
+
+    run, batches = run_of("ab"), []
+    for names in ("cab", "bc", "cb", "cab"):
+        batches += itertools.islice(run.host_batches(), 3)
+        state = state_at(run, run.first_step + 3)
+        with pytest.raises(jaxdata.StateError, match="the list of sources.*pipeline.change"):
+            run_of(names).resume(state)
+        run = run_of(names).resume(run_of(names).change(state).first_state)
+        batch = next(iter(run.host_batches()))
+        filled = batch["segment_ids"] > 0
+        assert [names[at] for at in batch["source_ids"][filled]] == [
+            "abc"[at] for at in batch["input_ids"][filled] // 10**5
+        ]
+    seen = targets([*batches, *run.host_batches()])
+    assert {seen[token] for token in all_targets(*paths[1:])} == {2}
+    assert {seen[token] for token in all_targets(paths[0])} == ({2} if mixed else {1, 2})
+    assert [(share.name, share.epochs) for share in run.shares(run.num_steps)][::2] == [("c", 2), ("b", 2)]
+    assert run.explain(0) == run_of("ab").explain(0)
+
+
+def test_a_dropped_source_can_be_deleted_some_steps_later(tmp_path, paths):
+    gone = {"name": "gone", "path": shutil.copytree(paths[1], tmp_path / "gone"), "weight": 1}
+    config = {"layout": LAYOUT, "length": 64, "epochs": None}
+    run = pipeline(*named(paths, a=1), **config).change(state_at(pipeline(gone, *named(paths, a=1), **config), 3))
+    early, late, expected = state_at(run, 4), state_at(run, 150), run.batch_at(150)
+    shutil.rmtree(gone["path"])
+    assert_same(next(iter(pipeline(*named(paths, a=1), **config).resume(late).host_batches())), expected)
+    with pytest.raises(jaxdata.DataError, match="still draws from source gone"):
+        pipeline(*named(paths, a=1), **config).resume(early)
+
+
+def test_a_new_name_does_not_begin_a_source_again(paths):
+    first = pipeline(*named(paths, a=1, b=1), layout=LAYOUT, length=64)
+    renamed = [source | {"name": source["name"] + "2"} for source in named(paths, b=1, a=1)]
+    second = pipeline(*renamed, layout=LAYOUT, length=64).change(state_at(first, 4))
+    seen = targets([*itertools.islice(first.host_batches(), 4), *second.host_batches()])
+    assert seen == dict.fromkeys(all_targets(*paths[:2]), 1)
+
+
+def test_a_fraction_of_an_epoch_can_be_completed_later(paths):
+    first = pipeline(paths[0], layout=LAYOUT, length=64, epochs=1.5)
+    assert collections.Counter(each.epoch for each in all_segments(first)) == {0: 400, 1: 200}
+    second = pipeline(paths[0], layout=LAYOUT, length=64, epochs=2).change(state_at(first, first.num_steps))
+    assert targets([*first.host_batches(), *second.host_batches()]) == dict.fromkeys(all_targets(paths[0]), 2)
+
+
+def test_a_change_adds_about_a_kilobyte_to_the_state_of_200_sources(paths):
+    def mixture(turn):
+        sources = [{"name": f"s{at}", "path": paths[0], "weight": 1 + at % 7 + (at == turn)} for at in range(200)]
+        return pipeline(*sources[::-1], layout=LAYOUT, rows=64, length=64, epochs=None)
+
+    before = state_at(mixture(0), 40)
+    after = mixture(1).change(before).first_state
+    assert len(json.dumps(after)) - len(json.dumps(before)) < 1500
+
+
+def test_many_changes_within_one_window_lose_nothing(paths):
+    def mixture(weight):
+        return pipeline(*named(paths, a=weight, b=1), layout=LAYOUT, rows=1, length=64)
+
+    run, batches = mixture(1), []
+    for step in range(1, 13):
+        batches.append(next(iter(run.host_batches(threads=0))))
+        run = mixture(1 + step % 3).change(state_at(run, step))
+    assert targets([*batches, *run.host_batches()]) == dict.fromkeys(all_targets(*paths[:2]), 1)
