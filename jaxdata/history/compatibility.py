@@ -194,18 +194,12 @@ def _check_tokenizers(sources: Sequence[BoundSource], wanted: str | None = None)
                 found[use].setdefault(info.identity, (label, functools.partial(snapshot.tokenizer, slot.field)))
     for by_identity in found.values():
         if len(by_identity) > 1:
-            # Versions of the tokenizers library may write one tokenizer differently, so this one writes each again.
-            written = [(label, json.loads(load().to_str())) for label, load in by_identity.values()]
-            for (one, ours), (other, theirs) in itertools.combinations(written, 2):
-                if not (_extends(ours, theirs) or _extends(theirs, ours)):
+            from jaxdata.store.format.tokenizer import same_vocabulary
+
+            loaded = [(label, load()) for label, load in by_identity.values()]
+            for (one, ours), (other, theirs) in itertools.combinations(loaded, 2):
+                if not same_vocabulary(ours, theirs):
                     raise _MismatchError("tokenizer", one, other)
-
-
-def _extends(larger: dict[str, Any], smaller: dict[str, Any]) -> bool:
-    """Whether one tokenizer's JSON is the other's, but for tokens that were added to it."""
-    added = {(token["id"], token["content"]) for token in larger["added_tokens"]}
-    keeps_added = all((token["id"], token["content"]) in added for token in smaller["added_tokens"])
-    return keeps_added and larger | {"added_tokens": None} == smaller | {"added_tokens": None}
 
 
 class _MismatchError(ConfigError):

@@ -132,16 +132,15 @@ class Handover:
 
         # A document that the window has begun goes with them. So does the rest of a pool that must be cut anew.
         count = place.carried or int(place.skip > 0)
-        if open_pool == pool_of(place):
-            count = old.places_left(place, False, place.carried + old.pool_size(open_pool) - place.position)
-        tables = [] if in_window is None else [in_window.widened()]
-        if count:
-            following = old.draw(place, count, ()).examples.widened()
-            starts = following.start + place.skip * (np.arange(following.size) == 0)
-            tables.append(following._replace(start=starts))
+        following = [old.draw(place, count, ())] if count else []
         after = old.advance(place, count) if count else place
         if open_pool == pool_of(place):
+            following.append(old.span_at(open_pool).draw(after, old.pool_size(open_pool) - after.position, ()))
             after = start_of(new.pool_after(open_pool))
+        tables = [each.examples.widened() for each in following]
+        if place.skip:
+            tables[0] = tables[0]._replace(start=tables[0].start + place.skip * (np.arange(tables[0].size) == 0))
+        tables = tables if in_window is None else [in_window.widened(), *tables]
 
         shares = self._surviving(concatenate(tables)) if tables else []
         if open_pool is not None:
@@ -213,10 +212,10 @@ class Handover:
         """The examples of the open pool that were too long for every earlier phase. They are spread over the rest."""
         new, shares = self._new, []
         longest = max(self._old.config.batch.length, *(phase.length or 0 for phase in self._old.header.phases))
-        count = stream.places_left(start_of(pool), False, stream.pool_size(pool))
+        count = stream.pool_size(pool)
         if new.config.batch.length <= longest or not count:
             return []
-        examples = stream.draw(start_of(pool), count, new.planner.shapes).examples.widened()
+        examples = stream.span_at(pool).draw(start_of(pool), count, new.planner.shapes).examples.widened()
         for number in np.unique(examples.source).tolist():
             version = stream.span_at(pool).versions[number]
             source, shorter = new.bind(number, version).source, new.bind(number, version, length=longest).source

@@ -206,7 +206,7 @@ class Run:
         for count in range(self.header.stage, len(config.stages) + 1):
             self.check_sources(cursor.window, config.in_stage(count))
         for stream, place in enumerate(cursor.window.places):
-            if place.carried and self.has_weight(stream, step):
+            if place.carried and self.has_weight(stream, step) and not self.streams[stream].finished(place):
                 self._carried(stream)
         if isinstance(cursor.window, ReleasedStart):
             self.planner.window(cursor.window)

@@ -189,12 +189,12 @@ class ContinuedStream:
         return next((span for span in reversed(self.spans) if span.begins <= key), self.spans[0])
 
     def finished(self, place: Place) -> bool:
-        if place.carried or self.epochs is None or place.epoch + 1 <= self.epochs:
+        if self._carried_to_come(place) or self.epochs is None or place.epoch + 1 <= self.epochs:
             return False
         return place.epoch >= self.epochs or self.span_at(pool_of(place)).finished(place)
 
     def places_left(self, place: Place, to_boundary: bool, at_most: int) -> int:
-        total, place = place.carried, place._replace(carried=0)
+        total, place = self._carried_to_come(place), place._replace(carried=0)
         if to_boundary and total and not (place.pool or place.position):
             return min(total, at_most)  # the carried examples end the epoch before
         for _, _, count in self._stretches(place, at_most - total, to_boundary):
@@ -233,6 +233,16 @@ class ContinuedStream:
     def end_pool(self, epoch: int) -> int:
         """The number of pools in an epoch."""
         return self.span_at((epoch, 2**62)).end_pool
+
+    def _carried_to_come(self, place: Place) -> int:
+        """The carried examples may be the rest of the pool in which a fraction of an epoch ends. Some then stay."""
+        if not (place.carried and self.epochs and self.epochs % 1) or place.position or place.epoch < int(self.epochs):
+            return place.carried
+        pool = self.pool_before(pool_of(place)) if any(pool_of(place)) else None
+        if pool is None or pool[0] != int(self.epochs):
+            return place.carried
+        size = self.pool_size(pool)
+        return max(place.carried - (size - self.places_left(start_of(pool), False, size)), 0)
 
     def _stretches(self, place: Place, count: int, to_boundary: bool = False) -> Iterator[tuple[Span, Place, int]]:
         """Divides up to `count` places among the spans. Gives each span, its first place, and how many it has."""

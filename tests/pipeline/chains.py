@@ -1,4 +1,4 @@
-"""Random chains of resumes, appends and changes, checked against a model of what each example is owed.
+"""Random chains of resumes, stages and changes, checked against a model of what each example is owed.
 
 Every token names its example, so the examples are counted from the batch arrays alone.
 To run many: python -m tests.pipeline.chains FIRST_SEED END_SEED [FOLDER]
@@ -8,23 +8,19 @@ import collections
 import copy
 import itertools
 import logging
+import math
 import random
-import shutil
 import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
+import pytest
 
-import converters
 import jaxdata
+from tests.pipeline.chain_data import EXAMPLES, SIZES, STEPS, Dataset
 from tests.runs import assert_same, joined, saved
 
-SIZES = (700, 150, 12)
-APPENDED = 40
-STORES = ("array_record", "tensorstore")
-SPEAKERS = 5
-"""Per source. Speaker 0 of each is the one that the derived datasets lack."""
 WITH_REFERENCE, TARGET, FIRST_CODE = 1, 2, 10
 SPEECH = {
     "parts": [
@@ -34,111 +30,62 @@ SPEECH = {
         {"codes": "codes", "offset": FIRST_CODE},
     ]
 }
-FIELDS = {
-    "text": "tokens",
-    "codes": {"kind": "codes", "codebook_size": 4096, "axes": "frames_first"},
-    "score": "number",
-    "previous": {"kind": "string", "optional": True},
-}
-
-
-def example(number):
-    """Example 1000 s + i is the ith of source s. Its codes are its number, and token t of its text is 32 number + t."""
-    source, place = divmod(number, 1000)
-    length = 2 + number * 7919 % 13
-    return {
-        "id": f"e{number}",
-        "group": f"s{source}-{place * 31 // 7 % SPEAKERS}",
-        "text": 32 * number + np.arange(length),
-        "codes": np.full((length, 1), number),
-        "score": number % 10,
-        "previous": f"e{number - 3}" if place >= 3 else None,
-    }
-
-
-EXAMPLES = {
-    1000 * source + i: example(1000 * source + i) for source, size in enumerate(SIZES) for i in range(size + 40)
-}
-
-
-def build(folder):
-    """Each source in both stores: as it began, after an append, and both of these without speaker 0.
-
-    Paths are no part of a state, so a chain appends or derives by naming another folder.
-    """
-    for store, (source, size) in itertools.product(STORES, enumerate(SIZES)):
-        base = Path(folder, store, str(source))
-        config = {"store": store, "id": "id", "group": "group", "fields": FIELDS}
-        rows = [EXAMPLES[1000 * source + i] for i in range(size + APPENDED)]
-        converters.convert(config | {"source": iter(rows[:size]), "output": f"{base}"})
-        shutil.copytree(base, f"{base}-appended")
-        converters.convert(config | {"source": iter(rows[size:]), "output": f"{base}-appended", "append": True})
-        for parent in (f"{base}", f"{base}-appended"):
-            removal = {"group": {"not": [f"s{source}-0"]}}
-            converters.convert({"source": parent, "output": f"{parent}-derived", "filter": removal})
+LENGTHS = {"speech": [32, 40, 64], "skip": [8, 12, 16], "split": [4, 5, 9, 20], "stream": [5, 9, 30]}
+"""By what becomes of an example: it is laid out whole, skipped if it is too long, split, or cut by a stream."""
 
 
 class Chain:
     def __init__(self, folder, seed):
-        self.random = pick = random.Random(seed)
-        self.folder = Path(folder, pick.choice(STORES))
-        mode = pick.choice(["pack", "pad", "bucket", "stream"])
-        self.stream, self.mixed = mode == "stream", pick.random() < 0.5
-        self.config = {
-            "seed": seed,
-            "epochs": pick.choice([1, 2]),
-            "batch": {"mode": mode, "rows": self._rows(), "length": 9 if self.stream else 40},
-            "layout": "text" if self.stream else SPEECH,
-            "shuffle": pick.choice(
-                [True, True, False, {"block": 16}, *["id_hash"] * (not self.mixed and not self.stream)]
-            ),
-            "filter": pick.choice([{}, {"score": {"min": 1}}, {"group": {"not": ["s0-4"]}}]),
-            "sources": [],
-        }
-        if not self.stream:
-            self.config["reference"] = pick.choice([None, "same_group", {"field": "previous"}])
-        if self.mixed:
-            self.config["mix"] = {"by": pick.choice(["examples", "positions"])}
-        if pick.random() < 0.15:
-            self.config["subset"] = 0.7
-        self.first_epochs = {}
+        self.folder, self.random = Path(folder), random.Random(seed)
+        self.form, self.mixed = self.random.choice(["speech", *LENGTHS]), self.random.random() < 0.5
+        self.config = self._first_config(seed)
+        self.datasets, self.paused = {}, {}
+        """By corpus: the dataset of each source that the run has had, and the config of those that it has dropped."""
+        for _ in range(self.random.randint(1, 3)):
+            self._list_source()
+        self.config["stages"] = self._stages(0)
+        self.first_epochs = {number: 0 for dataset in self.datasets.values() for number in dataset.numbers}
         """The epoch with which each example joined the run."""
-        self.seen, self.batches = collections.Counter(), {}
-        self.appended, self.moved, self.in_subset = set(), set(), None
-        for _ in range(pick.randint(1, 3)):
-            self._add_source()
-        self.first_epochs = dict.fromkeys(self._stored(), 0)
-        self.pipeline = self._pipeline()
-        self.state = self.pipeline.first_state
+        self.may_miss = set()
+        """Examples that the run need not give in every epoch."""
+        self.seen, self.batches, self.log = collections.Counter(), {}, [copy.deepcopy(self.config)]
+        self.state, self.in_subset = self._pipeline().first_state, None
         if "subset" in self.config:
-            self.in_subset = {
-                token for batch in self._pipeline().host_batches(threads=0) for token in self._count(batch)
-            }
+            whole = self._pipeline(self.config | {"stages": [], "epochs": 1})
+            self.in_subset = {token for batch in whole.host_batches(threads=0) for token in self._count(batch)}
 
     def run(self):
-        changes = [self.resume, self.rows, self.weights, self.epochs, self.skip, self.remove, self.remove]
-        changes += [self.move] + [self.append, self.add_source] * ("subset" not in self.config)
-        self.log = [copy.deepcopy(self.config)]
+        changes = [self.resume, self.rows, self.length, self.weights, self.epochs, self.skip, self.stages]
+        changes += [self.remove, self.remove, self.loosen, self.move, self.move, self.reorder, self.drop]
+        changes += [self.add_source, self.add_source, self.add_second_view] * ("subset" not in self.config)
         for change in self.random.choices(changes, k=self.random.randint(2, 6)):
-            self.take(self.random.choice([0, 1, 2, 5, 12, 40, None]))
+            self.take(self.random.choice([0, 1, 2, 2, 5, 5, 12, 40, None]))
             self.log.append((self.state["step"], change.__name__))
             change()
-        if self.mixed:
-            self.weights(least=1)
-        self.take(None)
+        self.take(self.random.choice([0, 3]))
+        self.finish()
         self.check_counts()
         self.check_history()
 
     def take(self, steps):
         """From the state, in a new pipeline on some number of hosts."""
-        hosts, pipeline = self.random.choice([1, 1, 2, 4]), self._pipeline()
+        hosts, pipeline = self.random.choice([1, 1, 1, 2]), self._pipeline(state=self.state)
         iterators = [iter(pipeline.host_batches(host, hosts, threads=0)) for host in range(hosts)]
-        for iterator in iterators:
-            iterator.set_state(self.state)
         for step, shares in enumerate(itertools.islice(zip(*iterators, strict=True), steps), self.state["step"]):
             self.batches[step] = batch = joined(shares)
+            assert batch["segment_ids"].shape in pipeline.shapes
             self.seen.update(self._count(batch))
         self.state = saved(iterators[-1])
+
+    def finish(self):
+        """Gives every source a weight for good and a whole number of epochs, and runs to the end."""
+        self.config["epochs"] = math.ceil(self.config["epochs"])
+        for stage in self.config["stages"]:
+            stage["weights"] = {name: weight or 1 for name, weight in stage["weights"].items()}
+        self.weights(least=1)
+        self.take(None)
+
+    # Changes
 
     def resume(self):
         pass
@@ -147,84 +94,152 @@ class Chain:
         self.config["batch"] |= {"rows": self._rows(), "balance": self.random.choice([None, "attention"])}
         self._change()
 
+    def length(self):
+        self.config["batch"]["length"] = self._length()
+        self._change()
+
     def weights(self, least=0):
         if self.mixed:
             for number, source in enumerate(self.config["sources"]):
                 source["weight"] = self._weight(least if number else 1)
+            self._keep_a_weight()
             self.config["mix"]["by"] = self.random.choice([self.config["mix"]["by"], "examples", "positions"])
-            self._change()
+        self._change()
 
     def epochs(self):
-        self.config["epochs"] += self.config["epochs"] < 3
+        self.config["epochs"] = min(self.config["epochs"] + self.random.choice([0.5, 1]), 3)
+        self._change()
+
+    def stages(self):
+        self.config["stages"] = self._stages(self.state["step"])
         self._change()
 
     def skip(self):
         """What the skipped steps would have held counts as seen."""
         steps = self.random.randint(1, 6)
-        for batch in itertools.islice(self._pipeline().resume(self.state).host_batches(threads=0), steps):
+        for batch in itertools.islice(self._pipeline(state=self.state).host_batches(threads=0), steps):
             self.seen.update(self._count(batch))
         self._change(steps)
 
     def remove(self):
-        name = self.random.choice(["group", "id", "score"])
-        filter = self.config["filter"] = copy.deepcopy(self.config["filter"])
+        """Tightens the filter at the top, or that of one source."""
+        source = self.random.choice(self.config["sources"])
+        dataset = self.datasets[_corpus(source)]
+        name, filter = self.random.choice(["group", "id", "score"]), source["filter"]
         if name == "score":
-            filter["score"] = {"min": filter.get("score", {"min": 0})["min"] + 1 if "subset" not in self.config else 1}
+            least = self.config["filter"].get("score", {"min": 0})["min"]
+            self.config["filter"]["score"] = {"min": min(least + 1, 1 if "subset" in self.config else 3)}
+        elif name == "id" and dataset.corpus < 2:
+            numbers = self.random.sample(dataset.numbers, self.random.choice([1, 12]))
+            filter.setdefault("id", {"not": []})["not"] += [f"e{number}" for number in numbers]
         else:
-            ids = [f"e{number}" for number in self.random.sample(range(SIZES[0]), self.random.choice([1, 300]))]
-            listed = filter.setdefault(name, {"not": []})["not"]
-            listed += ids if name == "id" else [f"s0-{self.random.randrange(3)}"]
+            filter = self.random.choice([filter, self.config["filter"]]) if "r" not in dataset.steps else filter
+            filter.setdefault("group", {"not": []})["not"].append(dataset.group(self.random.choice([0, 1])))
         self._change()
 
+    def loosen(self):
+        """Forgets one condition. That is refused exactly if it would bring an example back."""
+        config = copy.deepcopy(self.config)
+        filters = [each["filter"] for each in (config, *config["sources"]) if each["filter"]]
+        if filters:
+            filter = self.random.choice(filters)
+            del filter[self.random.choice(sorted(filter))]
+            self._attempt(config, self.datasets)
+
     def move(self):
-        number = self.random.randrange(len(self.config["sources"]))
-        if number not in self.moved:
-            self.moved.add(number)
-            self.config["sources"][number]["path"] += "-derived"
+        """Onto a dataset that was appended to or derived. New names for the speakers need a new filter."""
+        config = copy.deepcopy(self.config)
+        source = self.random.choice(config["sources"])
+        old = self.datasets[_corpus(source)]
+        steps = [step for step in STEPS.get(old.steps, "") if step != "a" or "subset" not in config]
+        if not steps:
+            return
+        new = old.after(self.random.choice(steps))
+        source["path"], datasets = new.path, self.datasets | {new.corpus: new}
+        running = self._running_epoch(new.corpus)
+        if not self._attempt(config, datasets):
+            names = [name for each in (config, source) for name in each["filter"].get("group", {"not": []})["not"]]
+            source["filter"]["group"] = {"not": [name.replace("speaker", "voice") for name in names]}
+            assert self._attempt(config, datasets)
+        if new.steps.endswith("a"):
+            self._join(new, running)
+
+    def reorder(self):
+        self.random.shuffle(self.config["sources"])
+        self._change()
+
+    def drop(self):
+        sources = self.config["sources"]
+        if len(sources) > 1:
+            source = sources.pop(self.random.randrange(len(sources)))
+            self.paused[_corpus(source)] = source, copy.deepcopy(self.config["filter"])
+            if not self.mixed:
+                self.may_miss.update(self.datasets[_corpus(source)].numbers)
+            for stage in self.config["stages"]:
+                stage["weights"].pop(source["name"], None)
+            self._keep_a_weight()
             self._change()
 
-    def append(self):
-        number = self.random.randrange(len(self.config["sources"]))
-        if number not in self.appended | self.moved:
-            self.appended.add(number)
-            self.config["sources"][number]["path"] += "-appended"
-            self._join(number)
-
     def add_source(self):
-        if len(self.config["sources"]) < len(SIZES):
-            self._add_source()
-            self._join(len(self.config["sources"]) - 1)
+        """A new one, or one that was dropped, with all the conditions that held for it then."""
+        if self.paused:
+            _, (source, top) = self.paused.popitem()
+            names = [name for each in (top, source["filter"]) for name in each.get("group", {"not": []})["not"]]
+            source["filter"] |= {"group": {"not": names}} if names else {}
+            self.config["sources"].insert(0, source)
+            self._change()
+        elif len(self.datasets) < len(SIZES):
+            dataset, running = self._list_source(), self._running_epoch(len(self.datasets) - 1)
+            self._change()
+            self._join(dataset, running)
+
+    def add_second_view(self):
+        """A second source on the original of a dataset would bring back what was derived away."""
+        config, dataset = copy.deepcopy(self.config), self.datasets[_corpus(self.config["sources"][0])]
+        original = dataset._replace(steps="")
+        source = {"name": "view", "path": original.path, "weight": 1, "filter": {}}
+        lost = [each for each in original.numbers if each not in dataset.numbers and each in self.ever_wanted]
+        if self.mixed and any(_passes(config, source, original, number) for number in lost):
+            with pytest.raises(jaxdata.StateError, match="bring back"):
+                jaxdata.Pipeline.from_config(config | {"sources": [*config["sources"], source]}).change(self.state)
+
+    # Checks
 
     def check_counts(self):
         for number, first_epoch in self.first_epochs.items():
             owed = max(self.config["epochs"] - first_epoch, 0)
-            for token in EXAMPLES[number]["text"].tolist() if self.stream else [number]:
-                if self._is_removed(number):
+            for token in self._tokens(number):
+                if number not in self.wanted or number in self.may_miss:
                     assert self.seen[token] <= owed, (number, self.seen[token], owed)
                 else:
                     in_run = self.in_subset is None or token in self.in_subset
                     assert self.seen[token] == owed * in_run, (number, self.seen[token], owed)
 
     def check_history(self):
-        """The last state still tells what earlier steps held."""
-        pipeline = self._pipeline().resume(self.state)
-        for step in self.random.sample(sorted(self.batches), min(len(self.batches), 3)):
-            batch = self.batches[step]
-            firsts = (batch["segment_ids"] > 0) & (np.diff(batch["segment_ids"], append=0) != 0)
-            numbers = batch["inputs"][firsts] // 32 if self.stream else batch["input_ids"][firsts] - FIRST_CODE
-            assert [id for row in pipeline.explain(step) for id in row] == [f"e{each}" for each in numbers]
-            if not self.moved:
-                assert_same(pipeline.batch_at(step), batch)
+        """The last state still tells what earlier steps held, and which steps held an example."""
+        pipeline = self._pipeline(state=self.state)
+        for step in self.random.sample(sorted(self.batches), min(len(self.batches), 2)):
+            assert [id for row in pipeline.explain(step) for id in row] == self._ids(self.batches[step])
+            if not any(dataset.steps.strip("a") for dataset in self.datasets.values()):
+                assert_same(pipeline.batch_at(step), self.batches[step])
+
+    def _ids(self, batch):
+        lasts = (batch["segment_ids"] > 0) & (np.diff(batch["segment_ids"], append=0) != 0)
+        tokens = batch["input_ids"][lasts]
+        return [f"e{each}" for each in (tokens - FIRST_CODE if self.form in ("speech", "skip") else tokens // 32)]
+
+    def _tokens(self, number):
+        """What is counted of an example."""
+        text = EXAMPLES[number]["text"]
+        return {"stream": text, "split": text[1:]}.get(self.form, [number])
 
     def _count(self, batch):
-        """The examples of a batch, or a stream's tokens. None of them may have been removed."""
+        """The examples of a batch, or the tokens of its texts. None of them may have been removed."""
         segments = batch["segment_ids"]
-        if self.stream:
-            tokens = [
-                *batch["inputs"][:, 0][segments[:, 0] > 0].tolist(),
-                *batch["targets"][batch["targets"] >= 0].tolist(),
-            ]
-            assert not any(map(self._is_removed, {token // 32 for token in tokens}))
+        if self.form in ("stream", "split"):
+            tokens = batch["labels"][batch["labels"] >= 0].tolist()
+            tokens += batch["input_ids"][segments[:, 0] > 0, 0].tolist() if self.form == "stream" else []
+            assert {token // 32 for token in tokens} <= self.wanted
             return tokens
         tokens, numbers = batch["input_ids"][segments > 0].tolist(), []
         edges = np.flatnonzero(batch["positions"][segments > 0] == 0).tolist()
@@ -232,70 +247,149 @@ class Chain:
             marker = tokens.index(TARGET, first, end)
             number = tokens[end - 1] - FIRST_CODE
             assert tokens[marker + 1 : end] == [tokens[end - 1]] * len(EXAMPLES[number]["codes"])
-            assert not self._is_removed(number), number
+            assert number in self.wanted, number
             self._check_reference(number, tokens[marker - 1] - FIRST_CODE if marker > first else None)
             numbers.append(number)
         return numbers
 
     def _check_reference(self, number, reference):
-        if self.config["reference"] == "same_group":
-            if reference is not None:
-                assert reference != number and EXAMPLES[reference]["group"] == EXAMPLES[number]["group"]
-                assert not self._is_removed(reference), reference
-            else:
-                assert number >= 2000, number  # only the smallest source has speakers with one example
-        else:
-            named = self.config["reference"] and number % 1000 >= 3 and not self._is_removed(number - 3, by_name=True)
+        if self.config.get("reference") != "same_group":
+            named = self.config.get("reference") and number - 3 in self.wanted_by_name
             assert reference == (number - 3 if named else None), (number, reference)
+        elif reference is not None:
+            assert reference != number and EXAMPLES[reference]["group"] == EXAMPLES[number]["group"]
+            assert reference in self.wanted, reference
+        else:
+            assert number >= 1000, number  # only the small sources have speakers with one example
 
-    def _is_removed(self, number, by_name=False):
-        row, filter = EXAMPLES[number], self.config["filter"]
-        if number // 1000 in self.moved and row["group"].endswith("-0"):
-            return True
-        if any(name in filter and row[name] in self._listed[name] for name in ("id", "group")):
-            return True
-        return not by_name and "score" in filter and row["score"] < filter["score"]["min"]
+    # The model
 
-    def _pipeline(self):
-        self._listed = {name: set(condition.get("not", ())) for name, condition in self.config["filter"].items()}
-        return jaxdata.Pipeline.from_config(self.config)
+    def _wanted(self, config, datasets, by_name=False):
+        listed = [(source, datasets[_corpus(source)]) for source in config["sources"]]
+        return {each for own, data in listed for each in data.numbers if _passes(config, own, data, each, by_name)}
+
+    def _attempt(self, config, datasets):
+        """Makes a change unless it would bring an example back, as a target or as a named reference."""
+        known = {number for dataset in self.datasets.values() for number in dataset.numbers}
+        returning = self._wanted(config, datasets) - self.wanted
+        if isinstance(config.get("reference"), dict):
+            returning |= self._wanted(config, datasets, by_name=True) - self.wanted_by_name
+        if returning & known:
+            with pytest.raises(jaxdata.StateError, match="bring back"):
+                jaxdata.Pipeline.from_config(config).change(self.state)
+            return False
+        if config["filter"].get("score") != self.config["filter"].get("score") and self.paused:
+            return False  # a dropped source could not return under this bound
+        self.config, self.datasets = config, datasets
+        self._change()
+        return True
+
+    def _pipeline(self, config=None, state=None):
+        self.wanted, self.wanted_by_name = (self._wanted(self.config, self.datasets, each) for each in (False, True))
+        self.ever_wanted = getattr(self, "ever_wanted", set()) | self.wanted
+        if self.form == "skip":
+            lengths = [each["batch"].get("length", 99) for each in (self.config, *self.config["stages"])]
+            self.may_miss.update(each for each, row in EXAMPLES.items() if len(row["codes"]) >= min(lengths))
+        return jaxdata.Pipeline.from_config(config or self.config, state=state)
 
     def _change(self, skip_steps=0):
         changed = self._pipeline().change(self.state, skip_steps=skip_steps)
         assert self.state["step"] <= changed.first_step <= self.state["step"] + skip_steps
         self.state = saved(iter(changed.host_batches()))
 
-    def _join(self, source):
-        """New data joins with an epoch that has not begun, and is no further off than the open window reaches."""
-        peers = [number for number in self.first_epochs if not self.mixed or number // 1000 == source]
-        times = {number: self.seen[32 * number if self.stream else number] for number in peers}
-        begun = max((self.first_epochs[number] + count for number, count in times.items() if count), default=0)
-        self._change()
-        epoch = self.state["snapshots"][source][-1][0]
-        assert begun <= epoch <= (self.config["epochs"] if self.mixed else begun + 1), (begun, epoch)
-        self.first_epochs = dict.fromkeys(self._stored(), epoch) | self.first_epochs
+    def _running_epoch(self, corpus):
+        """The last epoch of which a corpus's stream has delivered an example, or -1."""
+        peers = [number for number in self.first_epochs if not self.mixed or number // 1000 == corpus]
+        times = {number: max(self.seen[token] for token in self._tokens(number)) for number in peers}
+        return max((self.first_epochs[number] + count - 1 for number, count in times.items() if count), default=-1)
 
-    def _stored(self):
-        for source in range(len(self.config["sources"])):
-            yield from range(1000 * source, 1000 * source + SIZES[source] + APPENDED * (source in self.appended))
+    def _join(self, dataset, running):
+        """New data joins the running epoch, or one that the open window has reached. It never comes too late."""
+        place = [source["path"] for source in self.config["sources"]].index(dataset.path)
+        fingerprint = jaxdata.open(dataset.path).fingerprint
+        epoch = next(version[0] for version in self.state["snapshots"][place] if version[1] == fingerprint)
+        assert running <= epoch < self.config["epochs"], (running, epoch)
+        self.first_epochs = dict.fromkeys(dataset.numbers, epoch) | self.first_epochs
 
-    def _add_source(self):
-        source = {"path": str(self.folder / str(len(self.config["sources"])))}
-        self.config["sources"].append(source | ({"weight": self._weight(1)} if self.mixed else {}))
+    # Random configs
+
+    def _first_config(self, seed):
+        pick, is_text = self.random.choice, self.form in ("split", "stream")
+        mode = "stream" if self.form == "stream" else pick(["pack", "pad", "bucket"])
+        orders = [True, False, {"block": 8}, {"pool": 16}, {"pool": 48}, {"pool": 32, "block": 4}]
+        orders += [{"order": "stored", "pool": 32}, *["id_hash"] * (not self.mixed and mode != "stream")]
+        labels = "shifted" if mode == "stream" else pick(["shifted", "unshifted"])
+        config = {
+            "seed": seed,
+            "epochs": pick([1, 1, 1.5, 2]),
+            "batch": {"mode": mode, "rows": self._rows(), "length": self._length()},
+            "layout": {"parts": [{"text": "text"}], "labels": labels} if is_text else SPEECH,
+            "shuffle": pick(orders),
+            "filter": pick([{}, {"score": {"min": 1}}, {"group": {"not": ["speaker-4"]}}]),
+            "too_long": self.form if self.form in ("skip", "split") else "error",
+            "sources": [],
+        }
+        config |= {"reference": pick([None, "same_group", {"field": "previous"}])} if self.form == "speech" else {}
+        config |= {"mix": {"by": pick(["examples", "positions"])}} if self.mixed else {}
+        return config | ({"subset": 0.7} if self.random.random() < 0.15 else {})
+
+    def _list_source(self):
+        dataset = self.datasets[len(self.datasets)] = Dataset(self.folder, len(self.datasets))
+        source = {"name": f"corpus{dataset.corpus}", "path": dataset.path, "filter": {}}
+        place = self.random.randint(0, len(self.config["sources"]))
+        self.config["sources"].insert(place, source | ({"weight": self._weight(1)} if self.mixed else {}))
+        return dataset
+
+    def _stages(self, step):
+        stages, positions = [], 0
+        for _ in range(self.random.choice([0, 0, 1, 3])):
+            step, positions = step + self.random.randint(1, 8), positions + self.random.randint(1, 1500)
+            batch = self.random.choice([{"rows": self._rows()}, {"length": self._length()}])
+            names = [source["name"] for source in self.config["sources"][1:] if self.mixed]
+            weights = {name: self.random.choice([0, 0.1, 4]) for name in names}
+            stages.append(
+                self.random.choice([{"step": step}, {"positions": positions}]) | {"batch": batch, "weights": weights}
+            )
+        self.config["stages"] = stages
+        self._keep_a_weight()
+        return stages
+
+    def _keep_a_weight(self):
+        """A config needs a source with a weight at the start and in each stage."""
+        first = self.config["sources"][0]
+        if self.mixed:
+            first["weight"] = first["weight"] or 1
+            for stage in self.config["stages"]:
+                stage["weights"].pop(first["name"], None)
 
     def _rows(self):
         return self.random.choice([8, 16, 36, 64])
+
+    def _length(self):
+        return self.random.choice(LENGTHS[self.form])
 
     def _weight(self, least):
         weight = self.random.choice([least, 1, 5, 0.05])
         return self.random.choice([weight, weight, {0: 1, self.random.randint(1, 60): weight}])
 
 
+def _corpus(source):
+    return int(source["name"].removeprefix("corpus"))
+
+
+def _passes(config, source, dataset, number, by_name=False):
+    names = {"id": f"e{number}", "group": dataset.group(number)}
+    for filter in (config["filter"], source["filter"]):
+        if any(value in filter[name]["not"] for name, value in names.items() if name in filter):
+            return False
+    return by_name or EXAMPLES[number]["score"] >= config["filter"].get("score", {"min": 0})["min"]
+
+
 def run_chain(folder, seed):
     chain = Chain(folder, seed)
     try:
         chain.run()
-    except Exception as error:
+    except BaseException as error:
         error.add_note(f"Chain {seed}: {chain.log}")
         raise
 
@@ -304,12 +398,10 @@ if __name__ == "__main__":
     logging.getLogger("jaxdata").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory() as scratch:
         folder, seeds, failed = Path(sys.argv[3] if len(sys.argv) > 3 else scratch), range(*map(int, sys.argv[1:3])), 0
-        if not (folder / STORES[0]).exists():
-            build(folder)
         for seed in seeds:
             try:
                 run_chain(folder, seed)
-            except Exception:
+            except (Exception, pytest.fail.Exception):
                 failed += 1
                 logging.exception("Chain %d failed", seed)
         print(f"{len(seeds) - failed} passed, {failed} failed")

@@ -5,9 +5,7 @@ from tests.pipeline import chains
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("chains")
-    chains.build(folder)
-    return folder
+    return tmp_path_factory.mktemp("chains")
 
 
 @pytest.mark.parametrize("seed", range(60))

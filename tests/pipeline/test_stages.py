@@ -144,7 +144,7 @@ def test_named_sources_come_and_go_at_any_place(paths, mixed):
     for names in ("cab", "bc", "cb", "cab"):
         batches += itertools.islice(run.host_batches(), 3)
         state = state_at(run, run.first_step + 3)
-        with pytest.raises(jaxdata.StateError, match="the list of sources.*pipeline.change"):
+        with pytest.raises(jaxdata.StateError, match=r"the list of sources.*pipeline.change"):
             run_of(names).resume(state)
         run = run_of(names).resume(run_of(names).change(state).first_state)
         batch = next(iter(run.host_batches()))
