@@ -8,12 +8,13 @@ import pydantic
 from jaxdata.configuration import describe
 from jaxdata.errors import DataError
 from jaxdata.history.header import Header, SavedVersion
-from jaxdata.history.settings import SOUNDS, UNSAVED, lengths_of, refusal, sound_paths, summary
+from jaxdata.history.settings import SOUNDS, UNSAVED, lengths_of, refusal, sound_paths
 from jaxdata.history.sources import OpenSources, filter_digest
 from jaxdata.history.state import damaged
 from jaxdata.history.streams import BoundVersion
 from jaxdata.history.versions import rules_of
 from jaxdata.layouts.latents import LatentStats
+from jaxdata.layouts.presets import summary
 from jaxdata.plan.conditions import Conditions
 from jaxdata.plan.config import PipelineConfig, SourceConfig
 from jaxdata.plan.source import BoundSource

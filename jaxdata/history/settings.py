@@ -4,13 +4,10 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import pydantic_core
-
 from jaxdata.configuration import Difference, differences
 from jaxdata.errors import StateError
-from jaxdata.layouts.layout import Layout
+from jaxdata.layouts.presets import summary
 from jaxdata.plan.config import Choice, PipelineConfig, SourceConfig
-from jaxdata.store.format.manifest import digest
 
 UNSAVED = {"too_long", "tokenizer", "shared_groups", "damaged"}
 """These keys can stop a run, but never change the plan of one that they let through. A `too_long` that cuts examples
@@ -85,9 +82,3 @@ def _source_settings(source: SourceConfig, complete: bool) -> dict[str, Any]:
     if source.too_long in ("split", "truncate"):
         own["too_long"] = source.too_long
     return own | {"layout": summary(source.layout), "epochs": source.epochs}
-
-
-def summary(layout: Any) -> Any:
-    if isinstance(layout, Layout):
-        return {"digest": digest(layout.model_dump(mode="json", exclude_defaults=True))}
-    return pydantic_core.to_jsonable_python(layout)

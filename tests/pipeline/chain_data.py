@@ -75,11 +75,11 @@ class Dataset(NamedTuple):
         path = self.folder / f"{self.corpus}{self.steps}"
         if not path.exists():
             with mock.patch.dict(os.environ, JAXDATA_PAGE_SIZE=str(PAGE_SIZE)):
-                self._make(path)
+                self._convert(path)
             self._check_bytes(path)
         return str(path)
 
-    def _make(self, path):
+    def _convert(self, path):
         parent, step = self._replace(steps=self.steps[:-1]), self.steps[-1:]
         if step == "a":
             shutil.copytree(parent.path, path)
