@@ -10,7 +10,7 @@ validation:
   omitted_files: warn
   anchors: warn
   unrecognized_links: warn
-markdown_extensions: [def_list, mkdocs-click, fenced_code, tables]
+markdown_extensions: [def_list, mkdocs-click, pymdownx.highlight, pymdownx.superfences, tables]
 plugins:
   - search
   - mkdocstrings:

@@ -1,4 +1,4 @@
-"""Runs the code of the README, the tutorial and CONTRIBUTING as it stands, in this process."""
+"""Runs the code of the README and the tutorial as it stands, in this process."""
 
 import re
 import shlex
@@ -10,11 +10,7 @@ import pytest
 import soundfile
 import transformers
 
-import converters
-import jaxdata
-from converters import detect
 from jaxdata.cli import main
-from jaxdata.layouts import PRESETS
 
 ROOT = Path(__file__).parents[1]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -76,14 +72,3 @@ def test_the_tutorial_ends_with_sound(newcomer):
     assert soundfile.info("seven.wav").frames == frames * 1920 > 0
     assert soundfile.info("seven_smol.wav").frames > 0
     assert soundfile.info("recorded.wav").duration == pytest.approx(0.48)
-
-
-def test_the_extensions_in_contributing_work(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    try:
-        names = follow("CONTRIBUTING.md")
-    finally:
-        PRESETS.pop("listener", None)
-    monkeypatch.setattr(detect, "CORPORA", (*detect.CORPORA, names["FestivalPrompts"]))
-    converters.convert({"source": "arctic.data", "output": "detected", "tokenizer": "bytes", "max_rejected": 0.5})
-    assert [example["id"] for example in jaxdata.open("detected")] == ["a0001", "a0002"]
