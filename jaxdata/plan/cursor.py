@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 Shapes = tuple[tuple[int, int], ...]
 """(rows, length) of each batch shape, by rising length."""
+CREDIT = 1 << 16
+"""What a mixture credits a stream with for one example or position."""
 
 
 class Place(NamedTuple):
@@ -19,7 +21,7 @@ class Place(NamedTuple):
     skip: int = 0
     """In stream mode: the tokens of the example at `position` that earlier windows took."""
     credit: int = 0
-    """What the mixture owes the stream, in 65,536ths of an example or position."""
+    """What the mixture owes the stream, in units of `CREDIT`."""
     pool: int = 0
     carried: int = 0
     """How many examples that an earlier phase drew and did not deliver still come first. The plan passes it on."""

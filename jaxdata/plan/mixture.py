@@ -9,13 +9,11 @@ from typing import TypeVar
 import numpy as np
 
 from jaxdata.plan.config import PipelineConfig
-from jaxdata.plan.cursor import Place
+from jaxdata.plan.cursor import CREDIT, Place
 from jaxdata.plan.examples import DrawnExamples
 from jaxdata.plan.modes import Mode
 from jaxdata.plan.order import Stream
 
-_ONE = 1 << 16
-"""The credit for one example or position."""
 _WEIGHT_SUM = 1 << 32
 _FEW_STREAMS, _THREADS = 4, 32
 
@@ -57,7 +55,7 @@ class Mixture:
         weights = self._weights(step, places)
         if weights is None:
             return None
-        budget, total = self._budget(step, column, weights) * _ONE, sum(weights)
+        budget, total = self._budget(step, column, weights) * CREDIT, sum(weights)
 
         def take(number: int) -> tuple[DrawnExamples | None, Place]:
             place, weight = places[number], weights[number]
@@ -120,7 +118,7 @@ class Mixture:
 
     def _take(self, stream: Stream, place: Place) -> tuple[DrawnExamples | None, Place]:
         """What a stream gives for its credit, and where it then stands."""
-        owed = (place.credit + _ONE // 2) // _ONE
+        owed = (place.credit + CREDIT // 2) // CREDIT
         if owed < 1:
             return None, place
         drawn, left = self._draw_what_is_owed(stream, place, owed)
@@ -135,7 +133,7 @@ class Mixture:
         unfinished = bool(drawn.examples.size and after.skip)
         given = positions if self._by_positions else drawn.examples.size - unfinished
         return drawn, after._replace(
-            credit=0 if drawn.places == left and not unfinished else place.credit - _ONE * given
+            credit=0 if drawn.places == left and not unfinished else place.credit - CREDIT * given
         )
 
     def _draw_what_is_owed(self, stream: Stream, place: Place, owed: int) -> tuple[DrawnExamples | None, int]:

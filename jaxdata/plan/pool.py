@@ -72,7 +72,9 @@ class SourcePool:
         if source.config.context:
             turns = turns or self._conversations.earlier_turns(records, lengths)
             turn_sizes = source.sizes.own(turns.records)
-            lengths[:, 0] += turns.sums(layout.turn_lengths(turn_sizes))
+            turn_noise = source.layout_noise(Picks(turns.records), np.repeat(epochs, turns.counts))
+            for sequence, turn_lengths in enumerate(layout.all_turn_lengths(turn_sizes, turn_noise).T):
+                lengths[:, sequence] += turns.sums(turn_lengths)
             if picks.turns:
                 frames += turns.sums(source.sizes.audio_frames(turn_sizes, turns.records))
         whole = np.zeros(len(records), np.int64)
@@ -101,6 +103,7 @@ class SourcePool:
         if source.stated_lengths:
             bits = source.chance.bits(("random_key",), epochs, picks.record, picks.start)
             resize_as_stated(source.stated_lengths, source.sizes, sizes, bits)
+        source.sizes.follow(sizes)
 
     def _check_fit(self, records: np.ndarray, lengths: np.ndarray) -> None:
         """Only the lengths that a transform states can exceed what the selection has checked."""

@@ -4,12 +4,14 @@ Taking part is a test of each record by itself, so nothing here needs more of th
 """
 
 import collections
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxdata.errors import ConfigError, suggest
+from jaxdata.layouts.engine.requirements import NotEmpty, Requirement
 from jaxdata.plan import hashing
 from jaxdata.plan.choices.named_references import NamedReferences
 from jaxdata.plan.choices.pieces import Pieces
@@ -21,7 +23,7 @@ from jaxdata.plan.sizes import Sizes
 from jaxdata.rules import Rules
 from jaxdata.store.index.columns import look_up
 
-_REPORTED = ("filtered", "too_long", "text_longer_than_frames", "empty", "truncated", "truncated_positions")
+_NOT_REPORTED = ("members", "positions", "too_long_positions")
 
 
 class RowFit(NamedTuple):
@@ -194,10 +196,10 @@ class Selection:
     def _nullable_fields(self) -> list[str]:
         """The fields that hold a null somewhere, and that the layout reads without asking whether they are there."""
         layout = self._layout
-        spans = [span for sequence in layout.sequences.values() for span in sequence.spans]
-        tested = {layout.slots[slot].field for span in spans for slot in (*span.when, *span.unless)}
+        tested = {layout.slots[slot].field for slot in layout.conditions}
+        tested |= {each.fields[0] for each in layout.requirements if isinstance(each, NotEmpty)}  # refused as empty
         read = [layout.slots[slot] for slot in self._sizes.own_slots]
-        names = {slot.field for slot in read if slot.role != "value" and slot.aspect != "present"} - tested
+        names = {slot.field for slot in read if slot.role != "value" and slot.column != "present"} - tested
         fields = self._snapshot.fields
         return sorted(name for name in names if fields[name].optional and not self._snapshot.bounds(name, "present")[0])
 
@@ -211,8 +213,7 @@ class Selection:
             (capacity is None or (lengths <= capacity).all())
             and self._layout.length(least)[0] > 0
             and not self._nullable
-            and all(least[0, slot] for slot in self._layout.required)
-            and all(greatest[0, text] <= least[0, frames] for text, frames in self._layout.overlays)
+            and not any(_may_be_broken(each, least[0], greatest[0]) for each in self._layout.requirements)
         )
 
     def _examine(self, records: np.ndarray, counts: collections.Counter[str]) -> np.ndarray:
@@ -223,7 +224,8 @@ class Selection:
         counts["filtered"] += len(records) - int(passed.sum())
         records = records[passed]
         sizes = self._sizes.at_slowest(self._sizes.own(records))
-        self._check_fields_are_there(records, sizes)
+        self._refuse_nulls(records)
+        broken = self._broken_requirements(records, sizes)
         whole = lengths = self._layout.lengths(sizes)
         if self._named:
             self._sizes.add_references(sizes, self._named.of(records)[0])
@@ -233,29 +235,30 @@ class Selection:
         if self._config.too_long == "truncate":
             counts["truncated"] += int((whole != lengths).any(axis=1).sum())
             counts["truncated_positions"] += int((whole - lengths)[:, 0].sum())
-        faults = {
-            "too_long": self._too_long(records, lengths),
-            "text_longer_than_frames": self._text_longer_than_frames(records, sizes),
-            "empty": lengths[:, 0] == 0,
-        }
+        too_long = self._too_long(records, lengths) | broken.pop("too_long", False)
+        faults = {"too_long": too_long, **broken, "empty": lengths[:, 0] == 0}
         kept = np.ones(len(records), bool)
         for reason, found in faults.items():
             counts[reason] += int((found & kept).sum())
             kept &= ~found
-        counts["too_long_positions"] += int(whole[faults["too_long"], 0].sum())
+        counts["too_long_positions"] += int(whole[too_long, 0].sum())
         counts["positions"] += int(whole[:, 0].sum())
         passed[passed] = kept
         return passed
 
-    def _check_fields_are_there(self, records: np.ndarray, sizes: np.ndarray) -> None:
-        for slot in sorted(self._layout.required):
-            empty = records[sizes[:, slot] == 0]
-            if len(empty):
-                field = self._layout.slots[slot].field
-                raise ConfigError(
-                    f"{self._name(empty[0])} has an empty {field!r}, which the layout needs. "
-                    f"Leave such examples out with `filter: {{{field}: {{min: 1}}}}`."
-                )
+    def _broken_requirements(self, records: np.ndarray, sizes: np.ndarray) -> dict[str, np.ndarray]:
+        """By reason, the records that break a requirement of the layout and may be skipped. Any other is refused."""
+        found: dict[str, np.ndarray] = {}
+        for requirement in self._layout.requirements:
+            broken = requirement.broken(sizes)
+            if self._skip and requirement.reason:
+                found[requirement.reason] = found.get(requirement.reason, False) | broken
+            elif broken.any():
+                at = broken.argmax()
+                raise ConfigError(f"{self._name(records[at])} {requirement.describe(sizes[at])}")
+        return found
+
+    def _refuse_nulls(self, records: np.ndarray) -> None:
         for field in self._nullable:
             if len(nulls := records[~present(self._snapshot, field, records)]):
                 raise ConfigError(
@@ -281,18 +284,6 @@ class Selection:
             f"{example} is too long: it takes {length} positions, and `{key}` is {self._fit.capacity[sequence]}. "
             f"Raise that, or leave such examples out with `too_long: skip`. {self._fit.why_not_cut}"
         )
-
-    def _text_longer_than_frames(self, records: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-        found = np.zeros(len(records), bool)
-        for text, frames in self._layout.overlays:
-            found |= sizes[:, text] > sizes[:, frames]
-            if found.any() and not self._skip:
-                at = found.argmax()
-                raise ConfigError(
-                    f"{self._name(records[at])} has {sizes[at, text]} text ids for {sizes[at, frames]} frames "
-                    "(text_longer_than_frames). Leave such examples out with `too_long: skip`."
-                )
-        return found
 
     def _name(self, record: int) -> str:
         return f"Example {self._snapshot.ids(np.array([record]))[0]!r} of {self._snapshot}"
@@ -335,9 +326,15 @@ class Selection:
         return None if self.is_small else pages[round_of_page <= number], highest
 
 
+def _may_be_broken(requirement: Requirement, least: np.ndarray, greatest: np.ndarray) -> bool:
+    """Tries the extremes of each size. A size of 0 may be a special case, so 1 counts as an extreme too."""
+    extremes = [(least[slot], min(max(least[slot], 1), greatest[slot]), greatest[slot]) for slot in requirement.slots]
+    return any(requirement.fails(*sizes) for sizes in itertools.product(*extremes))
+
+
 def reported(counts: collections.Counter[str]) -> dict[str, int]:
     """Those of a scan's counts that `pipeline.left_out` shows."""
-    return {reason: counts[reason] for reason in _REPORTED if counts[reason]}
+    return {reason: count for reason, count in counts.items() if count and reason not in _NOT_REPORTED}
 
 
 def too_long_share(counts: collections.Counter[str]) -> float:

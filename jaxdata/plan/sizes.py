@@ -17,7 +17,9 @@ class Sizes:
     """
 
     def __init__(self, layout: BoundLayout, limits: dict[int, int], slowest: dict[int, Fraction]) -> None:
-        self.layout, self.snapshot, self._limits = layout, layout.snapshot, limits
+        self.layout, self.snapshot = layout, layout.snapshot
+        self._followed = {number: slot.follows for number, slot in enumerate(layout.slots) if slot.follows is not None}
+        self._limits = limits | {slot: limits[other] for slot, other in self._followed.items() if other in limits}
         self._slowest = slowest
         self.reference_slots = layout.with_role(REFERENCE, REFERENCE_TEXT)
         self.own_slots = [slot for slot in range(len(layout.slots)) if slot not in self.reference_slots]
@@ -29,6 +31,13 @@ class Sizes:
         for slot in self.own_slots:
             sizes[:, slot] = self._limited(slot, stored_units(self.layout, slot, records))
         return sizes
+
+    def follow(self, sizes: np.ndarray, firsts: dict[int, np.ndarray] | None = None) -> None:
+        """Gives each slot that runs along another the same size, and the same first unit."""
+        for slot, followed in self._followed.items():
+            sizes[:, slot] = sizes[:, followed]
+            if firsts and followed in firsts:
+                firsts[slot] = firsts[followed]
 
     def at_slowest(self, sizes: np.ndarray) -> np.ndarray:
         """The most that these sizes become by a change of speed."""
@@ -82,7 +91,7 @@ class Sizes:
         return frames
 
     def _bounds(self, which: int) -> np.ndarray:
-        bounds = [self.snapshot.bounds(slot.field, slot.aspect)[which] for slot in self.layout.slots]
+        bounds = [self.snapshot.bounds(slot.field, slot.column)[which] for slot in self.layout.slots]
         sizes = np.array([[self._limited(slot, bound) for slot, bound in enumerate(bounds)]] * 2, np.int64)
         sizes[0, self.reference_slots] = 0
         return sizes
@@ -93,9 +102,9 @@ class Sizes:
 
 def stored_units(layout: BoundLayout, slot: int, records: np.ndarray) -> np.ndarray:
     """The size of a slot in each of these records, as the index has it."""
-    return look_up(layout.snapshot.column(layout.slots[slot].field, layout.slots[slot].aspect), records)
+    return look_up(layout.snapshot.column(layout.slots[slot].field, layout.slots[slot].column), records)
 
 
 def counts_every_unit(layout: BoundLayout, slot: int) -> bool:
     """False for a slot whose size leaves repeated frames out, or only tells whether the field is there."""
-    return layout.slots[slot].aspect == layout.field(slot).count_column
+    return layout.slots[slot].column == layout.field(slot).count_column

@@ -76,8 +76,10 @@ class BoundSource:
         self.seed_number = number if seed_number is None else seed_number
         self.block, self.is_streamed = config.shuffle.block, MODES[config.batch.mode].cuts_examples
         reference, context = self.config.reference, self.config.context
-        layout = resolve(self.config.layout, snapshot)
-        self.layout = BoundLayout(layout, snapshot, reference is not None and reference.fields, self.is_streamed)
+        layout = resolve(self.config.layout, snapshot, rules)
+        self.layout = BoundLayout(
+            layout, snapshot, reference is not None and reference.fields, self.is_streamed, rules=rules
+        )
         self.capacity = _capacity(config, self.layout)
         """A row's length in the main sequence, and then in each side."""
 
@@ -201,7 +203,8 @@ class BoundSource:
         if own is None:
             return []
         fields = self.snapshot.fields
-        targets = [self.layout.slots[slot].field for slot in self.layout.with_role("target")]
+        slots = [slot for slot in self.layout.with_role("target") if slot not in self.layout.rejected_slots]
+        targets = [self.layout.slots[slot].field for slot in slots]
         forms = {name: (type(each), each.width, each.frame_rate, each.codec) for name, each in fields.items()}
         return list(dict.fromkeys([own, *(name for name in targets if forms[name] == forms[own])]))
 
@@ -300,6 +303,7 @@ class BoundSource:
         stretches = self.stretches_of_audio(picks)
         firsts = [self.crops.locate(sizes if stored is None else stored, stretches, planned.epoch, speeds)]
         firsts[0] |= self.crops.locate_references(planned.reference, planned.epoch, planned.record)
+        self.sizes.follow(sizes if stored is None else stored, firsts[0])
         examples = self._unread(sizes, firsts[0], self.layout_noise(picks, planned.epoch))
         if not self.config.context or planned.turns is None:
             return SourceReads(examples, None, firsts, stored, None if speeds is None else as_factors(speeds))
@@ -311,7 +315,8 @@ class BoundSource:
             turns = Turns(counts, records, np.zeros(len(records), bool), np.ones(planned.size, bool))
         sizes, epochs = self.sizes.own(records), np.repeat(planned.epoch, counts)
         firsts.append(self.crops.locate(sizes, Picks(records), epochs))
-        earlier = self._unread(sizes, firsts[1], None)._replace(loss=turns.loss)
+        self.sizes.follow(sizes, firsts[1])
+        earlier = self._unread(sizes, firsts[1], self.layout_noise(Picks(records), epochs))._replace(loss=turns.loss)
         return SourceReads(
             examples._replace(loss=turns.own_loss, earlier=earlier, earlier_counts=counts), turns, firsts
         )
@@ -375,5 +380,5 @@ def _capacity(config: PipelineConfig, layout: BoundLayout) -> np.ndarray:
     for side in side_lengths:
         if side not in layout.sides:
             raise ConfigError(f"batch.side_lengths: the layout has no side {side!r}. {suggest(side, layout.sides)}")
-    defaults = {name: side.length or config.batch.length for name, side in layout.layout.sides.items()}
+    defaults = {name: length or config.batch.length for name, length in layout.side_lengths.items()}
     return np.array([config.batch.length, *(defaults | side_lengths).values()])

@@ -134,7 +134,7 @@ def scored(tmp_path_factory):
         ({"duration": {"min": 0.8, "max": 2}}, lambda row: 10 <= len(row["codes"]) <= 25),
         ({"score": {"max": 1}}, lambda row: row["score"] is not None and row["score"] <= 1),
         ({"language": ["en", "de"]}, lambda row: row["language"] in ("en", "de")),
-        ({"language": {"not": "en"}, "set": "s1"}, lambda row: row["language"] in ("tr", "de") and row["set"] == "s1"),
+        ({"language": {"not": "en"}, "set": "s1"}, lambda row: row["language"] != "en" and row["set"] == "s1"),
     ],
 )
 def test_filters_keep_what_passes_and_count_the_rest(scored, filter, passes):

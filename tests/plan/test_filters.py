@@ -203,9 +203,10 @@ def test_a_null_is_not_trained_as_an_empty_text(tmp_path):
     rows = clips(3)
     rows[1]["text"] = None
     path = write(tmp_path, rows, SPEECH | {"text": {"kind": "tokens", "optional": True}})
+    config = {"layout": {"parts": [{"codes": "codes", "offset": 1000, "loss": False}, {"text": "text"}]}, "length": 512}
     with pytest.raises(jaxdata.ConfigError, match=r"'clip-1'.*has a null in 'text'"):
-        pipeline(path)
-    assert kept(pipeline(path, filter={"text": {"min": 0}})) == ["clip-0", "clip-2"]
+        pipeline(path, **config)
+    assert kept(pipeline(path, filter={"text": {"min": 0}}, **config)) == ["clip-0", "clip-2"]
     parts = [{"text": "text", "when": "text"}, {"codes": "codes", "offset": 1000}]
     assert len(kept(pipeline(path, layout={"parts": parts}, length=512))) == 3
 

@@ -59,7 +59,7 @@ class Conversations:
         """For examples of these `[examples, 1 + sides]` lengths, the latest earlier turns that fit the row too."""
         ranks = self._ranks[self._turns.places(records)]
         first, end = self._first_of_conversation[ranks], self._first_of_moment[ranks]
-        for before, room in zip(self._positions_before, (self._capacity - lengths).T, strict=False):
+        for before, room in zip(self._positions_before, (self._capacity - lengths).T, strict=True):
             first = np.clip(np.searchsorted(before, before[end] - room), first, end)
         if self._config.turns is not None:
             first = np.maximum(first, end - self._config.turns)
@@ -102,14 +102,14 @@ def cut_excerpts(
 ) -> Excerpts:
     """Cuts a list of turns into excerpts that fit a row. Each turn is in one."""
     before = _positions_before(sizes, records)
-    room = np.ascontiguousarray((capacity - sizes.layout.lengths(sizes.own(records))).T[: len(before)])
+    room = np.ascontiguousarray((capacity - sizes.layout.lengths(sizes.own(records))).T)
     begins = _begins_excerpt(first_of_conversation, before, room, config.turns or len(records))
     return Excerpts(records, np.flatnonzero(begins), np.flatnonzero(np.roll(begins, -1)))
 
 
 def _positions_before(sizes: Sizes, records: np.ndarray) -> np.ndarray:
-    """`[1 + sides, turns + 1]`: the positions that all the turns before each one take as context."""
-    lengths = sizes.layout.turn_lengths(sizes.own(records))[:, None]
+    """`[1 + sides, turns + 1]`: the positions that all the turns before each one take at most as context."""
+    lengths = sizes.layout.all_turn_lengths(sizes.own(records))
     return np.ascontiguousarray(np.pad(np.cumsum(lengths, axis=0), ((1, 0), (0, 0))).T)
 
 

@@ -28,9 +28,7 @@ class Crops:
         heard = [slot for slot in layout.with_role("other") if layout.field(slot).runs_in_time]
         self.slots = list(dict.fromkeys(self._learnt + heard * self._stays_aligned))
         """The slots of the example's own audio."""
-        has_transcript = layout.with_role("transcript") or "units" in layout.layout.single_channels()
-        counted = all(counts_every_unit(layout, slot) for slot in self.slots)
-        self.can_cut = bool(self._learnt) and not has_transcript and counted
+        self.can_cut = layout.can_crop and all(counts_every_unit(layout, slot) for slot in self.slots)
         """Whether any stretch of the audio is an example in its own right."""
 
         self.limits: dict[int, int] = {}

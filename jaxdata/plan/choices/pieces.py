@@ -89,7 +89,7 @@ def pieces_of(sizes: Sizes, crops: Crops, capacity: np.ndarray) -> Pieces | None
         probes[:, crops.slots] = 1
         if len(set(layout.length(probes))) == 1:
             return AudioPieces(sizes, crops, capacity)
-    if layout.audio_field is None and not (layout.sides or layout.is_random or layout.has_turns):
+    if layout.is_text:
         pieces = TextPieces(layout, int(capacity[0]))
         return pieces if pieces.size > 0 else None
     return None

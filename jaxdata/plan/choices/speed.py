@@ -23,10 +23,10 @@ class Speeds:
         self.slowest = Fraction(int(self._choices.min()), _STEPS)
         timed = [slot for slot in layout.with_role("target", "other") if layout.field(slot).runs_in_time]
         self.slots = [slot for slot in timed if layout.field(slot).is_waveform]
-        if not self.slots or len(self.slots) < len(timed) or layout.with_role("words") or config.context:
+        if not self.slots or len(self.slots) < len(timed) or layout.with_role("words", "along") or config.context:
             raise ConfigError(
                 f"`augment.speed` needs a layout that reads a waveform of {layout.snapshot}, with no codes, latents, "
-                "timed words or `context` beside it, since those would not follow."
+                "timed words, `along` or `context` beside it, since those would not follow."
             )
 
     def draw(self, picks: Picks, epochs: np.ndarray) -> np.ndarray:
