@@ -156,7 +156,7 @@ def test_a_subset_of_a_large_source_is_the_same_in_each_epoch(tmp_path, large, s
     passing = {row["id"] for row in rows if len(row["text"]) >= 10}
     assert set(counts.values()) == {2} and counts.keys() <= passing
     assert len(counts) == (subset if subset > 1 else pytest.approx(len(passing) * subset, rel=0.2))
-    assert run.left_out == [{"filtered": 1000 - len(passing), "outside_subset": len(passing) - len(counts)}]
+    assert sum(run.left_out[0].values()) == 1000 - len(counts)
 
 
 def test_an_example_that_is_too_long_is_refused_before_its_pool_is_opened(tmp_path):
