@@ -99,14 +99,20 @@ def _conversion_notes(plan: JobPlan, outcomes: Sequence[Outcome], rejects: Path)
         warnings=_repeated_files(plan, files),
         config=plan.config,
         guessed=work.recipe.guessed,
-        drawn_splits=tuple(work.recipe.split)
-        if isinstance(work.recipe.split, dict) and not work.recipe.own_split
-        else (),
+        drawn_splits=_drawn_splits(plan, outcomes, before),
         identities=plan.identities,
         sources=sources.save(work.location, listed, before.sources if plan.base else None),
         ledger=first_ledger,
         later_ledgers=later_ledgers,
         job=work.name,
+    )
+
+
+def _drawn_splits(plan: JobPlan, outcomes: Sequence[Outcome], before: ConversionNotes) -> tuple[str, ...]:
+    shares = plan.work.recipe.split if isinstance(plan.work.recipe.split, dict) else {}
+    published = {name for each in outcomes for name in each.own_splits}
+    return tuple(
+        name for name in (shares if before.drawn_splits is None else before.drawn_splits) if name not in published
     )
 
 

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from converters.audio.levels import Levels
 from converters.auditing.levels import with_levels
+from converters.fields.scalars import labels
 from converters.jobs import audio_files, sources
 from converters.jobs.stretches import UnitCursor
 from converters.jobs.tasks import Task
@@ -52,6 +53,8 @@ class Outcome(Strict):
     """The checksum of its rejections, if it has any."""
     classes: dict[str, list[str]] = {}
     """Of a derivation: the values that each remade category has in this task's examples."""
+    own_splits: list[str] = []
+    """Where shares are drawn: the splits that the source itself gives this task's rows."""
     audio_files: str | None = None
     """The key of its table of the audio files that its rows name."""
 
@@ -64,6 +67,7 @@ class Tally:
         self.reasons = Counter[str]()
         self.accounting: dict[str, Any] = {}
         self.ledger = bytearray()
+        self.own_splits: set[str] = set()
         self.classes: dict[str, set[str]] = {}
         self.audio_files = audio_files.AudioFiles()
         self._progress, self._unreported = progress, task.size
@@ -141,6 +145,7 @@ class Work:
             block_checksums=[sources.hash_block(*block) for block in task.blocks],
             ledger=checksum(tally.ledger) if tally.ledger else None,
             classes={name: sorted(found) for name, found in tally.classes.items()},
+            own_splits=sorted(tally.own_splits),
             audio_files=tally.audio_files.save(self.location),
         )
         if tally.ledger:
@@ -222,6 +227,8 @@ class Work:
     def _convert(self, unit: Unit, rows: Rows, tally: Tally) -> ExampleColumns:
         examples, counted = self._apply_recipe(unit, rows)
         add_numbers(tally.accounting, counted)
+        if column := self.recipe.own_split:
+            tally.own_splits.update(labels(rows.column(column), rows, column).drop_null().unique().to_pylist())
         return tally.add(unit, rows, examples)
 
     def _decoded_ahead(self, batches: Batches) -> Batches:

@@ -207,3 +207,12 @@ def test_a_second_held_out_split_gets_its_share_of_what_is_left():
     report = derive(split={"val": 0.2})
     assert [each["id"] for each in jaxdata.open("v2", "test")] == [each["id"] for each in jaxdata.open("v1", "test")]
     assert 120 < report.splits["val"] < 200
+
+
+def test_a_split_that_was_drawn_beside_a_published_one_can_be_drawn_again(tmp_path):
+    for name in ("train", "test"):
+        write(tmp_path / f"in/{name}.jsonl", [{"text": [i]} for i in range(100)])
+    config = {"source": "in", "fields": TOKENS}
+    converters.convert(config | {"output": "v1", "split": {"val": 0.5}})
+    fresh = converters.convert(config | {"output": "fresh", "split": {"val": 0.1}})
+    assert (derive(split={"val": 0.1}).fingerprint, fresh.splits["test"]) == (fresh.fingerprint, 100)
