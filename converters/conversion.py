@@ -8,9 +8,9 @@ from pathlib import Path
 from converters import config as configs
 from converters.config import Config
 from converters.jobs import cluster, output, processes
-from converters.jobs.job import Job, finish_for_killed_job
+from converters.jobs.job import ConversionJob, finish_for_killed_job
 from converters.jobs.work import JOBS, Executor
-from converters.planning.planner import Planner
+from converters.planning.planner import JobPlanner
 from converters.reading.reader import Source
 from converters.report import Report
 from jaxdata.configuration import ConfigLike
@@ -45,7 +45,7 @@ def convert(
 def _convert(config: Config, source: Source, progress: bool | None) -> Report:
     location = Location(config.output)
     previous = output.existing(location, config.overwrite)
-    planner = Planner(config, source)
+    planner = JobPlanner(config, source)
     starts_early = previous is None and not source.encodes_audio
     with _executor(config, planner.origin.source_bytes if starts_early else 0) as executor:
         while (report := _attempt(config, planner, previous, executor, progress)) is None:
@@ -62,7 +62,7 @@ def _executor(config: Config, source_bytes: int) -> contextlib.AbstractContextMa
 
 
 def _attempt(
-    config: Config, planner: Planner, previous: Manifest | None, executor: Executor, progress: bool | None
+    config: Config, planner: JobPlanner, previous: Manifest | None, executor: Executor, progress: bool | None
 ) -> Report | None:
     """Plans and runs the job on the dataset that the output holds. None if another job has replaced that meanwhile."""
     location = planner.location
@@ -70,7 +70,7 @@ def _attempt(
         finish_for_killed_job(location, previous, commit.complete)
     plan = planner.plan(previous)
     if plan is not None:
-        return Job(config, plan, previous, executor, progress).run()
+        return ConversionJob(config, plan, previous, executor, progress).run()
     assert previous is not None
     if location.sizes_below(f"{JOBS}/{notes_of(previous).job}"):  # the last thing that a job deletes
         finish_for_killed_job(location, previous, output.sweep)

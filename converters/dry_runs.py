@@ -12,7 +12,7 @@ from converters import config as configs
 from converters.jobs import output
 from converters.jobs.plan import JobPlan, describe
 from converters.jobs.work import rejections
-from converters.planning.planner import Planner
+from converters.planning.planner import JobPlanner
 from converters.reading.rows import Rows
 from converters.recipes.recipe import Recipe
 from converters.report import listed
@@ -80,7 +80,7 @@ def dry_run(config: ConfigLike, overrides: Iterable[str] = ()) -> DryRun:
     conversion would fail, such as a dataset of another config at the output.
     """
     loaded, source = configs.load(config, overrides)
-    planner = Planner(loaded, source)
+    planner = JobPlanner(loaded, source)
     location, plan = planner.location, planner.origin.create()
     result = DryRun(plan.work.recipe.written())
     if plan.notes is None:

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from converters.audio.levels import Levels, measure
-from converters.auditing.contents import Shard
+from converters.auditing.contents import AuditedShard
 from converters.auditing.levels import read_levels
 from converters.reading.rows import cells
 from jaxdata.fields import String, audio_field
@@ -44,7 +44,7 @@ class ClipChecks:
         self._text = "text" if "text" in transcripts else next(iter(transcripts), None)
         self._tokenizer = snapshot.tokenizer(self._text) if self._audio and self._text else None
 
-    def findings(self, shard: Shard) -> tuple[list[Finding], int]:
+    def findings(self, shard: AuditedShard) -> tuple[list[Finding], int]:
         """Also returns the number of clips whose levels are not known."""
         if self._audio is None:
             return [], 0
@@ -71,12 +71,12 @@ class ClipChecks:
         elif self._audio is not None and not self._snapshot.fields[self._audio].rate:
             yield f"Transcripts were not checked, because {self._audio} has no `frame_rate`."
 
-    def _is_present(self, name: str, shard: Shard) -> np.ndarray:
+    def _is_present(self, name: str, shard: AuditedShard) -> np.ndarray:
         if not self._snapshot.fields[name].optional:
             return np.ones(len(shard.records), bool)
         return self._snapshot.column(name, "present")[shard.records] != 0
 
-    def _levels(self, name: str, shard: Shard) -> list[Levels | None]:
+    def _levels(self, name: str, shard: AuditedShard) -> list[Levels | None]:
         """Those from the conversion. A clip that has none is measured now, if the dataset stores its waveform."""
         snapshot = self._snapshot
         levels = read_levels(snapshot.location, shard.info, name)
@@ -89,7 +89,7 @@ class ClipChecks:
                 levels[row] = None if record is None else measure(field.decode(record), field.sample_rate or 1)
         return levels
 
-    def _characters(self, name: str, shard: Shard) -> np.ndarray:
+    def _characters(self, name: str, shard: AuditedShard) -> np.ndarray:
         """Of the source's own text where it was kept, since a template adds some that nobody says."""
         raw_text = read_raw_text(self._snapshot.location, shard.info, name)
         if raw_text is not None:

@@ -24,7 +24,7 @@ _BYTES_AT_ONCE = 32 << 20
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
-class Shard(NamedTuple):
+class AuditedShard(NamedTuple):
     info: ShardInfo
     records: np.ndarray
     """The numbers of its records in the dataset."""
@@ -37,14 +37,14 @@ class Shard(NamedTuple):
         return np.array_split(np.arange(self.info.count), count)
 
 
-def map_shards(snapshot: Snapshot, function: Callable[[Shard], Result], first: int = 0) -> Iterator[Result]:
+def map_shards(snapshot: Snapshot, function: Callable[[AuditedShard], Result], first: int = 0) -> Iterator[Result]:
     """Calls the function on a few shards at a time, beginning with shard `first`, and yields its results in order."""
     shards = list(snapshot.manifest.shards)
     starts = offsets(np.array([shard.count for shard in shards]))
 
     def call(number: int) -> Result:
         records = np.arange(starts[number], starts[number + 1])
-        return function(Shard(shards[number], records, snapshot.index["split"][records]))
+        return function(AuditedShard(shards[number], records, snapshot.index["split"][records]))
 
     threads = min(cores(), _MOST_THREADS)
     with concurrent.futures.ThreadPoolExecutor(threads) as pool:
@@ -80,14 +80,14 @@ class ContentKeys:
             self.fields = list(dict.fromkeys([audio, *others]))
         self._without_audio = tokens if audio is not None and not fields else []
 
-    def of(self, shard: Shard) -> np.ndarray:
+    def of(self, shard: AuditedShard) -> np.ndarray:
         keys = self._keys(shard, self.fields)
         if self._without_audio and (keys == NO_KEY).any():
             keys = np.where(keys == NO_KEY, self._keys(shard, self._without_audio), keys)
         keys[shard.splits == REFERENCE_ONLY] = NO_KEY
         return keys
 
-    def _keys(self, shard: Shard, fields: Sequence[str]) -> np.ndarray:
+    def _keys(self, shard: AuditedShard, fields: Sequence[str]) -> np.ndarray:
         keys = np.zeros(len(shard.records), np.uint64)
         for name in fields:
             field = self._snapshot.fields[name]
@@ -100,7 +100,7 @@ class ContentKeys:
             keys = keys * _MULTIPLIER + digests
         return keys
 
-    def _stored_digests(self, shard: Shard, name: str) -> np.ndarray:
+    def _stored_digests(self, shard: AuditedShard, name: str) -> np.ndarray:
         """From the index where it has them. Otherwise the field's values are read and hashed."""
         snapshot, field = self._snapshot, self._snapshot.fields[name]
         if "digest" in field.index_columns:

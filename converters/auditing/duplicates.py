@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from converters.auditing.contents import NO_KEY, ContentKeys, Shard, held_out_splits, map_shards
+from converters.auditing.contents import NO_KEY, AuditedShard, ContentKeys, held_out_splits, map_shards
 from jaxdata.store.format.manifest import REFERENCE_ONLY
 from jaxdata.store.reading.snapshot import Snapshot
 
@@ -42,7 +42,7 @@ class KeyFiles(contextlib.AbstractContextManager["KeyFiles"]):
     def __exit__(self, *_: object) -> None:
         self._folder.cleanup()
 
-    def add(self, shard: Shard, keys: np.ndarray) -> None:
+    def add(self, shard: AuditedShard, keys: np.ndarray) -> None:
         entries = np.rec.fromarrays([keys, shard.records, shard.splits], _ENTRY)[keys != NO_KEY]
         files = entries["key"] % np.uint64(len(self._paths))
         order = np.argsort(files, kind="stable")
@@ -74,7 +74,7 @@ def leak_warning(snapshot: Snapshot, first_shard: int = 0) -> str | None:
         return None
     contents = ContentKeys(snapshot, whole_records=True)
 
-    def keys_where(shard: Shard, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def keys_where(shard: AuditedShard, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         keys = contents.of(shard) if wanted.any() else np.zeros(len(wanted), np.uint64)
         wanted = wanted & (keys != NO_KEY)
         return keys[wanted], shard.records[wanted]
@@ -87,7 +87,7 @@ def leak_warning(snapshot: Snapshot, first_shard: int = 0) -> str | None:
     keys, records = map(np.concatenate, zip(*pieces, strict=True))
     ascending = np.sort(keys)
 
-    def leaked_keys(shard: Shard) -> np.ndarray:
+    def leaked_keys(shard: AuditedShard) -> np.ndarray:
         training, _ = keys_where(shard, ~is_held_out[shard.splits] & (shard.splits != REFERENCE_ONLY))
         return np.unique(training[_is_among(training, ascending)])
 

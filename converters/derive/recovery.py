@@ -20,22 +20,22 @@ from jaxdata.store.reading.snapshot import Snapshot
 from jaxdata.text.templates import parse_template
 
 
-class InexactError(Exception):
+class InexactTextError(Exception):
     """Says why the text cannot be recovered exactly."""
 
 
 class TextRecovery:
-    """Raises `InexactError` unless every text of the field can be recovered."""
+    """Raises `InexactTextError` unless every text of the field can be recovered."""
 
     def __init__(self, parent: Snapshot, name: str, spec: FieldSpec) -> None:
         self._parent, self._name = parent, name
         tokenizer, info = parent.tokenizer(name), parent.fields[name].tokenizer
         if not isinstance(spec, TextSpec) or tokenizer is None or info is None:
-            raise InexactError(f"a {spec.kind} field cannot be read back from its tokens")
+            raise InexactTextError(f"a {spec.kind} field cannot be read back from its tokens")
         if spec.tags:
-            raise InexactError("its `tags` are not among the tokenizer's tokens")
+            raise InexactTextError("its `tags` are not among the tokenizer's tokens")
         if info.name != BYTES and (loss := _what_is_lost(json.loads(tokenizer.to_str()))):
-            raise InexactError(f"its tokenizer {info.name} {loss}")
+            raise InexactTextError(f"its tokenizer {info.name} {loss}")
         self._tokenizer = tokenizer
         self._before, self._after = _surrounding_text(name, spec)
 
@@ -53,7 +53,7 @@ def _surrounding_text(name: str, spec: TextSpec) -> tuple[str, str]:
     pieces = [("", "")] if spec.template is None else parse_template(name, spec.template)
     columns = [number for number, (_, column) in enumerate(pieces) if column is not None]
     if len(columns) != 1 or spec.language_from:
-        raise InexactError("it joins several columns, whose borders its tokens do not show")
+        raise InexactTextError("it joins several columns, whose borders its tokens do not show")
     literals = [literal for literal, _ in pieces]
     tag = "" if spec.language_tag is None else f"{spec.language_tag.lower()}: "
     return tag + "".join(literals[: columns[0] + 1]), "".join(literals[columns[0] + 1 :])

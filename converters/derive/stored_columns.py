@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from converters.derive.parent import is_tokenised, stored_specs
-from converters.derive.recovery import InexactError, TextRecovery
+from converters.derive.recovery import InexactTextError, TextRecovery
 from converters.fields.kinds import field_spec
 from converters.fields.plain_arrays import length_column
 from converters.reading.rows import SPLIT, Column, cells
@@ -104,7 +104,7 @@ class StoredColumns:
                 if origin.field and origin.column not in (None, _LENGTH) and not self._has_raw_text(origin.field):
                     self._recovery(origin.field)
                 return origin
-            except InexactError as problem:
+            except InexactTextError as problem:
                 problems.append(f"only the tokens of {origin.field}, and {problem}")
         raise ConfigError(
             f"The text of {name!r} cannot be recovered exactly: {self._parent} holds {problems[0]}. "

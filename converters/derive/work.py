@@ -15,7 +15,7 @@ from converters.derive.splits import SplitChange
 from converters.fields.single_values import CategorySpec
 from converters.jobs import sources
 from converters.jobs.tasks import Task
-from converters.jobs.work import Executor, Outcome, Tally, Work, add_numbers, write_shards
+from converters.jobs.work import Executor, Outcome, TaskTally, Work, add_numbers, write_shards
 from converters.reading.reader import Unit
 from jaxdata.fields import Field, Ragged
 from jaxdata.plan.conditions import Conditions
@@ -83,7 +83,9 @@ class Derivation(Work):
             inputs += [tuple(some[first : first + step]) for first in range(0, len(some), step)]
         return [Task(task_input, digest([unit.piece for unit in task_input])) for task_input in inputs]
 
-    def make_shards(self, tasks: Sequence[Task], tallies: Sequence[Tally]) -> Generator[list[ShardInfo], None, None]:
+    def make_shards(
+        self, tasks: Sequence[Task], tallies: Sequence[TaskTally]
+    ) -> Generator[list[ShardInfo], None, None]:
         for task, tally in zip(tasks, tallies, strict=True):
             yield list(map(self._with_wanted_raw_text, self._shards_of(task, tally)))
 
@@ -96,7 +98,7 @@ class Derivation(Work):
         raw_text = {name: key for name, key in shard.raw_text.items() if key not in unwanted}
         return shard.model_copy(update={"files": files, "raw_text": raw_text})
 
-    def _shards_of(self, task: Task, tally: Tally) -> list[ShardInfo]:
+    def _shards_of(self, task: Task, tally: TaskTally) -> list[ShardInfo]:
         if self._is_shared(task.units[0]):
             return self._share(task.units, tally)
         (unit,), parent = task.units, self.reader.parent
@@ -165,7 +167,7 @@ class Derivation(Work):
     def _is_shared(self, unit: Unit) -> bool:
         return not (self.edits_shards or self.appends) and unit.detail.kept is None
 
-    def _share(self, units: Sequence[Unit], tally: Tally) -> list[ShardInfo]:
+    def _share(self, units: Sequence[Unit], tally: TaskTally) -> list[ShardInfo]:
         parent = self.reader.parent
         shards = [self._original(unit).model_copy(update={"inherits": unit.piece}) for unit in units]
         share_files(self.location, parent.location, [key for shard in shards for key in shard.files])
@@ -175,7 +177,7 @@ class Derivation(Work):
         tally.advance(0, count)
         return shards
 
-    def _apply(self, unit: Unit, rows: ShardRows, tally: Tally) -> tuple[ShardRows, ExampleColumns]:
+    def _apply(self, unit: Unit, rows: ShardRows, tally: TaskTally) -> tuple[ShardRows, ExampleColumns]:
         """The batch without its columns, and its examples that stay, with only the fields that change."""
         made = tally.add(unit, rows, self._apply_recipe(unit, rows)[0])
         rows.shard_rows = rows.shard_rows[rows.kept]

@@ -23,7 +23,7 @@ from jaxdata.store.writing.shard import SCRATCH
 from jaxdata.urls import scrub
 
 
-class Job:
+class ConversionJob:
     """`previous` is the dataset that the output held when the plan was made."""
 
     def __init__(

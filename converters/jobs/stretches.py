@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 
-from converters.jobs.tasks import Stretch
+from converters.jobs.tasks import UnitStretch
 from converters.reading.reader import Unit
 from converters.reading.rows import Rows
 
@@ -22,10 +22,10 @@ class UnitCursor:
         self._batch_start = 0
         self._passed: float = 0
 
-    def reaches(self, unit: Unit, stretch: Stretch) -> bool:
+    def reaches(self, unit: Unit, stretch: UnitStretch) -> bool:
         return self._unit == (unit.files, unit.name, unit.piece) and self._passed <= stretch.start
 
-    def read(self, stretch: Stretch) -> Iterator[Rows]:
+    def read(self, stretch: UnitStretch) -> Iterator[Rows]:
         stop = self._passed = math.inf if stretch.stop is None else stretch.stop
         while self._batch is not None and self._batch_start < stop:
             rows = self._batch

@@ -19,7 +19,7 @@ _FEWEST_STRETCHES, _ENOUGH_STRETCHES = 4, 64
 """A source of audio gives at least the fewest tasks. Where each still gets the usual size, it gives up to enough."""
 
 
-class Stretch(NamedTuple):
+class UnitStretch(NamedTuple):
     """The rows of a unit that begin from byte `start` of its size, and before byte `stop`. None: to its end."""
 
     start: int
@@ -30,7 +30,7 @@ class TaskInput(NamedTuple):
     """What a task converts: whole units, or a stretch of a single one."""
 
     units: tuple[Unit, ...]
-    stretch: Stretch | None = None
+    stretch: UnitStretch | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Task:
     """Names its record. It follows from the units and the state of their files."""
     blocks: tuple[tuple[str, int], ...] = ()
     """The blocks of source files that it hashes."""
-    stretch: Stretch | None = None
+    stretch: UnitStretch | None = None
 
     @property
     def size(self) -> int:
@@ -82,13 +82,13 @@ def large_ones_cut(units: Sequence[Unit], with_model: bool) -> list[TaskInput]:
     return [TaskInput((unit,), stretch) for unit in units for stretch in _stretches(unit, size)]
 
 
-def _stretches(unit: Unit, size: int) -> Iterator[Stretch | None]:
+def _stretches(unit: Unit, size: int) -> Iterator[UnitStretch | None]:
     count = unit.size // size if unit.files else 1
     if count < 2:
         yield None
     else:
         starts = range(0, count * size, size)
-        yield from itertools.starmap(Stretch, zip(starts, [*starts[1:], None], strict=True))
+        yield from itertools.starmap(UnitStretch, zip(starts, [*starts[1:], None], strict=True))
 
 
 def tasks_for(

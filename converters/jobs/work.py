@@ -59,7 +59,7 @@ class Outcome(Strict):
     """The key of its table of the audio files that its rows name."""
 
 
-class Tally:
+class TaskTally:
     """What a task has counted so far."""
 
     def __init__(self, task: Task, progress: Progress) -> None:
@@ -131,11 +131,11 @@ class Work:
 
     def run(self, tasks: Sequence[Task], progress: Progress) -> list[Outcome]:
         """Does the tasks in order. Each is stored, with its record, as soon as it is finished."""
-        tallies = [Tally(task, progress) for task in tasks]
+        tallies = [TaskTally(task, progress) for task in tasks]
         with contextlib.closing(self.make_shards(tasks, tallies)) as shards:
             return list(map(self._record, tasks, tallies, shards))
 
-    def _record(self, task: Task, tally: Tally, shards: list[ShardInfo]) -> Outcome:
+    def _record(self, task: Task, tally: TaskTally, shards: list[ShardInfo]) -> Outcome:
         outcome = Outcome(
             shards=shards,
             written=tally.written,
@@ -174,7 +174,9 @@ class Work:
         audio = audio_files.compare(self.location, [table])
         return None if audio.changed or audio.gone else outcome
 
-    def make_shards(self, tasks: Sequence[Task], tallies: Sequence[Tally]) -> Generator[list[ShardInfo], None, None]:
+    def make_shards(
+        self, tasks: Sequence[Task], tallies: Sequence[TaskTally]
+    ) -> Generator[list[ShardInfo], None, None]:
         """Those of one task after another. Audio is decoded ahead, also past the end of a task."""
 
         def read() -> Batches:
@@ -182,7 +184,7 @@ class Work:
                 yield from self._batches(task, tally)
                 yield None, Rows({}, ())  # the task ends
 
-        def converted(tally: Tally) -> Iterator[tuple[str, ExampleColumns]]:
+        def converted(tally: TaskTally) -> Iterator[tuple[str, ExampleColumns]]:
             for unit, rows in batches:
                 if unit is None:
                     return
@@ -211,7 +213,7 @@ class Work:
             self.location, self.store, fields, shards, conversion, base, groups_cross_splits=crossing, run=executor.map
         )
 
-    def _batches(self, task: Task, tally: Tally) -> Iterator[tuple[Unit, Rows]]:
+    def _batches(self, task: Task, tally: TaskTally) -> Iterator[tuple[Unit, Rows]]:
         for unit in task.units:
             if task.stretch is None:
                 batches = self.recipe.read(self.reader, unit)
@@ -224,7 +226,7 @@ class Work:
                 tally.audio_files.add(self.recipe.audio_files(rows), named_by=unit.files[0] if unit.files else "")
                 yield unit, rows
 
-    def _convert(self, unit: Unit, rows: Rows, tally: Tally) -> ExampleColumns:
+    def _convert(self, unit: Unit, rows: Rows, tally: TaskTally) -> ExampleColumns:
         examples, counted = self._apply_recipe(unit, rows)
         add_numbers(tally.accounting, counted)
         if column := self.recipe.own_split:

@@ -47,7 +47,7 @@ _KEYS_OF_SOURCE_FILES = {
 }
 
 
-class _Filter(Strict):
+class _FilterKey(Strict):
     filter: Conditions
 
 
@@ -64,7 +64,7 @@ class ParentDataset(Origin):
         self._config, self._source, self._parent, self._location = config, source, parent, location
         self._table = None if config.join is None else JoinedTable(config.join, source.folder)
         self._files = sources.stat_all(self._table.files if self._table else ())
-        self._conditions = with_files(validate(_Filter, {"filter": config.filter}, "config").filter, source.folder)
+        self._conditions = with_files(validate(_FilterKey, {"filter": config.filter}, "config").filter, source.folder)
         self.is_the_output = _is_same_place(parent.location, location)
         self._requested = self._requested_keys()
         self._kept = np.zeros(0, bool)

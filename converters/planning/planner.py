@@ -16,7 +16,7 @@ from jaxdata.store.format.manifest import Manifest
 from jaxdata.store.io.location import Location
 
 
-class Planner:
+class JobPlanner:
     """Plans conversions and derivations alike. They differ only in their `origin`."""
 
     def __init__(self, config: Config, source: Source) -> None:
