@@ -9,7 +9,12 @@ import numpy as np
 
 @dataclasses.dataclass(frozen=True)
 class ArrayDescription:
-    """One array of a batch."""
+    """One array of a batch.
+
+    ```python
+    pipeline.description.arrays["labels"].shape  # (8,) for eight codebooks
+    ```
+    """
 
     kind: Literal["sequence", "side", "value"]
     """A sequence is `[rows, length, *shape]`, and a side the same with a length of its own.
@@ -19,24 +24,28 @@ class ArrayDescription:
     channel: str
     """For a sequence or a side, one of the layout's channels, or `segment_ids`, `positions` or `source_ids`.
 
-    For a value, `number`, `category`, `vector`, `present` or `random_key`.
+    A `+` joins channels that share the array. For a value, this is `number`, `category`, `vector`, `present` or `random_key`.
     """
     shape: tuple[int, ...]
-    """Of one position, or of one example's value."""
+    """The shape of one position, or of one example's value."""
     dtype: np.dtype
     side: str = ""
     """The name of the side that it belongs to, or "" for the main sequence."""
+    label: bool = False
+    """Whether it holds labels, or values that go with them."""
 
 
 @dataclasses.dataclass(frozen=True)
 class BatchDescription:
     """The arrays of every batch of a pipeline.
 
-    >>> description = pipeline.description
-    >>> labels = batch[description.name_of("token_labels")]
+    ```python
+    labels = batch[pipeline.description.name_of("token_labels")]
+    ```
     """
 
     arrays: Mapping[str, ArrayDescription]
+    """Each array by its name."""
     shifted: bool
     """The label at a position is what the next position holds."""
     packed: bool
@@ -44,10 +53,11 @@ class BatchDescription:
     max_segments: int | None
     """The length of the second axis of values. None where they have no such axis."""
     side_lengths: Mapping[str, int]
+    """The positions that each side has in a row."""
     vocab_size: int | None
     """One more than the largest token. None if a `tokens` field was stored without its vocabulary's size."""
     code_vocab_size: int
-    """One more than the largest value in a code channel, with the layout's start, end and pad codes. 0: no codes."""
+    """One more than the largest value in a code channel, with the layout's start, end and pad codes, or 0."""
 
     @property
     def sequences(self) -> list[str]:
@@ -56,10 +66,12 @@ class BatchDescription:
 
     @property
     def sides(self) -> list[str]:
+        """The arrays whose second axis is a side's length."""
         return self._names("side")
 
     @property
     def values(self) -> list[str]:
+        """The arrays that have one entry for each example."""
         return self._names("value")
 
     def name_of(self, channel: str, side: str = "") -> str | None:
