@@ -1,11 +1,14 @@
 """Layouts: how an example becomes a model's arrays."""
 
 from jaxdata.layouts.engine.channels import IGNORED
+from jaxdata.layouts.features import clip_features
 from jaxdata.layouts.latents import LatentStats
 from jaxdata.layouts.layout import Layout
 from jaxdata.layouts.parts import (
     Audio,
+    AudioChat,
     Choice,
+    Clips,
     Codes,
     Fim,
     Interleave,
@@ -26,7 +29,9 @@ __all__ = [
     "PRESETS",
     "ApplyLayout",
     "Audio",
+    "AudioChat",
     "Choice",
+    "Clips",
     "Codes",
     "Fim",
     "Interleave",
@@ -41,4 +46,5 @@ __all__ = [
     "Text",
     "Tokens",
     "Words",
+    "clip_features",
 ]

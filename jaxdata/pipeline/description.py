@@ -24,7 +24,7 @@ class ArrayDescription:
     channel: str
     """For a sequence or a side, one of the layout's channels, or `segment_ids`, `positions` or `source_ids`.
 
-    A `+` joins channels that share the array. For a value, this is `number`, `category`, `vector`, `present` or `random_key`.
+    A `+` joins several. For a value, this is `number`, `category`, `vector`, `present` or `random_key`.
     """
     shape: tuple[int, ...]
     """The shape of one position, or of one example's value."""

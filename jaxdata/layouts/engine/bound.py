@@ -52,8 +52,8 @@ class BoundLayout:
             check_keys(sequence, reads, is_side=bool(side))
             check_codec(sequence, reads)
         spans = [span for sequence in self.sequences.values() for span in sequence.spans]
-        self.conditions = {slot for span in spans for slot in (*span.when, *span.unless)}
-        """The slots that some part's `when` or `unless` tests."""
+        self.conditions = {slot for span in spans for slot in (*span.when, *span.unless)} | reads.nullable_slots
+        """The slots that some part tests, as with `when` or `unless`. Only these may be null."""
         self.values = {name: need(snapshot, name, (NumberField, CategoryField, VectorField)) for name in layout.values}
         """The fields that come with each example beside its sequences."""
         self.value_arrays = {name: name for name in layout.values}

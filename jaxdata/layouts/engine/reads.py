@@ -37,6 +37,8 @@ class Reads:
     requirements: list[Requirement] = dataclasses.field(default_factory=list)
     turn_slots: set[int] = dataclasses.field(default_factory=set)
     stream_slots: set[int] = dataclasses.field(default_factory=set)
+    nullable_slots: set[int] = dataclasses.field(default_factory=set)
+    """The slots whose parts pass over a null, without a `when` that says so."""
     whole_slots: set[int] = dataclasses.field(default_factory=set)
     """The slots that describe all of the example's audio, which therefore cannot be cropped."""
 

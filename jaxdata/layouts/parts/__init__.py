@@ -4,6 +4,7 @@ from jaxdata.layouts.engine.examples import REFERENCE, REFERENCE_TEXT
 from jaxdata.layouts.parts.audio import Audio
 from jaxdata.layouts.parts.base import Id, Part, Parts, Token, Value
 from jaxdata.layouts.parts.choice import Choice
+from jaxdata.layouts.parts.clips import AudioChat, Clips
 from jaxdata.layouts.parts.codes import Codes
 from jaxdata.layouts.parts.fim import Fim
 from jaxdata.layouts.parts.interleave import Interleave
@@ -19,7 +20,9 @@ __all__ = [
     "REFERENCE",
     "REFERENCE_TEXT",
     "Audio",
+    "AudioChat",
     "Choice",
+    "Clips",
     "Codes",
     "Fim",
     "Id",

@@ -14,6 +14,7 @@ from jaxdata.configuration import describe, validate
 from jaxdata.errors import ConfigError, suggest
 from jaxdata.layouts.engine.schema import plain_name
 from jaxdata.layouts.layout import Layout
+from jaxdata.layouts.presets.audio_chats import gemma4, qwen2_5_omni, qwen2_audio, qwen3_omni, ultravox
 from jaxdata.layouts.presets.channels import csm, dia, higgs_v3, musicgen, parler
 from jaxdata.layouts.presets.moss import moss_delay, moss_local
 from jaxdata.layouts.presets.plain import latent, preference, text, voxcpm
@@ -45,11 +46,16 @@ _ALL = (
     preference,
     waveform,
     whisper,
+    qwen2_audio,
+    qwen2_5_omni,
+    qwen3_omni,
+    gemma4,
+    ultravox,
 )
 PRESETS: dict[str, Callable[..., Layout]] = {preset.__name__: preset for preset in _ALL}
 
-_UNPACKED = ("moshi", "whisper")
-"""Their models treat a whole row as one example."""
+_UNPACKED = ("moshi", "whisper", "ultravox")
+"""These presets default to a row for each example. Their models are not known to keep packed examples apart."""
 
 _checked = pydantic.validate_call(config={"arbitrary_types_allowed": True})
 
