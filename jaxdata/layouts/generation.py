@@ -40,6 +40,11 @@ class Generation:
         self.codes = next((each for each in outputs if isinstance(each, ChannelOutput)), None)
         self.text = next((each for each in outputs if isinstance(each, TextOutput)), None)
 
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        """The tokenizer of the generated field, or None."""
+        return self._bound.snapshot.tokenizer(self.field)
+
     def is_batch(self, generated: Any) -> bool:
         """Whether this is several sequences. They may differ in length."""
         if isinstance(generated, Mapping):

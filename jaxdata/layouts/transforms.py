@@ -78,7 +78,8 @@ class ApplyLayout(grain.transforms.Map):
         ```
 
         The example needs no audio of its own, and a string stands for its text. A string goes through the template
-        that its field was converted with. Where the layout learns text and no audio, the prompt ends before that text.
+        that its field was converted with, and for a template of several columns, the field takes a dict of them.
+        Where the layout learns text and no audio, the prompt ends before that text.
         If the text is all there is, the model is to continue it, and a chat ends before its last reply.
         """
         if isinstance(example, str):
@@ -101,12 +102,11 @@ class ApplyLayout(grain.transforms.Map):
         `generated` may also be a dict of the layout's arrays. A batch of sequences gives a list. Where the layout
         learns text, this is the text up to the token that ends it: a string, or without a tokenizer, ids.
         """
-        writer = self._writer(False)
-        generation = writer.generation
+        generation = self._writer(False).generation
         if generation.is_batch(generated):
             return [self.decode(sequence) for sequence in _rows(generated)]
         decoded = generation.decode(generated).astype(np.int32)
-        tokenizer = generation.text and writer.codec.tokenizer(generation.field)
+        tokenizer = generation.text and generation.tokenizer
         return tokenizer.decode(decoded.tolist()) if tokenizer else decoded
 
     def waveform(self, generated: Any, codec: str | None = None, device: str = "auto") -> "Waveform | list[Waveform]":

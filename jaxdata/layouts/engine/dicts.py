@@ -14,6 +14,7 @@ from jaxdata.fields.codes import repeats
 from jaxdata.layouts.engine.bound import BoundLayout
 from jaxdata.layouts.engine.examples import REFERENCE, REFERENCE_TEXT, ExampleSizes, Slot
 from jaxdata.layouts.engine.reads import value_type
+from jaxdata.store.reading.snapshot import Snapshot
 
 Example = Mapping[str, Any]
 """Fields by name. `reference` may hold another example, and `context` a list of earlier turns."""
@@ -42,7 +43,7 @@ class ExampleCodec:
             self._columns.append(_SlotForm(slot, value_type(field, True), shape, may_lack, field.has_loss))
         self._requirements = [] if planned else layout.requirements
         self._turn_slots = [slot for slot in layout.turn_slots if layout.slots[slot].role not in _REFERENCE_ROLES]
-        self.tokenizer: Callable[[str], Any] = functools.cache(self._tokenizer)
+        self._encoder = functools.cache(functools.partial(_prompt_encoder, layout.snapshot))
 
     def pack(
         self, examples: Sequence[Example], before: int = 0, without: Collection[int] = ()
@@ -115,10 +116,10 @@ class ExampleCodec:
         value = None if slot.role == "value" else owner.get(slot.field)
         if value is None:
             return None
-        if isinstance(value, str):
-            if not (tokenizer := self.tokenizer(slot.field)):
-                raise _wrong(example, slot.field, "ids, since the field has no tokenizer", "a string")
-            value = tokenizer.encode(value, add_special_tokens=False).ids
+        if isinstance(value, str | dict):
+            if not self._layout.snapshot.fields[slot.field].tokenizer:
+                raise _wrong(example, slot.field, "ids, since the field has no tokenizer", "text")
+            value = self._encoder(slot.field)(value)
         array = np.asarray(value)
         is_number = array.dtype.kind in ("fiu" if dtype.kind == "f" else "iu") or not array.size
         if not array.ndim or array.shape[1:] != shape or not is_number:
@@ -130,12 +131,11 @@ class ExampleCodec:
             return join_loss(array, np.asarray(loss))
         return array
 
-    def _tokenizer(self, field: str) -> Any:
-        """As a conversion does by default, it leaves text that spells a special token as text."""
-        tokenizer = self._layout.snapshot.tokenizer(field)
-        if tokenizer:
-            tokenizer.encode_special_tokens = not self._layout.snapshot.fields[field].has_loss
-        return tokenizer
+
+def _prompt_encoder(snapshot: Snapshot, field: str) -> Callable[[Any], np.ndarray]:
+    from jaxdata.text import prompt_encoder  # it loads the tokenizers library
+
+    return prompt_encoder(snapshot, field)
 
 
 def joined(pieces: Sequence[Any]) -> np.ndarray:
