@@ -194,7 +194,7 @@ def test_a_packed_row_has_the_loss_of_its_chats_alone(data):
 
 
 def test_ultravox_cuts_long_clips_into_chunks_and_tells_where_each_begins(tmp_path):
-    path, tokenizer = chats(tmp_path, "ultravox", [[np.zeros(2561), np.zeros(480_161)], [np.zeros(2560)]])
+    path, tokenizer = chats(tmp_path, "ultravox", [[np.zeros(2561), np.zeros(480_161)], [np.zeros(2560)], []])
     run = pipeline(
         path, layout="ultravox", mode="pad", rows=2, length=300, shuffle=False, batch={"side_lengths": {"clips": 4}}
     )
@@ -212,7 +212,7 @@ def test_prompts_static_features_and_refusals(tmp_path):
     jax = pytest.importorskip("jax")
     path, tokenizer = chats(tmp_path, "qwen3_omni")
     layout = {"name": "qwen3_omni", "seconds": 1}
-    with pytest.raises(jaxdata.ConfigError, match="has a clip of 1.* samples in 'audio', and the layout takes 16000"):
+    with pytest.raises(jaxdata.ConfigError, match=r"has a clip of 1.* samples in 'audio', and the layout takes 16000"):
         pipeline(path, layout=layout)
     run = pipeline(path, layout=layout, too_long="skip", rows=1, batch={"side_lengths": {"clips": 4}})
     assert run.left_out == [{"too_long": 2}]
@@ -230,5 +230,5 @@ def test_prompts_static_features_and_refusals(tmp_path):
         static["input_features"][used], clip_features(batch, "qwen3_omni")["input_features"], atol=1e-3
     )
 
-    with pytest.raises(jaxdata.DataError, match="has the marker '<image>' 0 times, and . clips"):
+    with pytest.raises(jaxdata.DataError, match=r"has the marker '<image>' 0 times, and . clips"):
         pipeline(path, layout={"name": "qwen3_omni", "marker": "<image>"}).batch_at(0)

@@ -88,14 +88,18 @@ class ExampleSizes(NamedTuple):
     earlier: "ExampleSizes | None" = None
     """The earlier turns of all the examples, in order."""
     earlier_counts: np.ndarray | None = None
+    """The number of earlier turns that each example has."""
+    made_up: bool = False
+    """The data only stands in for values that were not read, so a part must not check it."""
 
     @classmethod
     def unread(cls, sizes: np.ndarray, noise: np.ndarray | None = None) -> "ExampleSizes":
         sizes = np.ascontiguousarray(sizes, np.int64)
         return cls(sizes, sizes, noise=noise)
 
-    def with_data(self, data: np.ndarray) -> "ExampleSizes":
-        return self._replace(data=data, earlier=self.earlier and self.earlier._replace(data=data))
+    def with_data(self, data: np.ndarray, made_up: bool = False) -> "ExampleSizes":
+        changes: dict[str, Any] = {"data": data, "made_up": made_up}
+        return self._replace(earlier=self.earlier and self.earlier._replace(**changes), **changes)
 
     def with_computed(self, computed: Computed) -> "ExampleSizes":
         return self._replace(computed=computed, earlier=self.earlier and self.earlier._replace(computed=computed))
@@ -104,7 +108,8 @@ class ExampleSizes(NamedTuple):
         """Some of the examples, without their earlier turns."""
         columns = (self.noise, self.loss, self.first_frames)
         noise, loss, first_frames = (None if column is None else column[which] for column in columns)
-        return ExampleSizes(self.sizes[which], self.starts[which], self.data, noise, loss, first_frames, self.computed)
+        sizes, starts = self.sizes[which], self.starts[which]
+        return ExampleSizes(sizes, starts, self.data, noise, loss, first_frames, self.computed, made_up=self.made_up)
 
     def uniform(self, salt: int) -> np.ndarray:
         """For each example, a number from 0 up to 1 that follows from its noise. Each `salt` gives independent ones."""

@@ -127,6 +127,8 @@ class _ChatWithClips(BoundPart):
 
     def _markers(self, examples: ExampleSizes, lengths: np.ndarray, owners: np.ndarray) -> np.ndarray:
         """The place of each marker in its chat. `owners` has the number of each clip's example."""
+        if examples.made_up:
+            return np.arange(len(owners)) - np.searchsorted(owners, owners)
         slot, field, stored = self._chat
         tokens = examples.data.view(stored.dtype)[ranges(examples.starts[:, slot] // stored.dtype.itemsize, lengths)]
         found = np.flatnonzero((split_loss(tokens)[0] if field.has_loss else tokens) == self._marker)

@@ -1,0 +1,80 @@
+"""Data that does not suit a layout is named: streams that drift apart, and codes of another codec."""
+
+import numpy as np
+import pytest
+
+import jaxdata
+from jaxdata.layouts.presets import resolve
+from jaxdata.rules import Rules
+from tests.fixtures import write
+from tests.runs import pipeline, state_at
+
+
+def streams(folder, rates, lengths):
+    fields = {
+        name: {"kind": "codes", "width": 1, "size": 8, "frame_rate": rate}
+        for name, rate in zip("ab", rates, strict=True)
+    }
+    rows = [{"id": "even", "a": [1] * 4, "b": [2] * 4}, {"id": "odd", "a": [1] * lengths[0], "b": [2] * lengths[1]}]
+    return write(folder, rows, fields)
+
+
+def stack(**keys):
+    return {"parts": [{"stack": [{"codes": name, "pattern": "parallel"} for name in "ab"], **keys}]}
+
+
+@pytest.mark.parametrize(
+    ("rates", "lengths", "message"),
+    [
+        ((25, 50), (4, 4), "'a' of .* takes 25 positions a second, and 'b' takes 50"),
+        ((25, 25), (6, 4), "'odd' .* has 6 frames of 'a' and 4 of 'b'"),
+        ((None, None), (4, 9), "'odd' .* has 4 frames of 'a' and 9 of 'b'"),
+    ],
+)
+def test_streams_that_do_not_keep_time_are_refused_unless_that_is_meant(tmp_path, rates, lengths, message):
+    path = streams(tmp_path, rates, lengths)
+    with pytest.raises(jaxdata.ConfigError, match=message):
+        pipeline(path, layout=stack()).batch_at(0)
+    assert pipeline(path, layout=stack(aligned=False)).batch_at(0)["audio_mask"].sum() == 4 + max(lengths)
+
+
+def test_streams_may_be_a_frame_apart_and_the_check_is_no_part_of_a_state(tmp_path):
+    path = streams(tmp_path, (25, 25), (5, 4))
+    checked, unchecked = pipeline(path, layout=stack()), pipeline(path, layout=stack(aligned=False))
+    assert checked.batch_at(0)["audio_mask"].sum() == 9
+    assert state_at(checked, 0) == state_at(unchecked, 0)
+
+
+@pytest.mark.parametrize(
+    ("preset", "width", "size", "right", "wrong"),
+    [
+        ("kani", 4, 1024, "nvidia/nemo-nano-codec-22khz-0.6kbps-12.5fps", "facebook/encodec_24khz"),
+        ("orpheus", 7, 2048, "hubertsiuzdak/snac_24khz", "kyutai/mimi"),
+        ("orpheus", 7, 2048, "snac-0123abcd", "dac-0123abcd"),
+        ("orpheus", 7, 2048, "my own", "acme/other"),
+        ("llasa", 1, 65536, "HKUSTAudio/xcodec2-hf", "neuphonic/neucodec"),
+    ],
+)
+def test_a_preset_whose_ids_mean_one_codec_refuses_another(tmp_path, preset, width, size, right, wrong):
+    def dataset(name, codec):
+        fields = {"text": {"kind": "tokens"}, "codes": {"kind": "codes", "width": width, "size": size, "codec": codec}}
+        return write(tmp_path / name, [{"id": "x", "text": [1], "codes": np.ones((2, width))}], fields)
+
+    expected = pipeline(dataset("right", right), layout=preset).batch_at(0)["input_ids"]
+    with pytest.raises(jaxdata.ConfigError, match=f"has codes of {wrong}.*add `codec: {wrong}`"):
+        pipeline(dataset("wrong", wrong), layout=preset)
+    meant = pipeline(str(tmp_path / "wrong"), layout={"name": preset, "codec": wrong})
+    np.testing.assert_array_equal(meant.batch_at(0)["input_ids"], expected)
+
+
+@pytest.mark.parametrize("options", [{}, {"audio_channels": 2}])
+def test_stereo_musicgen_alternates_left_and_right(tmp_path, options):
+    frame = [100, 101, 102, 103, 200, 201, 202, 203]
+    fields = {"codes": {"kind": "codes", "width": 8, "size": 2048, "channels": 2}}
+    path = write(tmp_path, [{"id": "x", "codes": [frame] * 9}], fields)
+    run = pipeline(path, layout={"name": "musicgen", **options}, mode="pad")
+    inputs = run.batch_at(0)["input_ids"][0]
+    assert inputs[2].tolist() == [100, 200, 101, 201, *[2048] * 4]
+    assert run.layout.decode(inputs[1:]).tolist() == [frame] * 9
+    released = resolve({"name": "musicgen", **options}, jaxdata.open(path).snapshot, Rules(only=()))
+    assert released.parts[0].order is None
