@@ -1,5 +1,5 @@
 # Chats with clips in them, converted with the tokenizer of Qwen2-Audio.
-# The model's audio inputs are jaxdata.layouts.clip_features(batch, "qwen2_audio").
+# The model's inputs are jaxdata.layouts.audio_chat_inputs(batch, "qwen2_audio").
 sources: [{path: ../data/audio_chats}]
 layout: qwen2_audio
 batch: {mode: pack, rows: 4, length: 2048, side_lengths: {clips: 16}}

@@ -1,7 +1,7 @@
 """Layouts: how an example becomes a model's arrays."""
 
 from jaxdata.layouts.engine.channels import IGNORED
-from jaxdata.layouts.features import clip_features
+from jaxdata.layouts.features import audio_chat_inputs
 from jaxdata.layouts.latents import LatentStats
 from jaxdata.layouts.layout import Layout
 from jaxdata.layouts.parts import (
@@ -46,5 +46,5 @@ __all__ = [
     "Text",
     "Tokens",
     "Words",
-    "clip_features",
+    "audio_chat_inputs",
 ]

@@ -1,7 +1,9 @@
-"""Turns the clips of a batch of audio chats into the arrays that each model's encoder takes."""
+"""Turns a batch of audio chats into the arrays that each model takes."""
 
 from collections.abc import Mapping
 from typing import Any
+
+import numpy as np
 
 from jaxdata.audio.features import HOP, MEL_SETTINGS, log_mel
 from jaxdata.errors import ConfigError, suggest
@@ -10,19 +12,34 @@ from jaxdata.layouts.presets.audio_chats import RULES
 _GEMMA_AUDIO_TYPE = 3
 
 
-def clip_features(batch: Mapping[str, Any], model: str, static: bool = False) -> dict[str, Any]:
-    """The audio inputs of a model, named as its processor names them, on the device that holds the batch.
+def audio_chat_inputs(batch: Mapping[str, Any], preset: str, static: bool = False) -> dict[str, Any]:
+    """A batch of audio chats as the model of its `preset` takes it, with the features of its clips.
 
     ```python
-    features = clip_features(batch, "qwen2_audio")  # input_features and feature_attention_mask
+    loss = model(**audio_chat_inputs(batch, "qwen2_audio")).loss
     ```
 
-    `model` is the name of the batch's preset. The arrays may be numpy's, JAX's or torch's. The clips of all rows are
-    listed in reading order. With `static`, which `jax.jit` needs, the unused places of each row's budget stay in that
-    list, and their masks are all zero.
+    The arrays may be numpy's, JAX's or torch's, and the work is done on the device that holds them. The names are
+    those of the model's processor. A packed batch gets `position_ids` and no `attention_mask`, by which transformers
+    keeps its chats apart.
+
+    The clips of all rows are listed in reading order. With `static`, which `jax.jit` needs, the unused places of each
+    row's budget stay in that list, and their masks are all zero.
     """
-    if model not in RULES:
-        raise ConfigError(f"clip_features: {model!r} is no preset for audio in chats. {suggest(model, RULES)}")
+    if preset not in RULES:
+        raise ConfigError(f"{preset!r} is no preset for audio in chats. {suggest(preset, RULES)}")
+    inputs = {name: batch[name] for name in ("input_ids", "labels", "attention_mask") if name in batch}
+    if "attention_mask" not in batch:
+        positions = batch["positions"]
+        # The Omni models have positions for the mask and for three rotary axes, which are all the same without video.
+        on_four_axes = preset.endswith("omni")
+        inputs |= {"position_ids": positions[None][np.zeros(4, int)] if on_four_axes else positions, "use_cache": False}
+    if preset == "gemma4":
+        inputs["mm_token_type_ids"] = batch["audio_mask"] * _GEMMA_AUDIO_TYPE
+    return inputs | _features(batch, preset, static) if static or batch["audio_lengths"].any() else inputs
+
+
+def _features(batch: Mapping[str, Any], model: str, static: bool) -> dict[str, Any]:
     lengths = batch["audio_lengths"]
 
     def listed(array: Any) -> Any:
@@ -31,8 +48,7 @@ def clip_features(batch: Mapping[str, Any], model: str, static: bool = False) ->
     if model == "gemma4":
         features = log_mel(listed(batch["audio"]), settings=model, lengths=listed(lengths))
         mask = _first(MEL_SETTINGS[model].frames(listed(lengths)), features[:, :, 0])
-        types = batch["audio_mask"] * _GEMMA_AUDIO_TYPE
-        return {"input_features": features, "input_features_mask": mask, "mm_token_type_ids": types}
+        return {"input_features": features, "input_features_mask": mask}
     features, frames = log_mel(listed(batch["audio"]), settings=model), -(-lengths // HOP)
     if model != "ultravox":
         return {"input_features": features, "feature_attention_mask": _first(listed(frames), features[:, 0]) * 1}

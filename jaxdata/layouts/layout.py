@@ -107,6 +107,8 @@ class Layout(Strict):
     codec: Annotated[str | None, pydantic.Field(exclude=True)] = None
     """The codec that the layout's ids stand for, such as `snac`. Codes that record another known codec are refused.
     It only checks, so a run can resume with another value."""
+    packs: Annotated[bool, pydantic.Field(exclude=True)] = True
+    """Set it to false for a model that may not keep packed examples apart. `mode: pack` is then refused."""
     depth_label_share: Annotated[float, pydantic.Field(ge=0, le=1)] = 1
     """The share of each example's frames that keep their labels beyond the first codebook, for `parallel` codes."""
     counters: bool | None = None

@@ -88,7 +88,7 @@ def test_without_labels_a_value_belongs_to_its_own_position(path):
 
 def test_a_source_without_the_field_needs_a_value_for_its_labels(path):
     def sources(along):
-        return {"path": path, "layout": {"name": "text", "along": along}}, {"path": path, "layout": "text"}
+        return [{"path": path, "weight": 1, "layout": {"name": "text", "along": each}} for each in (along, [])]
 
     with pytest.raises(jaxdata.ConfigError, match="only some have 'weights' along"):
         pipeline(*sources(["weights"]))

@@ -6,7 +6,7 @@ import tokenizers
 
 import converters
 import jaxdata
-from jaxdata.layouts import clip_features
+from jaxdata.layouts import audio_chat_inputs
 from jaxdata.store.format.tokenizer import load_tokenizer
 from tests.runs import pipeline, unpack
 
@@ -110,7 +110,7 @@ def test_ids_masks_and_features_equal_the_processors(data):
         seen.append(number)
         if not clips:
             continue
-        features = clip_features({name: array[None] for name, array in found.items()}, preset)
+        features = audio_chat_inputs({name: array[None] for name, array in found.items()}, preset)
         if preset == "gemma4":
             mask = expected["input_features_mask"]
             np.testing.assert_array_equal(features["input_features_mask"][:, : mask.shape[1]], mask)
@@ -176,36 +176,41 @@ def test_a_packed_row_has_the_loss_of_its_chats_alone(data):
     }
     assert batch["segment_ids"].max() == 3
 
-    def losses(labels, **inputs):
-        logits = model(**inputs, use_cache=False).logits[0, :-1]
+    def losses(labels, inputs):
+        logits = model(**inputs).logits[0, :-1]
         return torch.nn.functional.cross_entropy(logits, labels[1:], reduction="none")
 
     with torch.no_grad():
-        inputs = {"input_ids": batch["input_ids"], "position_ids": batch["positions"]} | clip_features(batch, preset)
-        packed = losses(batch["labels"][0], **inputs)
+        packed, total = (
+            losses(batch["labels"][0], audio_chat_inputs(batch, preset)),
+            model(**audio_chat_inputs(batch, preset)).loss,
+        )
+        assert total.item() == pytest.approx(packed.sum().item() / (batch["labels"] >= 0).sum().item(), rel=1e-4)
         for number, segment in enumerate(run.segments(0)[0], 1):
             own, clips = batch["segment_ids"][0] == number, [np.float32(clip) for clip in CLIPS[int(segment.id)]]
             padding = {} if preset in ("qwen2_audio", "gemma4") else {"padding": "max_length", "max_length": 32000}
             alone = process(
                 text=[rendered(preset, int(segment.id))], audio=clips or None, audio_kwargs=padding, return_tensors="pt"
             )
-            expected = losses(batch["labels"][0, own], **alone).sum().item()
+            expected = losses(batch["labels"][0, own], alone).sum().item()
             assert packed[own[1:]].sum().item() == pytest.approx(expected, rel=1e-3)
 
 
 def test_ultravox_cuts_long_clips_into_chunks_and_tells_where_each_begins(tmp_path):
-    path, tokenizer = chats(tmp_path, "ultravox", [[np.zeros(2561), np.zeros(480_161)], [np.zeros(2560)], []])
+    path, tokenizer = chats(tmp_path, "ultravox", [[], [np.zeros(2561), np.zeros(480_161)], [np.zeros(2560)]])
     run = pipeline(
-        path, layout="ultravox", mode="pad", rows=2, length=300, shuffle=False, batch={"side_lengths": {"clips": 4}}
+        path, layout="ultravox", mode="pad", rows=3, length=300, shuffle=False, batch={"side_lengths": {"clips": 4}}
     )
     batch = run.batch_at(0)
-    features = clip_features(batch, "ultravox")
+    features = audio_chat_inputs(batch, "ultravox")
     assert features["audio_values"].shape == (4, 128, 3000)
     assert features["audio_lens"].tolist() == [17, 3000, 2, 16]
     assert features["audio_token_len"].tolist() == [2, 188, 1, 1]
     assert features["audio_token_start_idx"].tolist() == [5, 9, 197, 5]
-    assert features["audio_batch_size"].tolist() == [3, 1]
+    assert features["audio_batch_size"].tolist() == [0, 3, 1]
     assert (batch["input_ids"][batch["audio_mask"]] == tokenizer.token_to_id("<end>")).all()
+    with pytest.raises(jaxdata.ConfigError, match="not known to keep packed examples apart"):
+        pipeline(path, layout="ultravox", length=300)
 
 
 def test_prompts_static_features_and_refusals(tmp_path):
@@ -223,11 +228,11 @@ def test_prompts_static_features_and_refusals(tmp_path):
     assert tokenizer.decode(prompt["input_ids"].tolist()).endswith("assistant:") and prompt["audio"].shape == (2, 16000)
 
     batch = run.batch_at(0)
-    static = jax.jit(lambda batch: clip_features(batch, "qwen3_omni", static=True))(batch)
+    static = jax.jit(lambda batch: audio_chat_inputs(batch, "qwen3_omni", static=True))(batch)
     used = np.asarray(static["feature_attention_mask"]).any(axis=1)
     assert used.tolist() == (batch["audio_lengths"][0] > 0).tolist()
     np.testing.assert_allclose(
-        static["input_features"][used], clip_features(batch, "qwen3_omni")["input_features"], atol=1e-3
+        static["input_features"][used], audio_chat_inputs(batch, "qwen3_omni")["input_features"], atol=1e-3
     )
 
     with pytest.raises(jaxdata.DataError, match=r"has the marker '<image>' 0 times, and . clips"):

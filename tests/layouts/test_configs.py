@@ -26,7 +26,7 @@ MARKERS = [
         for edge in ("START", "END")
     ),
     *("startoftranscript", "en", "transcribe", "notimestamps", "endoftext", "user", "assistant"),
-    *("im_end", "end_of_text"),
+    *("im_end", "end_of_text", "AUDIO", "audio_pad"),
 ]
 
 
@@ -35,6 +35,7 @@ def test_a_ready_config_gives_batches(tmp_path, name):
     codebooks, size = CODECS.get(name, CODECS["higgs_v3"])
     tokenizer = tokenizers.Tokenizer.from_buffer(load_tokenizer("bytes")[2])
     tokenizer.add_special_tokens([f"<|{each}|>" for each in (*MARKERS, FIRST_CODES.get(name, "unused"))])
+    tokenizer.add_special_tokens(["<|audio>", "<audio|>"] * (name == "gemma4"))
     if name == "voxcpm":  # its markers are 101 to 104
         tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"hello": 0}, "hello"))
     tokenizer.save(str(tmp_path / "tokenizer.json"))

@@ -59,10 +59,12 @@ def test_the_suffix_can_come_first(path):
 
 
 @pytest.mark.parametrize(("mode", "too_long"), [("stream", "error"), ("pack", "split")])
-def test_every_token_is_an_input_once_where_documents_cross_rows(path, mode, too_long):
+def test_every_token_comes_once_where_documents_cross_rows(path, mode, too_long):
     run = pipeline(path, layout=layout(rate=0.5), mode=mode, too_long=too_long, length=7)
     batch = joined(list(run.host_batches()))
     counts = collections.Counter(batch["inputs"][batch["segment_ids"] > 0].tolist())
+    if mode == "stream":  # a row's last token is only a label
+        counts.update(token for token in batch["targets"][:, -1].tolist() if token > 0)
     counts.pop(EOS, None)
     assert 0 < counts.pop(PREFIX) == counts.pop(SUFFIX) == counts.pop(MIDDLE) < len(ROWS)
     assert counts == collections.Counter(token for text in ROWS.values() for token in text)

@@ -48,6 +48,11 @@ def batch_channels(
     if len({sequence.layout.labels for sequence in sequences}) > 1:
         raise _mismatch(layouts, "some have shifted labels and some unshifted. Give them the same `labels`")
     packed = form is not None and form.packed
+    if packed and not all(sequence.layout.packs for sequence in sequences):
+        raise ConfigError(
+            "The layout's model is not known to keep packed examples apart. Use `mode: pad` or `mode: bucket`, or if "
+            "you have checked that it does, add `packs: true` to the layout."
+        )
     arrays: dict[str, list[Channel]] = {}
     taken: set[str] = set()
     for layout in sorted(layouts, key=lambda each: _precedence(each.sequences[side]), reverse=True):

@@ -15,12 +15,10 @@ from jaxdata.layouts.engine.checks import check_codec, check_keys
 from jaxdata.layouts.engine.examples import REFERENCE, ExampleSizes, Slot
 from jaxdata.layouts.engine.pair import REJECTED, RejectedSequence, rejected_slots
 from jaxdata.layouts.engine.reads import Reads
-from jaxdata.layouts.engine.requirements import NotEmpty, TextFitsFrames
 from jaxdata.layouts.engine.schema import need
 from jaxdata.layouts.engine.sequence import BoundSequence
 from jaxdata.layouts.layout import Layout
 from jaxdata.rules import NEWEST, Rules
-from jaxdata.store.format.manifest import digest
 from jaxdata.store.reading.snapshot import Snapshot
 
 
@@ -68,9 +66,9 @@ class BoundLayout:
                 reads.number(Slot(name, "value"))
 
         self.slots = reads.slots
+        """The fields that it reads. They are the columns of every table of sizes."""
         self.requirements = reads.requirements
-        self.required = {each.slots[0] for each in self.requirements if isinstance(each, NotEmpty)}
-        self.overlays = [each.slots for each in self.requirements if isinstance(each, TextFitsFrames)]
+        """What the sizes of each example must meet."""
         self.turn_slots = sorted(reads.turn_slots)
         """The slots that are read for earlier turns too."""
         self.stream_slots = sorted(reads.stream_slots)
@@ -148,16 +146,6 @@ class BoundLayout:
         """As `turn_lengths`, with a column for the main sequence and then for each side."""
         turns = ExampleSizes.unread(sizes, noise)
         return np.stack([sequence.root.turn_lengths(turns) for sequence in self.sequences.values()], axis=1)
-
-    @property
-    def identity(self) -> str:
-        """This is equal for bound layouts that read the same fields and give the same lengths."""
-        sequences = [
-            [[(span.size, span.when, span.unless) for span in sequence.spans], sequence.drops_last]
-            for sequence in self.sequences.values()
-        ]
-        layout = self.layout.model_dump(mode="json", exclude_defaults=True)
-        return digest([layout, sequences, repr(self.slots), repr(self.requirements)])
 
     @functools.cached_property
     def literal_positions(self) -> int | None:

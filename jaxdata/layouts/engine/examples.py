@@ -1,7 +1,7 @@
 """Examples of one source as the parts of a layout see them: the sizes of their fields, and where their bytes lie."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,9 +32,6 @@ class Slot:
     @property
     def aspect(self) -> str:
         return self.column
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.field, self.role, self.column, self.foreign))
 
 
 class Turns(NamedTuple):

@@ -26,7 +26,6 @@ def need(
 ) -> Field:
     """A field of this kind, or an error that shows the conversion config that makes it."""
     field = snapshot.fields.get(name)
-    kind = KINDS["string"] if kind == ("string",) else kind  # type: ignore[comparison-overlap]
     if isinstance(field, kind):
         if isinstance(field, CodesField) and field.size is None:
             raise ConfigError(

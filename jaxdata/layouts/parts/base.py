@@ -74,7 +74,7 @@ class Part(Strict):
         raise NotImplementedError
 
     def slot(self, binder: "Binder") -> Slot | None:
-        """The field that it reads, where that may be a reference's. None if the config gives no such reference."""
+        """The field that it reads, so that a `when` on that field shares it. None for a reference that is not given."""
         return None
 
     def children(self) -> tuple["Part", ...]:

@@ -8,7 +8,7 @@ import pydantic
 from jaxdata.errors import ConfigError
 from jaxdata.layouts.engine.binder import Binder
 from jaxdata.layouts.engine.copies import BoundPart, Expansion, between, merged, moved
-from jaxdata.layouts.engine.examples import ExampleSizes
+from jaxdata.layouts.engine.examples import ExampleSizes, Slot
 from jaxdata.layouts.parts.base import Part, Token
 from jaxdata.layouts.parts.literal import Tokens
 from jaxdata.layouts.parts.text import Text
@@ -45,6 +45,9 @@ class Fim(Part):
 
     def names(self) -> tuple[Token | None, ...]:
         return self.tokens or tuple(f"<|fim_{piece}|>" for piece in _PIECES)
+
+    def slot(self, binder: Binder) -> Slot | None:
+        return Text(self.fim).slot(binder)
 
     def text_field(self) -> str | None:
         return self.fim

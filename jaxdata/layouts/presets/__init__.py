@@ -94,13 +94,15 @@ def summary(layout: Layout | Mapping[str, Any]) -> Any:
     """What a state holds of a normalized layout, as JSON. Keys that only check are left out."""
     if isinstance(layout, Layout):
         return {"digest": digest(layout.model_dump(mode="json", exclude_defaults=True))}
-    return pydantic_core.to_jsonable_python({key: value for key, value in layout.items() if key != "codec"})
+    return pydantic_core.to_jsonable_python(
+        {key: value for key, value in layout.items() if key not in ("codec", "packs")}
+    )
 
 
 def packs_by_default(layout: LayoutLike) -> bool:
     """Whether a config that names no batch mode packs this layout."""
     options = dict(normalized(layout))
-    return options.get("name") not in _UNPACKED and options.get("counters") is not False
+    return options.get("packs", options.get("name") not in _UNPACKED) and options.get("counters") is not False
 
 
 def resolve(layout: LayoutLike, snapshot: Snapshot, rules: Rules = NEWEST) -> Layout:

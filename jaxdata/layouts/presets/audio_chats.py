@@ -37,8 +37,8 @@ def qwen2_audio(
     """Qwen2-Audio: `input_ids`, unshifted `labels`, `audio_mask` and `attention_mask`, with the side `clips`.
 
     The clips are the fields `audio`, `audio_2` and so on, of up to so many `seconds`. They come in reading order as
-    `audio [rows, clips, samples]` and `audio_lengths [rows, clips]`, and `clip_features` turns these into the model's
-    inputs. A row holds 16 clips, unless `batch.side_lengths.clips` says otherwise.
+    `audio [rows, clips, samples]` and `audio_lengths [rows, clips]`, and `audio_chat_inputs` turns a batch into the
+    model's inputs. A row holds 16 clips, unless `batch.side_lengths.clips` says otherwise.
     """
     return _audio_chat(data, text, audio, seconds, marker=marker, **RULES["qwen2_audio"])
 
@@ -73,12 +73,13 @@ def ultravox(data: Snapshot, text: str = "text", audio: str = "audio", marker: T
     """Ultravox. Its arrays are those of `qwen2_audio`, and a clip's positions hold the tokenizer's EOS.
 
     The `marker` must be one token of the tokenizer that the chats were converted with. A clip of any length is cut
-    into chunks of 30 seconds, each of which counts as a clip in the row's budget.
+    into chunks of 30 seconds, each of which counts as a clip in the row's budget. The preset does not pack.
     """
     eos = need(data, text, TokensField).end_token
     if eos is None:
         raise ConfigError(f"Ultravox writes EOS on a clip's positions, and the field {text!r} of {data} names none.")
-    return _audio_chat(data, text, audio, 30, chunked=True, marker=marker, token=eos, **RULES["ultravox"])
+    layout = _audio_chat(data, text, audio, 30, chunked=True, marker=marker, token=eos, **RULES["ultravox"])
+    return layout.model_copy(update={"packs": False})
 
 
 def _audio_chat(data: Snapshot, text: str, audio: str, seconds: float, chunked: bool = False, **keys: Any) -> Layout:
