@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from converters.corpora import token_files
 from converters.corpora.codec_cache import CodecCache
 from converters.corpora.huggingface import HuggingFace
 from converters.corpora.indexed_manifest import IndexedManifest
@@ -21,11 +22,18 @@ from converters.reading.reader import Reader, Source
 from jaxdata.errors import ConfigError, suggest
 from jaxdata.plugins import is_plugin, load_plugin
 
-CORPORA = (Export, Kani, HuggingFace, IndexedManifest, TokenShards, CodecCache, LatentDir, Shar, SpeechCorpus)
-"""Their folders hold tars and JSON, so they are tried before plain shards."""
+CORPORA = (Export, Kani, HuggingFace, IndexedManifest, TokenShards, CodecCache, LatentDir)
+"""Each is known by one file in its folder. Such folders hold tars and JSON, so they are tried before all others."""
 _GENERAL = (Shards, IterableReader, HuggingFace, SpeechCorpus)
 """Their rows may hold anything, such as the turns of a conversation."""
-_ALIASES = {"webdataset": "tar", "json": "jsonl", "txt": "text", "tsv": "csv"}
+_ALIASES = {
+    "webdataset": "tar",
+    "json": "jsonl",
+    "txt": "text",
+    "tsv": "csv",
+    "tfrecord": "tf_example",
+    "array_record": "tf_example",
+}
 
 
 def open_reader(given: Any, source: Source, format: str | None) -> Reader:
@@ -46,15 +54,14 @@ def open_reader(given: Any, source: Source, format: str | None) -> Reader:
 def _reader_of_format(given: Any, source: Source, format: str | None) -> Reader:
     if is_plugin(format):
         return load_plugin(str(format), "format", Reader)(source)
-    corpora = {reader.name: reader for reader in CORPORA}
+    corpora = {reader.name: reader for reader in (*CORPORA, *token_files.READERS, Shar, SpeechCorpus)}
     format = _ALIASES.get(str(format), format)
     if format in corpora:
         return corpora[format](source)
     if format is not None and format not in SUFFIXES:
         raise ConfigError(f"format: unknown format {format!r}. {suggest(format, [*SUFFIXES, *corpora])}")
-    for reader in _candidates(source, format):
-        if reader.detects(source):
-            return reader(source)
+    if reader := _detected(source, format):
+        return reader(source)
     if source.items and all(isinstance(item, str | os.PathLike) for item in source.items):
         return Shards(source, format)
     if isinstance(given, Mapping | bytes) or not (isinstance(given, Iterable) or hasattr(given, "__getitem__")):
@@ -64,10 +71,14 @@ def _reader_of_format(given: Any, source: Source, format: str | None) -> Reader:
     return IterableReader(source, given)
 
 
-def _candidates(source: Source, format: str | None) -> tuple[type[Reader], ...]:
+def _detected(source: Source, format: str | None) -> type[Reader] | None:
     """Files of a stated format can still be Shar's tars, or lists of the audio files that a codec needs."""
+
+    def first_of(*readers: type[Reader]) -> type[Reader] | None:
+        return next((reader for reader in readers if reader.detects(source)), None)
+
     if format is None:
-        return CORPORA
+        return first_of(*CORPORA) or token_files.detect(source) or first_of(Shar, SpeechCorpus)
     if format == "tar":
-        return (Shar,)
-    return (SpeechCorpus,) if source.encodes_audio else ()
+        return first_of(Shar)
+    return first_of(SpeechCorpus) if source.encodes_audio else None

@@ -20,10 +20,7 @@ _FOR_PROGRAMS = re.compile(
     r"(.*[_.-])?(config|features|index|info|manifest|meta|metadata|state|statistics|stats|tokenizer|vocab)\.json", re.I
 )
 _FOREIGN = {
-    "MosaicML Streaming (MDS)": r"\.mds(\.\w+)?",
     "LitData": r"chunk-\d+-\d+(\.\w+)?\.bin",
-    "TensorFlow Datasets (TFRecord or ArrayRecord)": r"\.(tfrecords?|array_?record)(-\d+-of-\d+)?",
-    "Megatron (.bin with .idx)": r"_document\.(bin|idx)",
     "Arrow, without the state.json of save_to_disk": r"\.(arrow|feather)",
     "Lance": r"\.lance",
     "HDF5": r"\.(h5|hdf5)",
@@ -71,6 +68,10 @@ def _formats_with_rows(known: dict[str, str]) -> set[str]:
     return formats - {"csv"} if has_lines or 2 * tables < sum(size for _, size in sizes) else {"csv"}
 
 
+def is_one_object(path: str) -> bool:
+    return path.lower().endswith(".json") and jsonl.is_one_object(path)
+
+
 def is_index(path: str) -> bool:
     return _FOR_PROGRAMS.fullmatch(os.path.basename(path)) is not None and jsonl.is_one_object(path)
 
@@ -80,6 +81,6 @@ def _foreign(unknown: list[str], chosen: list[str]) -> tuple[str, str] | None:
     for name, ending in _FOREIGN.items():
         pattern = re.compile(f"{ending}$", re.I)
         if shard := next(filter(pattern.search, unknown), None):
-            only_indexes = all(path.lower().endswith(".json") and jsonl.is_one_object(path) for path in chosen)
+            only_indexes = all(map(is_one_object, chosen))
             return (name, shard) if only_indexes else None
     return None
