@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.conversion import corpora, loops, peers, shards
+from benchmarks.conversion import corpora, loops, peers, shards, token_files
 from benchmarks.conversion.timing import Contender, Job, compare, ours, timed
 from benchmarks.corpus import DOCUMENTS, HEADLINE, LATENTS, LONG, TINY, Corpus
 from benchmarks.timing import Benchmark, figure
@@ -97,3 +97,4 @@ def benchmarks() -> Iterator[Benchmark]:
         yield Benchmark(name, partial(_case, case, name), partial(case.build, case.corpus))
     for name, run in {"convert a Python iterable": _iterable, "convert parquet, ten times the input": _memory}.items():
         yield Benchmark(name, partial(run, name))
+    yield from token_files.benchmarks()

@@ -47,11 +47,12 @@ class Vocabulary:
         self.eos: int | None = eos
 
     def dtype_of(self, data: bytes | memoryview) -> np.dtype:
-        """The type of bare ids: the widest that gives ids of a vocabulary, since a narrower one gives zeros between."""
+        """The type of bare ids: the widest that gives mostly ids of a vocabulary. A narrower one adds zeros."""
         limit = max(self.size or _LARGEST_VOCABULARY, (self.eos or 0) + 1)
-        for dtype in map(np.dtype, ("<u8", "<u4", "<u2")):
-            if len(data) % dtype.itemsize == 0 and np.mean(np.frombuffer(data, dtype) < limit) > 0.9:
-                return dtype
+        for dtype, bound in (("<u8", max(limit, 1 << 16)), ("<u4", max(limit, 1 << 16)), ("<u2", limit)):
+            ids = np.frombuffer(data, dtype, len(data) // np.dtype(dtype).itemsize)  # a cut file is refused later
+            if 2 * np.count_nonzero(ids < bound) > len(ids):
+                return np.dtype(dtype)
         return np.dtype("u1" if limit <= 256 else "<u2")
 
 
@@ -184,7 +185,7 @@ def without_bare_ends(rows: Rows, column: str, eos: int) -> Rows:
 
 
 def document_ranges(documents: int, size: int) -> Iterator[tuple[list[int], int]]:
-    """Cuts so many documents of so many bytes into units: each one's first document and the one after its last, and its size."""
+    """Cuts so many documents of so many bytes into units. Gives the range of documents and the size of each."""
     step = max(1, min(documents * TOKEN_UNIT_BYTES // max(size, 1), MAX_UNIT_DOCUMENTS))
     for first in range(0, documents, step):
         end = min(first + step, documents)

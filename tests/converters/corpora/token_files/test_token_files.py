@@ -98,7 +98,7 @@ def test_training_sees_each_end_token_once(corpora, tmp_path):
     report = convert(corpora / "megatron", tmp_path / "out")
     batch = {"mode": "pad", "rows": 5, "length": 320}
     config = {"sources": [report.output], "layout": "text", "shuffle": False, "batch": batch}
-    assert (jaxdata.Pipeline.from_config(config).batch_at(0)["labels"] == EOS).sum(axis=1).tolist() == [1] * 5
+    assert (jaxdata.Pipeline.from_config(config).batch_at(0)["targets"] == EOS).sum(axis=1).tolist() == [1] * 5
 
 
 @pytest.mark.parametrize("form", [form for form in FORMS if form != "nanogpt"])
