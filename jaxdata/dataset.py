@@ -1,9 +1,11 @@
 """A dataset as a random-access source of examples, for Grain or anything else that indexes."""
 
+import bisect
+import functools
 import operator
 import os
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from numpy import frombuffer
@@ -12,41 +14,51 @@ from jaxdata.errors import ConfigError
 from jaxdata.fields import Field, split_loss
 from jaxdata.store.format.column_groups import ColumnGroup
 from jaxdata.store.format.manifest import REFERENCE_ONLY
+from jaxdata.store.format.pages import ID
+from jaxdata.store.format.records import offsets
+from jaxdata.store.index.memory import Recent
 from jaxdata.store.reading.snapshot import Snapshot
+
+_BYTES_PER_ROW = 100
+"""About what an open page holds for each of its records."""
 
 
 def open(path: str | os.PathLike[str], split: str | None = None) -> "Dataset":
-    """Opens one split of a dataset in a folder or at a URL, or all of its splits."""
+    """Opens one split of a dataset in a folder or at a URL, or all of its splits.
+
+    ```python
+    for example in jaxdata.open("s3://bucket/speech", split="val"):
+        print(example["id"], example["codes"].shape)
+    ```
+    """
     return Dataset(Snapshot(path), split)
 
 
 class Dataset:
-    """`dataset[i]` is a dict of "id" and the fields, at the cost of one read per column group. Thread-safe.
+    """The examples of a dataset, by number or by id. Any thread may use it, and so may a data loader's workers.
 
-    Ids and codes are int32 arrays, latents keep their stored dtype, audio is float32, and a null is None. A
-    category is its number in `fields[name].classes`, and one past the last when null. Tokens with a loss mask come
-    with `<name>_loss`, which is True where a token is a target.
+    ```python
+    dataset = jaxdata.open("data/speech", split="train")
+    example = dataset[0]  # {"id": "LJ001-0001", "text": array([...]), "codes": array([[...]])}
+    ```
+
+    An example is a dict of "id" and the fields, and costs one read for each column group. Ids and codes are int32
+    arrays, latents and arrays keep their stored type, audio is float32, and a null is None. A category is its number
+    in `fields[name].classes`, and one past the last when it is null. Tokens with a loss mask come with `<name>_loss`,
+    which is True where a token is a target.
     """
 
     def __init__(self, snapshot: Snapshot, split: str | None = None) -> None:
         self.snapshot, self.split = snapshot, split
         self.fields: dict[str, Field] = snapshot.fields
+        """The definition of each field, by its name."""
         self.fingerprint = snapshot.fingerprint
-        self._members = snapshot.members(split)
-        self._count = snapshot.manifest.count if self._members is None else len(self._members)
-        # Everything is loaded now, so that forked workers need no TensorStore for the index.
-        self._id_bytes, self._id_offsets = _items(snapshot.index["id.bytes"]), _items(snapshot.index["id.offset"])
-        self._blank = dict.fromkeys(["id", *self.fields])
-        self._groups = [
-            (snapshot.reader(group).record_reader(), _stored_fields(snapshot, group))
-            for group in snapshot.manifest.column_groups
-        ]
-        self._scalars = [
-            (name, _items(snapshot.column(name, "value")), _presence(snapshot, name))
-            for name, field in self.fields.items()
-            if not field.in_record
-        ]
-        self._with_loss = [name for name, field in self.fields.items() if field.has_loss]
+        """A hash of the examples, which does not depend on where or how they are stored."""
+        self._first_examples = offsets(snapshot.page_counts(split)).data
+        self._count = self._first_examples[-1]
+        self._pages = Recent(functools.partial(_load_pages, snapshot, split))
+        if snapshot.manifest.index is None:  # this index needs TensorStore, which a forked worker cannot use
+            self._pages.get([0])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Dataset, (self.snapshot, self.split)
@@ -65,73 +77,80 @@ class Dataset:
         index = operator.index(index)
         if not -self._count <= index < self._count:
             raise IndexError(f"Index {index} is out of range for {self._count} examples.")
-        return self._decode(index % self._count if self._members is None else self._members.item(index))
+        index %= self._count
+        number = bisect.bisect_right(self._first_examples, index) - 1
+        page = self._pages[number]
+        return page.example(page.rows[index - self._first_examples[number]])
 
     def by_id(self, id: str) -> dict[str, Any]:
-        """The example of this split with this id, or the reference-only record with it."""
+        """The example of this split with this id. A record that is only a reference is found in every split.
+
+        ```python
+        example = dataset.by_id("LJ001-0001")
+        ```
+        """
         record = self.snapshot.record_of(id)
         if record >= 0:
             number = self.snapshot.index["split"][record]
             if number == REFERENCE_ONLY or self.split in (None, list(self.snapshot.manifest.splits)[number]):
-                return self._decode(record)
+                page, row = divmod(record, self.snapshot.page_size)
+                return self._pages[page].example(row)
         where = f" in split {self.split!r}" if self.split else ""
         raise ConfigError(f"{self.snapshot} has no example with the id {id!r}{where}.")
 
-    def _decode(self, record: int) -> dict[str, Any]:
+
+def _load_pages(snapshot: Snapshot, split: str | None, numbers: list[int]) -> tuple[list["_Page"], int]:
+    pages = [_Page(snapshot, split, number) for number in numbers]
+    return pages, len(pages) * snapshot.page_size * _BYTES_PER_ROW
+
+
+class _Page:
+    """Decodes the records of one page. It holds its columns as memoryviews, which give Python numbers quickly."""
+
+    def __init__(self, snapshot: Snapshot, split: str | None, number: int) -> None:
+        fields, first = snapshot.fields, number * snapshot.page_size
+        rows = slice(first, min(first + snapshot.page_size, snapshot.record_count))
+
+        def column(name: str, column: str) -> memoryview:
+            return snapshot.column(name, column)[rows].data
+
+        def presence(name: str) -> memoryview | None:
+            return column(name, "present") if fields[name].has_presence else None
+
+        def stored_field(group: ColumnGroup, name: str) -> tuple[Any, ...]:
+            field, count = fields[name], rows.stop - first
+            starts = group.bytes_before(name, fields, lambda each: snapshot.index[each][rows].astype(np.int64), count)
+            unit = np.dtype((field.dtype, (field.width,))) if field.width else np.dtype(field.dtype)
+            return name, starts.data, column(name, "length"), presence(name), unit, field.decode
+
+        self.rows = (snapshot.records_in(np.array([number]), split) - first).astype(np.int32).data
+        """The rows that hold the split's examples."""
+        self._groups = [
+            (
+                snapshot.reader(group).record_reader(first, rows.stop),
+                [stored_field(group, name) for name in group.fields if name],
+            )
+            for group in snapshot.manifest.column_groups
+        ]
+        self._id_bytes, self._id_edges = (each.data for each in snapshot.index.page_lists(ID, [number])[0])
+        self._blank = dict.fromkeys(["id", *fields])
+        self._in_index = [
+            (name, column(name, "value"), presence(name)) for name in fields if not fields[name].in_record
+        ]
+        self._with_loss = [name for name, field in fields.items() if field.has_loss]
+
+    def example(self, row: int) -> dict[str, Any]:
         example = self._blank.copy()
-        id_offsets = self._id_offsets
-        example["id"] = self._id_bytes[id_offsets[record] : id_offsets[record + 1]].tobytes().decode()
+        example["id"] = self._id_bytes[self._id_edges[row] : self._id_edges[row + 1]].tobytes().decode()
         for read_record, stored_fields in self._groups:
-            data, place = read_record(record), 0
-            for name, lengths, present, unit, unit_bytes, decode in stored_fields:
-                length = lengths[record]
-                if name is not None and (present is None or present[record]):
-                    example[name] = decode(frombuffer(data, unit, length, place))
-                place += (length * unit_bytes + 3) & ~3
-        for name, values, present in self._scalars:
-            if present is None or present[record]:
-                example[name] = values[record]
+            data = read_record(row)
+            for name, starts, lengths, present, unit, decode in stored_fields:
+                if present is None or present[row]:
+                    example[name] = decode(frombuffer(data, unit, lengths[row], starts[row]))
+        for name, values, present in self._in_index:
+            if present is None or present[row]:
+                example[name] = values[row]
         for name in self._with_loss:
             tokens = example[name]
             example[name], example[f"{name}_loss"] = (None, None) if tokens is None else split_loss(tokens)
         return example
-
-
-class _StoredField(NamedTuple):
-    name: str | None
-    """None for bytes that belong to no field any more."""
-    lengths: Any
-    present: Any
-    unit: np.dtype
-    """Of a token, a frame or a byte."""
-    unit_bytes: int
-    decode: Callable[[np.ndarray], Any]
-
-
-def _stored_fields(snapshot: Snapshot, group: ColumnGroup) -> list[tuple[Any, ...]]:
-    """`_StoredField`s as plain tuples, which unpack faster."""
-    stored_fields = []
-    for place, name in enumerate(group.fields):
-        field = Field(kind="string").with_defaults() if name is None else snapshot.fields[name]
-        lengths, stored = snapshot.reader(group).lengths(place)[0], np.dtype(field.dtype)
-        stored_field = _StoredField(
-            name=name,
-            lengths=_items(lengths),
-            present=None if name is None else _presence(snapshot, name),
-            unit=np.dtype((stored, (field.width,))) if field.width else stored,
-            unit_bytes=field.unit_bytes,
-            decode=field.decode,
-        )
-        stored_fields.append(tuple(stored_field))
-    return stored_fields
-
-
-def _presence(snapshot: Snapshot, name: str) -> Any:
-    """Whether each record has the field. None if all have, or if a null is a value of its own, as for a category."""
-    field = snapshot.fields[name]
-    return _items(snapshot.column(name, "present")) if field.has_presence else None
-
-
-def _items(column: np.ndarray) -> Any:
-    """A memoryview gives Python numbers several times faster than an array does."""
-    return column.data

@@ -5,37 +5,37 @@ To add a kind, write a subclass of `Field` in a new file and import it here.
 
 from typing import Literal
 
-from jaxdata.fields.array import Array
-from jaxdata.fields.audio import Audio
-from jaxdata.fields.category import Category
-from jaxdata.fields.codes import Codes
+from jaxdata.fields.array import ArrayField
+from jaxdata.fields.audio import AudioField
+from jaxdata.fields.category import CategoryField
+from jaxdata.fields.codes import CodesField
 from jaxdata.fields.field import KINDS, Field, TokenizerInfo, audio_field, column_name
-from jaxdata.fields.latents import Latents
-from jaxdata.fields.number import Number
+from jaxdata.fields.latents import LatentsField
+from jaxdata.fields.number import NumberField
 from jaxdata.fields.ragged import Ragged
-from jaxdata.fields.string import String
-from jaxdata.fields.timings import Timings
-from jaxdata.fields.tokens import Text, Tokens, join_loss, split_loss
-from jaxdata.fields.vector import Vector
-from jaxdata.fields.words import Words
+from jaxdata.fields.string import StringField
+from jaxdata.fields.timings import TimingsField
+from jaxdata.fields.tokens import TextField, TokensField, join_loss, split_loss
+from jaxdata.fields.vector import VectorField
+from jaxdata.fields.words import WordsField
 
 __all__ = [
     "KINDS",
-    "Array",
-    "Audio",
-    "Category",
-    "Codes",
+    "ArrayField",
+    "AudioField",
+    "CategoryField",
+    "CodesField",
     "Field",
-    "Latents",
-    "Number",
+    "LatentsField",
+    "NumberField",
     "Ragged",
-    "String",
-    "Text",
-    "Timings",
+    "StringField",
+    "TextField",
+    "TimingsField",
     "TokenizerInfo",
-    "Tokens",
-    "Vector",
-    "Words",
+    "TokensField",
+    "VectorField",
+    "WordsField",
     "audio_field",
     "column_name",
     "join_loss",
@@ -45,3 +45,6 @@ __all__ = [
 Kind = Literal[tuple(KINDS)]  # type: ignore[valid-type]
 TOKEN_KINDS = ("text", "tokens")
 FRAME_KINDS = ("codes", "latents")
+Codes, Text, Tokens, Audio, Latents, Words = CodesField, TextField, TokensField, AudioField, LatentsField, WordsField
+String, Number, Category, Vector = StringField, NumberField, CategoryField, VectorField
+Array, Timings = ArrayField, TimingsField

@@ -7,7 +7,7 @@ from jaxdata.fields.field import Field
 _NARROWED = {None: "float32", "float64": "float32", "int64": "int32"}
 
 
-class Array(Field):
+class ArrayField(Field):
     """Plain numbers, as `[length]` or `[length, width]`. A `Dataset` gives them in their stored type.
 
     With `per`, it has one number or vector for each token or frame of that field, such as a weight or a teacher's

@@ -8,7 +8,7 @@ from jaxdata.fields.field import Field, Statistics
 from jaxdata.fields.ragged import Ragged
 
 
-class Audio(Field):
+class AudioField(Field):
     """A waveform, which is stored encoded. A `Dataset` gives float32 samples at `sample_rate`.
 
     Its stored length counts bytes, and its index column `samples` counts the samples.

@@ -8,7 +8,7 @@ import numpy as np
 from jaxdata.fields.field import Field, Statistics
 
 
-class Category(Field):
+class CategoryField(Field):
     """One of some `classes`, such as a language. The index has its number, and a null is one past the last."""
 
     name = "category"

@@ -8,7 +8,7 @@ from jaxdata.fields.field import Field, Statistics, id_dtype
 from jaxdata.fields.ragged import Ragged
 
 
-class Codes(Field):
+class CodesField(Field):
     """A codec's discrete frames, as `[frames, codebooks]`. A `Dataset` gives them as int32.
 
     The index also counts the frames that are left once repeated ones are dropped, as some layouts do. `changes`

@@ -5,7 +5,7 @@ from typing import Any
 from jaxdata.fields.field import Field, Statistics
 
 
-class Latents(Field):
+class LatentsField(Field):
     """Continuous frames, as `[frames, channels]` in float16 or float32."""
 
     name = "latents"

@@ -8,7 +8,7 @@ import numpy as np
 from jaxdata.fields.field import Field, Statistics
 
 
-class Number(Field):
+class NumberField(Field):
     """One int64 or float64 for each example, such as a score. It is in the index, so that filters can use it."""
 
     name = "number"

@@ -8,7 +8,7 @@ from jaxdata.fields.field import Field
 from jaxdata.fields.ragged import Ragged, as_binary, hash_texts, text_bytes
 
 
-class String(Field):
+class StringField(Field):
     """Text that is kept as it is, in UTF-8. The index has its hash, so that filters and references can use it."""
 
     name = "string"

@@ -5,7 +5,7 @@ from typing import Any
 from jaxdata.fields.field import Field
 
 
-class Timings(Field):
+class TimingsField(Field):
     """Where spans of the text begin in the audio. Each span is its first token, its end token and its first frame."""
 
     name = "timings"

@@ -7,7 +7,7 @@ import numpy as np
 from jaxdata.fields.field import Field, id_dtype
 
 
-class Tokens(Field):
+class TokensField(Field):
     """Token ids that the source holds ready made. A `Dataset` gives them as int32."""
 
     name = "tokens"
@@ -28,7 +28,7 @@ class Tokens(Field):
         return self._vocabulary_notes() + (["with a loss mask"] if self.has_loss else [])
 
 
-class Text(Tokens):
+class TextField(TokensField):
     """Token ids that the conversion made from text or from a chat."""
 
     name = "text"

@@ -7,7 +7,7 @@ import numpy as np
 from jaxdata.fields.field import Field, Statistics
 
 
-class Vector(Field):
+class VectorField(Field):
     """One float32 vector for each example, such as a speaker embedding."""
 
     name = "vector"

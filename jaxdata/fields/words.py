@@ -7,7 +7,7 @@ import numpy as np
 from jaxdata.fields.field import Field
 
 
-class Words(Field):
+class WordsField(Field):
     """The tokens of timed words.
 
     Each unit is a token, its word's start and end in seconds, the speaker's number, and 1 on a word's first token.

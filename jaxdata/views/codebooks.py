@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 
 from jaxdata.store.reading.snapshot import Snapshot
-from jaxdata.views.columns import Columns
+from jaxdata.views.columns import SplitColumns
 
 SAMPLE_BYTES = 64 << 20
 _RUNS = 128
 
 
-def usage(snapshot: Snapshot, columns: Columns, name: str) -> dict[str, Any] | None:
+def usage(snapshot: Snapshot, columns: SplitColumns, name: str) -> dict[str, Any] | None:
     """From all examples, or from `SAMPLE_BYTES` of them in evenly spread runs of neighbours. None without frames."""
     records = _sample(snapshot, columns, name)
     codes = snapshot.read([name], records)[name].values
@@ -25,7 +25,7 @@ def usage(snapshot: Snapshot, columns: Columns, name: str) -> dict[str, Any] | N
     }
 
 
-def _sample(snapshot: Snapshot, columns: Columns, name: str) -> np.ndarray:
+def _sample(snapshot: Snapshot, columns: SplitColumns, name: str) -> np.ndarray:
     wanted = max(int(SAMPLE_BYTES / max(snapshot.mean_bytes([name]), 256)), 1)
     if wanted >= columns.count:
         places = np.arange(columns.count)

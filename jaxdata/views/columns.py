@@ -6,46 +6,50 @@ from typing import Any
 import numpy as np
 
 from jaxdata.store.format.moments import Moments
+from jaxdata.store.format.records import offsets
 from jaxdata.store.reading.snapshot import Snapshot
 
-_AT_ONCE = 1 << 20
 _MAX_DISTINCT = 1 << 21
 _BINS = 40
 
 
-class Columns:
-    """Over the examples of one split, or of all. Records that are only references never count."""
+class SplitColumns:
+    """The index columns of one split's examples, or of all. Records that are only references never count."""
 
     def __init__(self, snapshot: Snapshot, split: str | None) -> None:
-        self._snapshot, self._members = snapshot, snapshot.members(split)
-        self.count = snapshot.manifest.count if self._members is None else len(self._members)
+        self._snapshot, self._split = snapshot, split
+        self._first_examples = offsets(snapshot.page_counts(split))
+        self.count = self._first_examples.item(-1)
 
     def records_at(self, places: np.ndarray) -> np.ndarray:
-        return places if self._members is None else self._members[places].astype(np.int64)
+        """The records of the examples with these numbers. Only their own pages are read."""
+        pages, owners = np.unique(np.searchsorted(self._first_examples, places, "right") - 1, return_inverse=True)
+        shifts = offsets(np.diff(self._first_examples)[pages])[:-1] - self._first_examples[pages]
+        return self._snapshot.records_in(pages, self._split)[places + shifts[owners]]
 
     def counts(self, name: str, size: int) -> np.ndarray:
         """How often a category has each of its values."""
         return sum((np.bincount(piece, minlength=size) for piece in self._pieces(name, "value")), np.zeros(size, int))
 
     def present(self, name: str) -> int:
-        return sum(map(len, self._pieces(name, "present"))) if self._snapshot.fields[name].optional else self.count
+        return sum(map(len, self._pieces(name, "present"))) if self._snapshot.fields[name].has_presence else self.count
 
-    def distribution(self, name: str, aspect: str) -> dict[str, Any] | None:
+    def distribution(self, name: str, column: str) -> dict[str, Any] | None:
         """Of the values that are not null; None if there are none. `std` is the population's.
 
         The quartiles and the histogram are `exact`, except for millions of floats or of widely spread integers.
         """
-        return self._distribution(self._pieces(name, aspect), *self._snapshot.bounds(name, aspect))
+        return self._distribution(self._pieces(name, column), *self._snapshot.bounds(name, column))
 
-    def distribution_of_sum(self, names: list[str], aspect: str) -> dict[str, Any] | None:
+    def distribution_of_sum(self, names: list[str], column: str) -> dict[str, Any] | None:
         """Of several fields' lengths, added up in each example."""
         if len(names) == 1:
-            return self.distribution(names[0], aspect)
-        high = sum(self._snapshot.bounds(name, aspect)[1] for name in names)
-        return self._distribution(self._sums(names, aspect), 0, high)
+            return self.distribution(names[0], column)
+        high = sum(self._snapshot.bounds(name, column)[1] for name in names)
+        return self._distribution(self._sums(names, column), 0, high)
 
-    def total(self, names: list[str], aspect: str) -> int:
-        return sum(int(piece.sum()) for piece in self._sums(names, aspect))
+    def total(self, names: list[str], column: str) -> int:
+        return sum(int(piece.sum()) for piece in self._sums(names, column))
 
     def _distribution(self, pieces: Iterator[np.ndarray], low: Any, high: Any) -> dict[str, Any] | None:
         if isinstance(low, int) and high - low < _MAX_DISTINCT:
@@ -56,20 +60,15 @@ class Columns:
             return _described(found + low, counts[found]) if len(found) else None
         return _sampled(pieces, min(_MAX_DISTINCT / self.count, 1))
 
-    def _records(self) -> Iterator[slice | np.ndarray]:
-        for first in range(0, self.count, _AT_ONCE):
-            some = slice(first, first + _AT_ONCE)
-            yield some if self._members is None else self._members[some]
+    def _sums(self, names: list[str], column: str) -> Iterator[np.ndarray]:
+        for records in self._snapshot.scan(self._split):
+            yield np.sum([self._snapshot.column(name, column)[records].astype(np.int64) for name in names], axis=0)
 
-    def _sums(self, names: list[str], aspect: str) -> Iterator[np.ndarray]:
-        for records in self._records():
-            yield np.sum([self._snapshot.column(name, aspect)[records].astype(np.int64) for name in names], axis=0)
-
-    def _pieces(self, name: str, aspect: str) -> Iterator[np.ndarray]:
-        field, column = self._snapshot.fields[name], self._snapshot.column(name, aspect)
-        for records in self._records():
-            piece = column[records]
-            if field.optional and field.kind != "category":
+    def _pieces(self, name: str, column: str) -> Iterator[np.ndarray]:
+        field, values = self._snapshot.fields[name], self._snapshot.column(name, column)
+        for records in self._snapshot.scan(self._split):
+            piece = values[records]
+            if field.has_presence:
                 piece = piece[self._snapshot.column(name, "present")[records] != 0]
             if len(piece):
                 yield piece

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
@@ -13,7 +13,7 @@ from jaxdata.fields import Field, audio_field
 from jaxdata.store.format.manifest import LEDGER
 from jaxdata.store.reading.snapshot import Snapshot
 from jaxdata.views import codebooks
-from jaxdata.views.columns import Columns, scaled
+from jaxdata.views.columns import SplitColumns, scaled
 
 _LEDGER_BLOCK, _LEDGER_SEARCHED = 1 << 20, 64 << 20
 _REJECTS_SHOWN = 3
@@ -26,23 +26,23 @@ def inspect(path: str | os.PathLike[str], split: str | None = None) -> dict[str,
     The statistics are of one split, or of all examples. docs/inspecting.md lists the keys.
     """
     snapshot = Snapshot(path)
-    manifest, columns = snapshot.manifest, Columns(snapshot, split)
+    manifest, columns = snapshot.manifest, SplitColumns(snapshot, split)
     fields = {name: _field(snapshot, columns, name, field) for name, field in snapshot.fields.items()}
     audio = audio_field(snapshot.fields)
     turns = _turns(snapshot.fields, audio)
-    frames = columns.distribution_of_sum(turns, _frames_aspect(snapshot.fields[audio])) if audio else None
-    rate = snapshot.fields[audio].frame_rate if audio else None
+    frames = columns.distribution_of_sum(turns, snapshot.fields[audio].count_column) if audio else None
+    rate = snapshot.fields[audio].rate if audio else None
     seconds = scaled(frames, rate) if frames and rate else fields.get("duration", {}).get("value")
 
-    groups = np.bincount(snapshot.index["group.split"], minlength=256) if "group" in snapshot.index.columns else None
+    groups = snapshot.index.group_counts() if snapshot.has_groups else None
     splits = {}
     for number, (name, info) in enumerate(manifest.splits.items()):
         hours = None
         if audio and rate:
-            hours = Columns(snapshot, name).total(turns, _frames_aspect(snapshot.fields[audio])) / rate / 3600
-        elif seconds and (own := Columns(snapshot, name).distribution("duration", "value")):
+            hours = SplitColumns(snapshot, name).total(turns, snapshot.fields[audio].count_column) / rate / 3600
+        elif seconds and (own := SplitColumns(snapshot, name).distribution("duration", "value")):
             hours = own["sum"] / 3600
-        grouped = None if groups is None else int(groups[number])
+        grouped = None if groups is None else groups[number]
         splits[name] = {"examples": info.count, "groups": grouped, "hours": hours, "lengths": info.lengths}
 
     return {
@@ -51,8 +51,8 @@ def inspect(path: str | os.PathLike[str], split: str | None = None) -> dict[str,
         "store": manifest.store,
         "format_version": manifest.format_version,
         "column_groups": [[name for name in group.fields if name] for group in manifest.column_groups],
-        "parts": len(manifest.shards),
-        "bytes": sum(shard.size for shard in manifest.shards),
+        "parts": manifest.shard_count,
+        "bytes": manifest.record_bytes,
         "split": split,
         "total_samples": columns.count,
         "reference_only": snapshot.record_count - manifest.count,
@@ -61,9 +61,9 @@ def inspect(path: str | os.PathLike[str], split: str | None = None) -> dict[str,
         "encoded_length": frames,
         "splits": splits,
         "fields": fields,
-        "rejected": manifest.conversion.get("rejected", 0),
+        "rejected": manifest.conversion.rejected,
         "rejections": _rejections(snapshot),
-        "accounting": manifest.conversion.get("accounting", {}),
+        "accounting": manifest.conversion.accounting,
     }
 
 
@@ -82,15 +82,21 @@ def example(path: str | os.PathLike[str], id: str, split: str | None = None) -> 
     del fields["id"]
     decoded, raw_text = {}, {}
     for name, field in snapshot.fields.items():
-        if field.kind == "category":
-            fields[name] = (*(field.classes or ()), None)[fields[name]]
-        if fields[name] is not None and (tokenizer := snapshot.tokenizer(name)):
-            ids = [int(token[0]) for token in fields[name]] if field.kind == "words" else fields[name]
-            decoded[name] = tokenizer.decode(ids, skip_special_tokens=False)
+        fields[name] = field.plain(values[name])
+        if (text := as_text(snapshot, name, values[name])) is not None:
+            decoded[name] = text
         if (table := read_raw_text(snapshot.location, shard, name)) is not None:
             raw_text[name] = table.slice(row, 1).to_pylist()[0]
     place = {"id": id, "split": labels["split"], "group": labels["group"], "source": source}
     return place | {"fields": fields, "decoded": decoded, "raw_text": raw_text}
+
+
+def as_text(snapshot: Snapshot, name: str, value: Any) -> str | None:
+    """One example's value of a field through the field's tokenizer. None for a null, or without a tokenizer."""
+    ids = None if value is None else snapshot.fields[name].token_ids(value)
+    if ids is None or (tokenizer := snapshot.tokenizer(name)) is None:
+        return None
+    return tokenizer.decode(ids.tolist(), skip_special_tokens=False)
 
 
 def _turns(fields: dict[str, Field], audio: str | None) -> list[str]:
@@ -110,35 +116,39 @@ def _turns(fields: dict[str, Field], audio: str | None) -> list[str]:
     return [audio, *(name for name in others if codec_of(name) == codec_of(audio))]
 
 
-def _frames_aspect(field: Field) -> str:
-    return "samples" if field.kind == "audio" else "length"
+class _FieldStatistics(NamedTuple):
+    """The `Statistics` of one field."""
 
+    snapshot: Snapshot
+    columns: SplitColumns
+    name: str
 
-def _field(snapshot: Snapshot, columns: Columns, name: str, field: Field) -> dict[str, Any]:
-    found = field.model_dump(mode="json", exclude_defaults=True)
-    if field.kind == "category":
-        classes = field.classes or ()
-        *counts, nulls = columns.counts(name, len(classes) + 1).tolist()
-        return found | {"nulls": nulls, "classes": dict(zip(classes, counts, strict=True))}
-    found["nulls"] = columns.count - columns.present(name)
-    if field.kind != "vector":
-        aspect = "length" if field.in_record else "value"
-        found[aspect] = columns.distribution(name, aspect)
-    if field.kind == "audio":
-        found["samples"] = columns.distribution(name, "samples")
-    if field.kind == "codes":
-        found["usage"] = codebooks.usage(snapshot, columns, name)
-    if moments := snapshot.manifest.moments.get(name):
+    def distribution(self, column: str) -> dict[str, Any] | None:
+        return self.columns.distribution(self.name, column)
+
+    def counts(self, size: int) -> np.ndarray:
+        return self.columns.counts(self.name, size)
+
+    def codebook_usage(self) -> dict[str, Any] | None:
+        return codebooks.usage(self.snapshot, self.columns, self.name)
+
+    def moments(self) -> dict[str, Any] | None:
+        if (moments := self.snapshot.manifest.moments.get(self.name)) is None:
+            return None
         std = np.sqrt(np.divide(moments.squares, moments.count)).tolist()
-        found["statistics"] = {"frames": moments.count, "mean": list(moments.mean), "std": std}
-    return found
+        return {"frames": moments.count, "mean": list(moments.mean), "std": std}
+
+
+def _field(snapshot: Snapshot, columns: SplitColumns, name: str, field: Field) -> dict[str, Any]:
+    found = field.model_dump(mode="json", exclude_defaults=True) | {"nulls": columns.count - columns.present(name)}
+    return found | field.summary(_FieldStatistics(snapshot, columns, name))
 
 
 def _rejections(snapshot: Snapshot) -> dict[str, Any]:
-    reasons: dict[str, int] = snapshot.manifest.conversion.get("reasons", {})
+    reasons = snapshot.manifest.conversion.reasons
     found: dict[str, Any] = {reason: {"count": count, "examples": []} for reason, count in reasons.items()}
     wanted = {reason: min(count, _REJECTS_SHOWN) for reason, count in reasons.items()}
-    for line in _ledger(snapshot) if wanted else ():
+    for line in _ledger_lines(snapshot) if wanted else ():
         try:
             reject = orjson.loads(line)
             reason = reject.pop("reason")
@@ -152,9 +162,13 @@ def _rejections(snapshot: Snapshot) -> dict[str, Any]:
     return found
 
 
-def _ledger(snapshot: Snapshot) -> Iterator[bytes]:
-    size, rest = min(snapshot.manifest.conversion["ledger"]["size"], _LEDGER_SEARCHED), b""
-    for first in range(0, size, _LEDGER_BLOCK):
-        block = snapshot.location.read(LEDGER, slice(first, min(first + _LEDGER_BLOCK, size)))
-        *lines, rest = (rest + (block or b"")).split(b"\n")
-        yield from lines
+def _ledger_lines(snapshot: Snapshot) -> Iterator[bytes]:
+    """The first lines of the files of rejected rows."""
+    notes, budget = snapshot.manifest.conversion, _LEDGER_SEARCHED
+    for ledger in filter(None, (notes.ledger, *notes.later_ledgers)):
+        size, rest = min(ledger.size, budget), b""
+        budget -= size
+        for first in range(0, size, _LEDGER_BLOCK):
+            block = snapshot.location.read(ledger.key or LEDGER, slice(first, min(first + _LEDGER_BLOCK, size)))
+            *lines, rest = (rest + (block or b"")).split(b"\n")
+            yield from lines

@@ -2,19 +2,10 @@
 
 import numpy as np
 
+from jaxdata.fields import KINDS, Field
 from jaxdata.views.tables import Table, View, number, size
 
 _CLASSES_SHOWN = 30
-_UNITS = {
-    "text": "tokens",
-    "tokens": "tokens",
-    "codes": "frames",
-    "latents": "frames",
-    "string": "bytes",
-    "timings": "spans",
-    "words": "tokens",
-    "audio": "stored bytes",
-}
 
 
 def distributions(view: View) -> dict[str, View]:
@@ -22,7 +13,7 @@ def distributions(view: View) -> dict[str, View]:
     found = {"duration (seconds)": view["duration_seconds"]}
     for name, field in view["fields"].items():
         if "length" in field:
-            found[f"{name} ({_UNITS[field['kind']]})"] = field["length"]
+            found[f"{name} ({KINDS[field['kind']].unit})"] = field["length"]
             found[f"{name} (samples)"] = field.get("samples")
         elif name != "duration" or field.get("value") != view["duration_seconds"]:
             found[name] = field.get("value")
@@ -35,7 +26,7 @@ def of_dataset(view: View) -> dict[str, Table]:
         "examples": number(view["total_samples"]) + (f" in split {view['split']}" if view["split"] else ""),
         "hours": view["hours"] and number(view["hours"]),
         "references": view["reference_only"] and f"{view['reference_only']:,} records that are no examples",
-        "records": f"{size(view['bytes'])}, {view['store']}, {view['parts']:,} part{'s' * (view['parts'] != 1)}",
+        "records": f"{size(view['bytes'])}, {view['store']}, {view['parts']:,} shard{'s' * (view['parts'] != 1)}",
         "fingerprint": view["fingerprint"],
     }
     fields = view["fields"]
@@ -66,22 +57,8 @@ def of_dataset(view: View) -> dict[str, Table]:
 
 
 def _holds(field: View) -> str:
-    kind, width, values = field["kind"], field.get("width"), field.get("size")
-    notes = [
-        kind == "codes" and f"{width} codebooks of {values or 'unknown size'}",
-        kind in ("latents", "vector") and f"{width} channels",
-        kind in ("latents", "vector", "number") and field.get("dtype"),
-        kind in ("text", "tokens", "words") and values and f"vocabulary of {values:,}",
-        "tokenizer" in field and f"tokenizer {field['tokenizer']['name']}",
-        "classes" in field and f"{len(field['classes']):,} classes",
-        field.get("has_loss") and "with a loss mask",
-        kind == "words" and "with times and speakers",
-        field.get("channels", 1) > 1 and f"{field.get('channels')} audio channels",
-        kind == "audio" and f"{field.get('sample_rate', 0):,} Hz",
-        kind != "audio" and "frame_rate" in field and f"{field['frame_rate']:g} frames/s",
-        field.get("codec"),
-    ]
-    return ", ".join(note for note in notes if note)
+    keys = {key: value for key, value in field.items() if key in Field.model_fields}
+    return ", ".join(Field(**keys | ({"classes": tuple(keys["classes"])} if "classes" in keys else {})).notes())
 
 
 def _lengths(found: dict[str, View]) -> Table:

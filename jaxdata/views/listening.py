@@ -11,15 +11,15 @@ from jaxdata.audio.waveforms import Waveform, decode_codes
 from jaxdata.configuration import ConfigLike
 from jaxdata.dataset import Dataset
 from jaxdata.errors import ConfigError, suggest
-from jaxdata.fields import TOKEN_KINDS, audio_field
-from jaxdata.store.format.examples import repeats
+from jaxdata.fields import CodesField, audio_field
+from jaxdata.fields.codes import repeats
 from jaxdata.store.reading.snapshot import Snapshot
+from jaxdata.views.contents import as_text
 
 if TYPE_CHECKING:
     from jaxdata.layouts.engine.bound import BoundLayout
     from jaxdata.pipeline.pipeline import Pipeline
 
-_AUDIBLE = ("codes", "audio")
 _PAUSE_SECONDS = 0.5
 
 
@@ -48,7 +48,7 @@ def of_example(
 ) -> Listening:
     """The example's codes through their codec, or else its stored audio. `field` names another field."""
     snapshot = Snapshot(path)
-    audible = {name: each for name, each in snapshot.fields.items() if each.kind in _AUDIBLE}
+    audible = {name: each for name, each in snapshot.fields.items() if each.is_audible}
     name = field or audio_field(audible)
     if name is None:
         raise ConfigError(f"{snapshot} has no field of codes or audio, so there is nothing to hear.")
@@ -86,23 +86,23 @@ def _pieces(example: dict[str, Any], layout: "BoundLayout", codec: str | None, d
     owners = [(f"earlier turn of {example['id']}", turn, False) for turn in example.get("context", ())]
     owners += [(f"reference of {example['id']}", example["reference"], True)] if "reference" in example else []
     for label, owner, is_reference in (*owners, (example["id"], example, False)):
-        slots = {slot.field: slot for slot in layout.slots if slot.foreign == is_reference and slot.aspect != "present"}
+        slots = {slot.field: slot for slot in layout.slots if slot.foreign == is_reference and slot.column != "present"}
         held = {name: slot for name, slot in slots.items() if owner.get(name) is not None and len(owner[name])}
         texts = _texts(owner, layout.snapshot, held)
-        audible = [name for name in held if layout.fields[name].kind in _AUDIBLE]
+        audible = [name for name in held if layout.fields[name].is_audible]
         for name in audible:
-            values = _as_laid_out(owner[name], held[name].aspect, layout, name)
+            values = _as_laid_out(owner[name], held[name].column, layout, name)
             yield _Piece(f"{label} ({name})", _sound(values, layout.snapshot, name, codec, device), texts)
             texts = {}
         if not audible:
             yield _Piece(label, None, texts)
 
 
-def _as_laid_out(values: np.ndarray, aspect: str, layout: "BoundLayout", name: str) -> np.ndarray:
+def _as_laid_out(values: np.ndarray, column: str, layout: "BoundLayout", name: str) -> np.ndarray:
     """Without the repeated frames and the later codebooks that the layout leaves out."""
-    if aspect in ("changes", "coarse_changes"):
-        values = np.delete(values, repeats(values, values.shape[1] if aspect == "changes" else 1), axis=0)
-    is_mono_codes = layout.fields[name].kind == "codes" and (layout.fields[name].channels or 1) == 1
+    if column in ("changes", "coarse_changes"):
+        values = np.delete(values, repeats(values, values.shape[1] if column == "changes" else 1), axis=0)
+    is_mono_codes = isinstance(layout.fields[name], CodesField) and (layout.fields[name].channels or 1) == 1
     return values[:, : layout.layout.first_codebooks] if is_mono_codes else values
 
 
@@ -115,12 +115,9 @@ def _sound(values: np.ndarray, snapshot: Snapshot, name: str, codec: str | None,
 def _texts(example: Mapping[str, Any], snapshot: Snapshot, names: Iterable[str]) -> dict[str, str]:
     texts = {}
     for name in names:
-        kind, value = snapshot.fields[name].kind, example.get(name)
-        if value is not None and kind in (*TOKEN_KINDS, "words") and (tokenizer := snapshot.tokenizer(name)):
-            ids = value[:, 0].astype(int) if kind == "words" else value
-            texts[name] = tokenizer.decode(ids.tolist(), skip_special_tokens=False)
-        elif value is not None and (kind, name) == ("string", "text"):
-            texts[name] = value
+        value = example.get(name)
+        if (text := value if name == "text" and isinstance(value, str) else as_text(snapshot, name, value)) is not None:
+            texts[name] = text
     return texts
 
 

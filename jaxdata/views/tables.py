@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from jaxdata import errors
+
 View = dict[str, Any]
 
 
@@ -17,8 +19,7 @@ class Table(NamedTuple):
 def printable(text: object, most: int = 300) -> str:
     """Users' text with its control characters spelt out, so that it cannot move a cursor or reorder a line."""
     whole = str(text)
-    shown = "".join(char if char.isprintable() else repr(char)[1:-1] for char in whole[:most])
-    return shown + "..." * (len(whole) > most)
+    return errors.printable(whole[:most], keep="") + "..." * (len(whole) > most)
 
 
 def number(value: float | None) -> str:

@@ -7,11 +7,12 @@ import pytest
 
 import converters
 import jaxdata
+from jaxdata.fields.ragged import hash_text
 from jaxdata.store.format.records import FieldRanges
-from jaxdata.store.index.columns import hash_text
 from jaxdata.store.io.location import Location
 from jaxdata.store.reading.snapshot import Snapshot
-from jaxdata.store.writing.publish import build_snapshot, files_in_use
+from jaxdata.store.writing.lineage import files_in_use
+from jaxdata.store.writing.publish import build_snapshot
 from tests.fixtures import SPEECH, clips, derive, fields_of, write
 
 KINDS = {
@@ -96,8 +97,8 @@ def test_files_that_do_not_change_are_shared(tmp_path):
     scored = [row | {"score": i / 7} for i, row in enumerate(rows)]
     path = derive(source, tmp_path / "scored", scored, SPEECH | {"score": {"kind": "number"}}, ["score"])
     keys = files_in_use(Location(path), Snapshot(path).manifest)
-    fresh = [key for key in keys for file in Path(path).glob(f"{key}/c/0") if file.stat().st_nlink == 1]
-    assert [key.split("-")[0] for key in fresh] == ["index/field2.value"]
+    fresh = [key for key in keys if key.startswith("index/") and Path(path, key).stat().st_nlink == 1]
+    assert sorted(key.split(".")[1] for key in fresh) == ["pages", "volume"]
     assert all(Path(path, key).stat().st_nlink > 1 for key in keys if key.startswith("parts/"))
 
     retokenised = derive(source, tmp_path / "text", [row | {"text": [1, 2]} for row in rows], changed=["text"])
@@ -135,7 +136,7 @@ def test_an_ancestor_can_be_planned_with_once_it_is_deleted(tmp_path):
 
     derived, old = Snapshot(path), Snapshot(path, first)
     assert derived.manifest.ancestors == (first, second) and Snapshot(path, second).manifest.history == (first,)
-    assert old.column("codes").tolist() == [len(row["codes"]) for row in rows[:30]]
+    assert old.column("codes")[:].tolist() == [len(row["codes"]) for row in rows[:30]]
     assert old.ids(np.array([2])) == ["clip-2"]
     assert derived.find(old.id_hashes(np.arange(7))).tolist() == [-1] * 5 + [0, 1]
     with pytest.raises(jaxdata.DataError, match=f"examples of the earlier dataset {first} are gone"):
@@ -145,4 +146,4 @@ def test_an_ancestor_can_be_planned_with_once_it_is_deleted(tmp_path):
 def test_a_group_in_two_splits_is_a_group_in_each_where_that_is_allowed(tmp_path):
     rows = [row | {"split": ["train", "val"][i % 2]} for i, row in enumerate(clips(8, speakers=1))]
     snapshot = Snapshot(write(tmp_path, rows, groups_cross_splits=True))
-    assert snapshot.index["group"].tolist() == [0, 1] * 4 and len(set(snapshot.group_hashes(np.arange(8)))) == 1
+    assert snapshot.groups().split.tolist() == [0, 1] and snapshot.index.group_counts() == [1, 1]

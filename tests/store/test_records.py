@@ -7,7 +7,6 @@ import pytest
 
 import jaxdata
 from jaxdata.store.format.records import FieldRanges
-from jaxdata.store.index import cache
 from jaxdata.store.reading.snapshot import Snapshot
 from tests.fixtures import clips, write
 
@@ -101,20 +100,16 @@ def cut(path):
 @pytest.mark.parametrize("damage", [flip, cut, Path.unlink])
 def test_damage_to_any_file_that_is_read_names_it(tmp_path, store, damage):
     clean = Path(write(tmp_path / "clean", clips(60), store=store, per_part=30))
-    patterns = [
-        "manifest.json",
-        "parts/*.array_record",
-        "parts/*/c/0/0",
-        "index/offset*/c/0",
-        "index/*.length*/c/0",
-    ]
+    patterns = ["manifest.json", "parts/*.array_record", "parts/*/c/0/0", "index/*"]
     files = [file.relative_to(clean) for pattern in patterns for file in clean.glob(pattern)]
-    assert len(files) == 6
+    assert len(files) == 12
     for number, file in enumerate(files):
         copy = shutil.copytree(clean, tmp_path / str(number))
         damage(copy / file)
         with pytest.raises(jaxdata.DataError) as error:
-            list(jaxdata.open(copy))
+            dataset, records = jaxdata.open(copy), np.arange(60)
+            list(dataset), dataset.by_id("clip-3"), dataset.snapshot.groups(), dataset.snapshot.id_hashes(records)
+            dataset.snapshot.index["digest"][records], dataset.snapshot.manifest.shards
         assert str(copy.joinpath(*file.parts[:2])) in str(error.value)
 
 
@@ -126,19 +121,3 @@ def test_repeated_id_and_leaking_group_are_refused(tmp_path):
         write(tmp_path, [*rows[:9], rows[9] | {"split": "test"}])
     with pytest.raises(jaxdata.DataError, match="has not finished"):
         jaxdata.open(tmp_path)
-
-
-def test_damaged_cache_is_rebuilt(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "LARGE_BYTES", 1)
-    monkeypatch.setenv("JAXDATA_CACHE", str(tmp_path / "cache"))
-    rows = clips(50)
-    path = write(tmp_path / "data", rows)
-    assert Snapshot(path).ids(np.array([7, 3])) == ["clip-7", "clip-3"]
-    jaxdata.open(path)
-    files = list((tmp_path / "cache").glob("*.bin"))
-    assert files
-    for file in files:
-        flip(file)
-    for row, example in zip(rows, jaxdata.open(path), strict=True):
-        assert example["id"] == row["id"]
-        np.testing.assert_array_equal(example["codes"], row["codes"])

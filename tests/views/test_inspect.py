@@ -109,7 +109,7 @@ def test_a_large_dataset_is_sampled_and_says_so(speech, monkeypatch, command):
     whole = views.inspect(speech)["fields"]
     monkeypatch.setattr(codebooks, "SAMPLE_BYTES", 10_000)
     monkeypatch.setattr(columns, "_MAX_DISTINCT", 60)
-    monkeypatch.setattr(columns, "_AT_ONCE", 32)
+    monkeypatch.setattr("jaxdata.store.reading.snapshot._RECORDS_AT_ONCE", 32)
     fields = views.inspect(speech)["fields"]
     assert not fields["codes"]["usage"]["exact"] and 10 < fields["codes"]["usage"]["examples"] < 40
     assert fields["text"]["length"] == whole["text"]["length"]

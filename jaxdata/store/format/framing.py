@@ -21,12 +21,9 @@ def extra_pieces(sizes: np.ndarray) -> np.ndarray:
     return np.where(sizes > WHOLE_BYTES, (sizes - 1) // PIECE_BYTES, 0)
 
 
-def entry_sizes(record_sizes: np.ndarray) -> np.ndarray:
-    """The sizes of these records' entries, in order."""
-    extra = extra_pieces(record_sizes)
-    sizes = np.full(len(extra) + extra.sum(), PIECE_BYTES)
-    sizes[np.cumsum(extra + 1) - 1] = record_sizes - extra * PIECE_BYTES
-    return sizes
+def first_entry_sizes(sizes: np.ndarray) -> np.ndarray:
+    """The size of the first entry of each record."""
+    return np.where(sizes > WHOLE_BYTES, PIECE_BYTES, sizes)
 
 
 def split_into_entries(record: bytes) -> list[bytes]:
@@ -61,6 +58,21 @@ class Framing(NamedTuple):
     """The places in one file, a multiple of `run`."""
     keys: Callable[[str, int], list[str]]
     """The files of the records with this name and size."""
+
+    def stored_sizes(self, sizes: np.ndarray) -> np.ndarray:
+        """The places that records of these sizes take, with the headers of all their entries."""
+        extra = extra_pieces(sizes)
+        return sizes + extra * self._piece_header + self.header_bytes(sizes - extra * PIECE_BYTES)
+
+    def pieces(self, sizes: np.ndarray, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For one entry of each record of these sizes: how many places it lies after the first, and its size."""
+        piece_sizes = np.where(sizes > WHOLE_BYTES, np.minimum(sizes - numbers * PIECE_BYTES, PIECE_BYTES), sizes)
+        own_header = self.header_bytes(piece_sizes) - self.header_bytes(first_entry_sizes(sizes))
+        return numbers * (PIECE_BYTES + self._piece_header) + own_header, piece_sizes
+
+    @property
+    def _piece_header(self) -> int:
+        return int(self.header_bytes(np.array(PIECE_BYTES)))
 
     def extents(self, first_files: np.ndarray, places: np.ndarray, sizes: np.ndarray) -> Extents:
         """Of entries at these places, in the shards whose files are numbered from `first_files`."""

@@ -1,32 +1,36 @@
-"""The manifest: an immutable snapshot of a dataset, with its own checksum."""
+"""The manifest: an immutable snapshot of a dataset, with its own checksum.
 
+Every host reads it, so it names the files that list the shards and the pages, and does not list these itself.
+"""
+
+import functools
 import hashlib
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import orjson
 import pydantic
 import xxhash
 
-from jaxdata.configuration import Strict
+from jaxdata.configuration import Strict, describe
 from jaxdata.errors import DataError
 from jaxdata.fields import Field
 from jaxdata.store.format.column_groups import ColumnGroup
+from jaxdata.store.format.index_files import IndexFile, read_stripes
+from jaxdata.store.format.index_files import checksum as checksum
 from jaxdata.store.format.moments import Moments
+from jaxdata.store.format.notes import ConversionNotes
 from jaxdata.store.io.location import Location
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST, LEDGER = "manifest.json", "rejects.jsonl"
 REFERENCE_ONLY = 255
 """The split number of a record that serves as a reference and is no example."""
 
 StoreName = Literal["array_record", "tensorstore"]
-
-
-def checksum(data: Any) -> str:
-    """Of anything that holds bytes."""
-    return xxhash.xxh3_128_hexdigest(data)
 
 
 def file_checksum(*paths: Path) -> str:
@@ -39,7 +43,7 @@ def file_checksum(*paths: Path) -> str:
 
 
 def digest(value: Any) -> str:
-    """Of a JSON value, whatever the order of its keys."""
+    """A hash of a JSON value, whatever the order of its keys."""
     return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()[:32]
 
 
@@ -54,10 +58,12 @@ class RecordFiles(NamedTuple):
 
     name: str
     size: int
-    """Of the records alone, in bytes."""
+    """The bytes of the records alone."""
 
 
 class ShardInfo(pydantic.BaseModel, frozen=True):
+    """Some consecutive records that one task wrote, and their files."""
+
     name: str
     source: str
     """Where its examples came from, for messages."""
@@ -69,7 +75,7 @@ class ShardInfo(pydantic.BaseModel, frozen=True):
     records: dict[int, RecordFiles]
     """By the number of the column group."""
     raw_text: dict[str, str] = {}
-    """The file of each text field."""
+    """For each field that has any, the file with the rows that are kept beside its records."""
     inherits: int | None = None
     """Until it is published: the shard of the parent dataset whose rows of the index it keeps."""
     update: str | None = None
@@ -77,7 +83,7 @@ class ShardInfo(pydantic.BaseModel, frozen=True):
 
     @property
     def size(self) -> int:
-        """Bytes of its records."""
+        """The bytes of its records."""
         return sum(each.size for each in self.records.values())
 
 
@@ -85,24 +91,75 @@ PartInfo = ShardInfo
 
 
 class ColumnInfo(Strict):
+    """What is known of a whole column of the index."""
+
     dtype: str
     count: int
-    checksum: str
     low: int | float
     high: int | float
+    exact_as: str | None = None
+    """For floats, the narrowest type that holds every value."""
+    checksum: str | None = None
+    """Before format 3, the checksum of its values."""
     stored_as: str | None = None
-    """The name of an equal column whose files it shares."""
+    """Before format 3, the name of an equal column whose files it shares."""
 
     @property
     def constant(self) -> bool:
-        """A constant column is not stored."""
+        """A constant column need not be read."""
         return self.low == self.high
+
+
+def integer_type(low: int, high: int) -> np.dtype:
+    """The type in which the index stores integers between these bounds."""
+    return np.dtype(np.int64) if low < 0 else np.min_scalar_type(high)
+
+
+def as_stored(values: np.ndarray) -> tuple[np.ndarray, ColumnInfo]:
+    """A column's values, with integers in the narrowest type that holds them, and its description."""
+    values = values.view(np.uint8) if values.dtype == bool else values
+    low, high = (values.min().item(), values.max().item()) if len(values) else (0, 0)
+    values = np.ascontiguousarray(values, integer_type(low, high) if values.dtype.kind in "iu" else None)
+    return values, ColumnInfo.model_construct(dtype=values.dtype.name, count=len(values), low=low, high=high)
 
 
 class SplitInfo(Strict):
     count: int
     lengths: dict[str, int]
-    """Sum of tokens or frames, per field."""
+    """The sum of each field's stored lengths."""
+    groups: int | None = None
+    """The number of its groups, from format 3 on."""
+
+
+class LookupFile(NamedTuple):
+    """One file of a lookup, with the least and the greatest of its keys."""
+
+    file: IndexFile
+    rows: int
+    low: int
+    high: int
+    directory_checksum: str
+
+
+class IndexInfo(Strict):
+    """Where the index of format 3 is."""
+
+    page_size: pydantic.PositiveInt
+    volume_pages: pydantic.PositiveInt
+    """The number of pages in every volume but the last."""
+    volumes: tuple[IndexFile, ...]
+    page_counts: IndexFile | None = None
+    """The file with each page's count in each split. It is left out where all records are in one split."""
+    ids: tuple[LookupFile, ...] = ()
+    """The lookup from the hash of an id to its record."""
+    groups: tuple[LookupFile, ...] = ()
+    """The lookup from the hash of a group to its first record in each split and page."""
+    links: tuple[LookupFile, ...] = ()
+    """The lookup from a page to the other pages that hold its groups."""
+    record_files: dict[int, tuple[int, int]] = {}
+    """For each column group, the number of its files and the bytes of its records."""
+    full_volumes_digest: str | None = None
+    """What the full volumes add to the fingerprint, so that an append need not read them."""
 
 
 class Manifest(Strict):
@@ -113,20 +170,38 @@ class Manifest(Strict):
     column_groups: tuple[ColumnGroup, ...]
     splits: dict[str, SplitInfo]
     """In the order of their numbers in the index."""
-    shards: tuple[ShardInfo, ...] = pydantic.Field(alias="parts")
     columns: dict[str, ColumnInfo]
+    index: IndexInfo | None = None
+    """None before format 3."""
+    shard_count: int = 0
+    shard_lists: tuple[IndexFile, ...] = ()
+    """The files that list the shards."""
+    listed_shards: tuple[ShardInfo, ...] | None = pydantic.Field(None, alias="parts")
+    """Before format 3, the manifest listed them itself."""
     moments: dict[str, Moments] = {}
-    """Per latents field, over the train split."""
+    """For each field of latents, over the train split."""
     history: tuple[str, ...] = ()
-    """Fingerprints of the snapshots that this one extends, oldest first."""
+    """The fingerprints of the snapshots that this one extends, oldest first."""
     ancestors: tuple[str, ...] = ()
-    """Fingerprints of the snapshots that this one was derived from, however indirectly. It keeps an index of each."""
+    """The fingerprints of the snapshots that this one was derived from, however indirectly. It has an index of each."""
     index_only: bool = False
     """This is such an index: it can be planned with, and has no shards."""
     groups_cross_splits: bool = False
-    """A group may be in several splits. In the index, it is then one group in each."""
-    conversion: dict[str, Any] = {}
-    """The converter's own notes: config, sources and counts."""
+    """A group may be in several splits. It then counts as one group in each."""
+    conversion: ConversionNotes = ConversionNotes()
+
+    _shards: "_ShardReader" = pydantic.PrivateAttr()
+
+    def stored_at(self, location: Location) -> "Manifest":
+        """A copy that reads its lists of shards from this location."""
+        manifest = self.model_copy()
+        manifest._shards = _ShardReader(location, self.shard_lists)
+        return manifest
+
+    @property
+    def shards(self) -> tuple[ShardInfo, ...]:
+        """All shards in their order. They are read on first use, which no run needs."""
+        return self._shards.all if self.shard_lists else self.listed_shards or ()
 
     @property
     def parts(self) -> tuple[ShardInfo, ...]:
@@ -134,8 +209,31 @@ class Manifest(Strict):
 
     @property
     def count(self) -> int:
-        """Examples in all splits."""
+        """The number of examples in all splits."""
         return sum(split.count for split in self.splits.values())
+
+    @property
+    def record_bytes(self) -> int:
+        """The bytes of all records."""
+        if self.index is None:
+            return sum(shard.size for shard in self.shards)
+        return sum(size for _, size in self.index.record_files.values())
+
+
+SHARD_LIST = pydantic.TypeAdapter(list[ShardInfo])
+
+
+class _ShardReader:
+    def __init__(self, location: Location, lists: Sequence[IndexFile]) -> None:
+        self._location, self._lists = location, lists
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _ShardReader) and self._lists == other._lists
+
+    @functools.cached_property
+    def all(self) -> tuple[ShardInfo, ...]:
+        texts = read_stripes(self._location, [each.stripe for each in self._lists])
+        return tuple(shard for text in texts for shard in SHARD_LIST.validate_json(bytes(text)))
 
 
 def read_manifest(location: Location, fingerprint: str | None = None) -> Manifest:
@@ -166,7 +264,11 @@ def read_manifest(location: Location, fingerprint: str | None = None) -> Manifes
         raise location.damaged(key, f"expected checksum {stated}, found {found}")
     if "column_groups" not in body:
         _describe_as_one_group(body)
-    return Manifest.model_validate(body)
+    body.setdefault("shard_count", len(body.get("parts", ())))
+    try:
+        return Manifest.model_validate(body).stored_at(location)
+    except pydantic.ValidationError as error:
+        raise location.damaged(key, describe(error)) from None
 
 
 def _describe_as_one_group(body: dict[str, Any]) -> None:

@@ -1,128 +1,134 @@
-"""The index: columns of integers and floats with which everything is planned."""
+"""A column of the index, of which only the pages in use are in memory."""
 
-import collections
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from jaxdata.fields.ragged import hash_text as hash_text
-from jaxdata.store.format import zarr
-from jaxdata.store.format.manifest import ColumnInfo, checksum
-from jaxdata.store.index import cache
-from jaxdata.store.io.location import Location
+from jaxdata.store.index.memory import Holder, count_loaded
 
-_CHUNK = 1 << 16
-_CHUNKS_PER_SHARD = 64
-_SHARD = _CHUNK * _CHUNKS_PER_SHARD
+_MISSING = 1 << 60
+"""The shift of a page that is not held. It leads far beyond the held values."""
+_PAGES_AT_ONCE = 256
 
 
-def look_up(column: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """Integers at these rows, as int64."""
-    # `take` is a third faster than indexing on a large column, but would first write a constant one out in full.
-    return (column.take(rows) if column.strides[0] else column[rows]).astype(np.int64, copy=False)
+class PagedColumn(Holder):
+    """Acts as a read-only array with a value for each record. Any thread may use it.
 
+    ```python
+    lengths = snapshot.column("text")
+    lengths[np.array([7, 90_000])]  # fetches the two pages side by side, unless it holds them
+    np.asarray(lengths)  # fetches all pages
+    ```
 
-def column_folder(name: str, info: ColumnInfo) -> str:
-    return f"index/{info.stored_as or name}-{info.dtype}-{info.checksum[:16]}"
-
-
-def column_keys(name: str, info: ColumnInfo) -> list[str]:
-    """The files of a column."""
-    folder, shards = column_folder(name, info), -(-info.count // _SHARD)
-    return [] if info.constant else [f"{folder}/zarr.json", *(f"{folder}/c/{shard}" for shard in range(shards))]
-
-
-def _metadata(info: ColumnInfo) -> dict[str, Any]:
-    return zarr.metadata([info.count], info.dtype, _CHUNK, _CHUNKS_PER_SHARD, compress=True)
-
-
-def as_stored(values: np.ndarray) -> tuple[np.ndarray, ColumnInfo]:
-    """A column's values with integers in the narrowest type that holds them, and its description."""
-    values = values.view(np.uint8) if values.dtype == bool else values
-    low, high = (values.min().item(), values.max().item()) if len(values) else (0, 0)
-    if values.dtype.kind in "iu":
-        values = values.astype(np.int64 if low < 0 else np.min_scalar_type(high), copy=False)
-    values = np.ascontiguousarray(values)
-    return values, ColumnInfo(dtype=values.dtype.name, count=len(values), checksum=checksum(values), low=low, high=high)
-
-
-def store_column(location: Location, name: str, values: np.ndarray, info: ColumnInfo) -> None:
-    """Takes what `as_stored` gives."""
-    if not info.constant:
-        zarr.write(location, column_folder(name, info), _metadata(info), values)
-
-
-def check_column(location: Location, name: str, info: ColumnInfo, deep: bool) -> None:
-    """Raises unless each of the column's files can be read, or with `deep` unless its checksum matches."""
-    if info.constant:
-        return
-    zarr.check_metadata(location, column_folder(name, info), _metadata(info))
-    if deep:
-        collections.deque(Index(location, {name: info}).stream(name), maxlen=0)
-    else:
-        zarr.read(location, column_folder(name, info), _metadata(info), np.arange(0, info.count, _SHARD))
-
-
-def write_column(location: Location, name: str, values: np.ndarray) -> ColumnInfo:
-    values, info = as_stored(values)
-    store_column(location, name, values, info)
-    return info
-
-
-class Index:
-    """Columns by name. Each is loaded and verified on first use; a large one is memory-mapped from the cache.
-
-    With `keep=False`, for a single pass over a dataset, each use loads the column anew and nothing is cached.
+    `load` takes page numbers, and returns the values of each page.
     """
 
-    def __init__(self, location: Location, columns: dict[str, ColumnInfo], keep: bool = True) -> None:
-        self._location, self._keep = location, keep
-        self.columns = columns
-        self._loaded: dict[str, np.ndarray] = {}
+    def __init__(
+        self, count: int, page_size: int, dtype: np.typing.DTypeLike, load: Callable[[list[int]], Sequence[np.ndarray]]
+    ) -> None:
+        self.dtype = np.dtype(dtype)
+        self._count, self._page_size, self._load = count, min(page_size, count), load
+        self._used = np.zeros(-(-count // page_size), bool)
+        self._whole: np.ndarray | None = None
+        """All values in their order, once all pages are held. A lookup then needs no arithmetic."""
+        self._whole_used = False
+        self._hold_only(np.empty(0, np.int64))
+        super().__init__()
 
-    def __getitem__(self, name: str) -> np.ndarray:
-        if name in self._loaded:
-            return self._loaded[name]
-        info = self.columns[name]
-        if info.constant:
-            column = np.broadcast_to(np.array(info.low, info.dtype), info.count)
+    def __len__(self) -> int:
+        return self._count
+
+    def __array__(self, dtype: np.typing.DTypeLike = None, copy: bool | None = None) -> np.ndarray:
+        if (whole := self._whole) is None:
+            whole = self._fetch(np.arange(len(self._used)))[1][: self._count]
+        self._whole_used = True
+        return np.array(whole, dtype, copy=copy)
+
+    def __getitem__(self, records: Any) -> Any:
+        if isinstance(records, slice):
+            whole = self._whole
+            return self.take(np.arange(*records.indices(self._count))) if whole is None else whole[records]
+        if (records := np.asarray(records)).dtype == bool:
+            return self.take(np.flatnonzero(records))
+        return self.take(records) if records.ndim else self.take(records[None])[0]
+
+    def take(self, records: np.ndarray) -> np.ndarray:
+        """The values of these records."""
+        if (whole := self._whole) is not None:
+            self._whole_used = True
+            return whole.take(records)
+        records = np.asarray(records, np.int64)
+        if records.size and records.view(np.uint64).max() >= self._count:
+            if records.min() < -self._count or records.max() >= self._count:
+                raise IndexError(f"A record is out of range for {self._count} records.")
+            records = records % self._count
+        pages = records // self._page_size
+        self._used[pages] = True
+        shifts, values = self._held
+        try:
+            return values.take(records + shifts.take(pages))
+        except IndexError:
+            shifts, values = self._fetch(pages)
+            return values.take(records + shifts.take(pages))
+
+    def drop_unused(self) -> None:
+        if self._whole is None:
+            kept = np.flatnonzero(self._used & (self._held[0] != _MISSING))
         else:
-            column = self.derived(info.checksum, info.count, info.dtype, lambda: self.stream(name))
-        if self._keep:
-            self._loaded[name] = column
-        return column
+            kept = np.flatnonzero(self._used | self._whole_used)
+        if len(kept) < self._slots:
+            self._hold_only(kept)
+        self._used[:] = self._whole_used = False
 
-    def derived(
-        self, key: str, count: int, dtype: np.typing.DTypeLike, build: Callable[[], Iterable[np.ndarray]]
-    ) -> np.ndarray:
-        """An array that follows from some columns, kept as they are. `key` names its contents."""
-        return cache.kept(key, count, dtype, build) if self._keep else np.concatenate(list(build()), dtype=dtype)
+    def _hold_only(self, pages: np.ndarray) -> None:
+        """Moves these held pages into new memory, in their order. Threads that use the old memory can go on with it.
 
-    def take(self, name: str, rows: slice | np.ndarray) -> np.ndarray:
-        """Some values, without fetching the whole of a large column for them."""
-        if name in self._loaded or not self._is_large(name):
-            return self[name][rows]
-        if isinstance(rows, np.ndarray) and not len(rows):
-            return np.empty(0, self.columns[name].dtype)
-        return self._read(name, rows)
+        A record's value is at its number plus its page's shift.
+        """
+        shifts, size = np.full(len(self._used), _MISSING), self._page_size
+        values = np.empty(0, self.dtype)
+        if len(pages):
+            old_shifts, old_values = self._held
+            values = old_values.reshape(-1, size)[pages + old_shifts[pages] // size].reshape(-1)
+            shifts[pages] = (np.arange(len(pages)) - pages) * size
+        self._held: tuple[np.ndarray, np.ndarray] = shifts, values
+        self._slots = len(pages)
+        whole = values[: self._count] if len(pages) == len(shifts) else None
+        if whole is not None:
+            whole.flags.writeable = False
+        self._whole = whole
 
-    def stream(self, name: str) -> Iterator[np.ndarray]:
-        """A stored column shard by shard, straight from the dataset. Its checksum is checked at the end."""
-        info, hasher = self.columns[name], xxhash.xxh3_128()
-        for first in range(0, info.count, _SHARD):
-            shard = self._read(name, slice(first, min(first + _SHARD, info.count)))
-            hasher.update(shard.data)
-            yield shard
-        if hasher.hexdigest() != info.checksum:
-            detail = f"expected checksum {info.checksum}, found {hasher.hexdigest()}"
-            raise self._location.damaged(column_folder(name, info), detail)
+    def _fetch(self, pages: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns shifts and values that hold these pages."""
+        size = self._page_size
+        with self.lock:
+            shifts, values = self._held
+            missing = np.unique(pages[shifts.take(pages) == _MISSING]).tolist()
+            if (needed := self._slots + len(missing)) * size > len(values):
+                larger = np.empty(min(2 * needed, len(shifts)) * size, self.dtype)
+                larger[: self._slots * size] = values[: self._slots * size]
+                self._held = shifts, values = shifts.copy(), larger
+            for first in range(0, len(missing), _PAGES_AT_ONCE):
+                some = missing[first : first + _PAGES_AT_ONCE]
+                for page, loaded in zip(some, self._load(some), strict=True):
+                    values[self._slots * size :][: len(loaded)] = loaded
+                    shifts[page] = (self._slots - page) * size
+                    self._slots += 1
+            self._used[pages] = True
+            if self._whole is None and self._slots == len(shifts):
+                self._hold_only(np.arange(len(shifts)))
+            held = self._held
+        count_loaded(len(missing) * size * self.dtype.itemsize)
+        return held
 
-    def _is_large(self, name: str) -> bool:
-        info = self.columns[name]
-        return not info.constant and info.count * np.dtype(info.dtype).itemsize >= cache.LARGE_BYTES
 
-    def _read(self, name: str, rows: slice | np.ndarray) -> np.ndarray:
-        info = self.columns[name]
-        return zarr.read(self._location, column_folder(name, info), _metadata(info), rows)
+Column = np.ndarray | PagedColumn
+
+
+def look_up(column: Column, rows: np.ndarray) -> np.ndarray:
+    """The integers at these rows, as int64."""
+    # `take` is a third faster than indexing on a large column, but would first write a constant one out in full.
+    is_constant = isinstance(column, np.ndarray) and not column.strides[0]
+    return (column[rows] if is_constant else column.take(rows)).astype(np.int64, copy=False)

@@ -1,23 +1,20 @@
 """What `verify` checks of the index and of single records."""
 
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 
 from jaxdata.store.format.manifest import Manifest
 from jaxdata.store.format.records import DamagedRecordsError, FieldRanges
-from jaxdata.store.index.columns import check_column, column_folder
 from jaxdata.store.io.location import Location
-from jaxdata.store.reading.snapshot import Snapshot
+from jaxdata.store.reading.snapshot import Snapshot, open_index
 
 _BYTES_AT_ONCE = 64 << 20
 
 
 def index_checks(location: Location, manifest: Manifest, deep: bool) -> list[Callable[[], object]]:
     """Functions that each raise a `DataError` if some files of the index are missing or cut, or with `deep` changed."""
-    stored = {column_folder(name, info): name for name, info in manifest.columns.items()}
-    return [partial(check_column, location, name, manifest.columns[name], deep) for name in stored.values()]
+    return open_index(location, manifest).checks(deep)
 
 
 def damaged_records(snapshot: Snapshot, shard_number: int) -> list[int]:

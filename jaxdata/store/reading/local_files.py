@@ -7,6 +7,7 @@ import weakref
 import numpy as np
 
 from jaxdata.store.format.framing import Extents
+from jaxdata.store.index.positions import FileTable
 from jaxdata.store.io.location import Location
 from jaxdata.store.reading.mapped_files import MappedFiles, guard, worth_mapping
 
@@ -25,15 +26,15 @@ class LocalFiles:
     each read. None is closed to make room: under a shuffle every file is as likely to be next, and no lock is needed.
     """
 
-    def __init__(self, location: Location, keys: list[str], sizes: list[int]) -> None:
-        self._location, self._keys, self._sizes = location, keys, np.array(sizes, np.int64)
-        self._checked = np.zeros(len(keys), bool)
-        self._mapped = MappedFiles(len(keys))
-        self._until_mapped = self._sizes // _MAPPED_AFTER if worth_mapping(sum(sizes)) else np.full(len(keys), _NEVER)
+    def __init__(self, location: Location, table: FileTable) -> None:
+        self._location, self._keys, self._sizes, count = location, table.keys, table.sizes, len(table.sizes)
+        self._mapped, self._worth_mapping = MappedFiles(count), worth_mapping(table.total_bytes)
+        self._until_mapped = np.zeros(count, np.int64)
         """The bytes that each file has yet to be read for."""
-        self._descriptors = np.full(len(keys), -1, np.int64)
-        self._paths = np.array([os.fsencode(location / key) + b"\0" for key in keys], "S")
-        self._path_addresses = self._paths.ctypes.data + np.arange(len(keys)) * self._paths.itemsize
+        self._descriptors = np.full(count, -1, np.int64)
+        self._paths: dict[int, np.ndarray] = {}
+        self._path_addresses = np.zeros(count, np.int64)
+        """Of each file's path as a C string, or 0 before the file's first use."""
         self.kept: dict[int, int] = {}
         """The descriptor of each file that stays open."""
         weakref.finalize(self, _close_all, self.kept).atexit = False
@@ -42,7 +43,9 @@ class LocalFiles:
         """Fills the buffer, and returns the digest of each entry: 0 where it could not be read."""
         from jaxdata.store.reading import kernels  # numba takes long to import, and a conversion does not need it
 
-        beyond = np.flatnonzero(extents.positions + extents.sizes > self._sizes[extents.files])
+        beyond = np.flatnonzero(
+            (extents.positions + extents.sizes > self._sizes[extents.files]) | (extents.positions < 0)
+        )
         if len(beyond):
             raise self._location.damaged(self._keys[extents.files[beyond[0]]], "the index has records beyond its end")
         if not self._mapped.addresses[extents.files].all():
@@ -78,10 +81,12 @@ class LocalFiles:
 
     def _prepare(self, extents: Extents) -> None:
         """Checks each file's size before its first use, and maps those whose time has come."""
-        for file in np.unique(extents.files[~self._checked[extents.files]]).tolist():
+        for file in np.unique(extents.files[self._path_addresses[extents.files] == 0]).tolist():
             if self.keep_open(file) is None:
                 os.close(self._open(file))
-            self._checked[file] = True
+            self._until_mapped[file] = self._sizes[file] // _MAPPED_AFTER if self._worth_mapping else _NEVER
+            path = np.frombuffer(os.fsencode(self._location.path(self._keys[file])) + b"\0", np.uint8)
+            self._path_addresses[file] = self._paths.setdefault(file, path).ctypes.data
         for file in np.unique(extents.files[self._until_mapped[extents.files] < 0]).tolist():
             if self._until_mapped[file] < 0:  # unless another thread has just done it
                 self._until_mapped[file] = _NEVER
@@ -93,7 +98,7 @@ class LocalFiles:
     def _open(self, file: int) -> int:
         key = self._keys[file]
         try:
-            descriptor = os.open(self._location / key, os.O_RDONLY)
+            descriptor = os.open(self._location.path(key), os.O_RDONLY)
             size = os.fstat(descriptor).st_size
         except OSError:
             with self._location.naming(key, "read"):

@@ -4,56 +4,50 @@ import functools
 import os
 import struct
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
-from jaxdata.fields import column_name
-from jaxdata.store.format.back_ends import BACK_ENDS
-from jaxdata.store.format.column_groups import ColumnGroup, padded
-from jaxdata.store.format.framing import PIECE_BYTES, WHOLE_BYTES, Extents, Framing
-from jaxdata.store.format.manifest import Manifest
+from jaxdata.fields import Field, column_name
+from jaxdata.store.format.column_groups import ColumnGroup
+from jaxdata.store.format.framing import PIECE_BYTES, WHOLE_BYTES, Extents, extra_pieces
 from jaxdata.store.format.records import DamagedRecordsError, FieldRanges, Read, offsets, ranges
-from jaxdata.store.index.columns import Index, look_up
-from jaxdata.store.index.entries import ENTRY, entry_table
+from jaxdata.store.index.base import Index
+from jaxdata.store.index.columns import look_up
+from jaxdata.store.index.positions import POSITION
 from jaxdata.store.io.location import Location
 from jaxdata.store.reading.local_files import LocalFiles
 from jaxdata.store.reading.remote_files import RemoteFiles
 
-_unpack_entry = struct.Struct("=IIqQ").unpack_from
+_unpack_position = struct.Struct("=qqqQ").unpack_from
 _PIECES_AT_ONCE = 1024
 
 
+class _Entries(NamedTuple):
+    """What a read fetches and checks, in stored order. An entry is a short record, or a piece of a long one."""
+
+    record: np.ndarray
+    first_file: np.ndarray
+    place: np.ndarray
+    size: np.ndarray
+    digest: np.ndarray
+
+    def take(self, chosen: np.ndarray | slice) -> "_Entries":
+        return _Entries(*(column[chosen] for column in self))
+
+
 class GroupReader:
-    """Thread-safe. In a folder it also works in a forked process."""
+    """Any thread may use it. For a dataset in a folder, a forked process may too."""
 
-    def __init__(self, location: Location, manifest: Manifest, index: Index, group: ColumnGroup) -> None:
-        self._location, self._group, self._fields, self._index = location, group, manifest.fields, index
-        self._framing: Framing = BACK_ENDS[manifest.store].FRAMING
-        self._keys: list[str] = []
-        file_sizes, first_files = [], []
-        for shard in manifest.shards:
-            keys = self._framing.keys(*shard.records[group.number])
-            first_files.append(len(self._keys))
-            self._keys += keys
-            file_sizes += [shard.files[key].size for key in keys]
-        self._local = None if location.folder is None else LocalFiles(location, self._keys, file_sizes)
-        self._files = self._local or RemoteFiles(location, self._keys)
-
-        counts = [shard.count for shard in manifest.shards]
-        self._table = entry_table(index, group, self._framing, counts, np.array(first_files))
-        self._table_bytes = self._table.view(np.uint8).data
-        self._extra = index[group.column("extra_pieces")]
-        self._has_pieces = bool(self._extra[-1])
-        self._learnt = np.zeros(len(self._table) if self._has_pieces else 0, np.uint64)
-        """The digests of pieces that format 1 did not store. Its memory is taken only where it is written."""
-
-    def lengths(self, place: int) -> tuple[np.ndarray, int]:
-        """For the field at this place in a record: its length in each record, and the bytes of one of its units."""
-        name = self._group.fields[place]
-        if name is None:
-            return self._index[self._group.unused_column(place)], 1
-        return self._index[column_name(self._fields, name, "length")], self._fields[name].unit_bytes
+    def __init__(self, location: Location, fields: dict[str, Field], index: Index, group: ColumnGroup) -> None:
+        self._location, self._group, self._fields, self._index = location, group, fields, index
+        self._positions, self._table = index.positions(group)
+        self._framing, self._has_pieces = self._table.framing, index.has_pieces(group)
+        self._local = None if location.folder is None else LocalFiles(location, self._table)
+        self._files = self._local or RemoteFiles(location, self._table.keys)
+        self._learnt: dict[int, np.ndarray] = {}
+        """By record, the digests of the pieces that format 1 did not store."""
 
     def locate(self, wanted: Sequence[FieldRanges]) -> Read:
         """Plans the read of stretches of this group's fields."""
@@ -61,37 +55,34 @@ class GroupReader:
         if self._has_pieces:
             return self._locate_pieces(wanted, begins)
         distinct = {id(each.records): each.records for each in wanted}
-        entries, where = np.unique(np.concatenate(list(distinct.values())), return_inverse=True)
-        rows = self._table.take(entries)
+        records, where = np.unique(np.concatenate(list(distinct.values())), return_inverse=True)
+        rows = self._positions.take(records)
         edges = offsets(rows["size"])
         record_starts = dict(zip(distinct, _split(edges[where], list(distinct.values())), strict=True))
         starts = [record_starts[id(each.records)] + begin for each, begin in zip(wanted, begins, strict=True)]
-        return Read(edges.item(-1), starts, functools.partial(self._read, entries, rows))
+        entries = _Entries(records, rows["first_file"], rows["place"], rows["size"], rows["digest"])
+        return Read(edges.item(-1), starts, functools.partial(self._read, entries))
 
-    def record_reader(self) -> Callable[[int], bytes]:
-        """A function that reads one whole record.
+    def record_reader(self, first: int, end: int) -> Callable[[int], bytes]:
+        """A function that reads one of the records from `first` up to `end`, which it counts from `first`.
 
         For a short record in a local file, it takes a system call and a digest, and little else. All other cases,
         and every failure, go the way of a batched read.
         """
-        local, table, extra, has_pieces = self._local, self._table_bytes, self._extra.data, self._has_pieces
+        local, table = self._local, self._positions[first:end].view(np.uint8).data
         if local is None:
-            return self._read_record
+            return lambda row: self._read_record(first + row)
         lead, run, gap, file_bytes = self._framing.lead, self._framing.run, self._framing.gap, self._framing.file_bytes
-        kept, row_bytes, pread, digest_of = local.kept, ENTRY.itemsize, os.pread, xxhash.xxh3_64_intdigest
+        kept, row_bytes, pread, digest_of = local.kept, POSITION.itemsize, os.pread, xxhash.xxh3_64_intdigest
 
-        def read_record(record: int) -> bytes:
-            if has_pieces and extra[record + 1] != extra[record]:
-                return self._read_record(record)
-            entry = record + extra[record] if has_pieces else record
-            file, size, place, digest = _unpack_entry(table, entry * row_bytes)
+        def read_record(row: int) -> bytes:
+            file, place, size, digest = _unpack_position(table, row * row_bytes)
             if not size:
                 return b""
             if place >= file_bytes:
                 file, place = file + place // file_bytes, place % file_bytes
-            descriptor = kept.get(file) or local.keep_open(file)
-            if descriptor is None:
-                return self._read_record(record)
+            if size > WHOLE_BYTES or (descriptor := kept.get(file) or local.keep_open(file)) is None:
+                return self._read_record(first + row)
             position, first_run = lead + place + place // run * gap, run - place % run
             try:
                 if size <= first_run:
@@ -101,114 +92,116 @@ class GroupReader:
                     later_runs = [data[at : at + run] for at in range(first_run + gap, len(data), run + gap)]
                     data = b"".join([data[:first_run], *later_runs])
             except OSError:
-                return self._read_record(record)
-            return data if digest_of(data) == digest else self._read_record(record)
+                return self._read_record(first + row)
+            return data if digest_of(data) == digest else self._read_record(first + row)
 
         return read_record
 
     def _read_record(self, record: int) -> bytes:
-        entries = self._entries_of(record)
-        buffer = np.empty(self._table["size"][entries].sum(), np.uint8)
-        self._read_pieces(entries, np.array([record]), buffer)
+        entries, pieces = self._entries_of(record)
+        buffer = np.empty(entries.size.sum(), np.uint8)
+        self._read_pieces(entries, pieces, buffer)
         return buffer.tobytes()
 
     def _begin(self, wanted: FieldRanges) -> np.ndarray:
         """The byte of its record at which each stretch begins."""
-        begin = np.zeros(len(wanted.records), np.int64)
-        for place in range(self._group.fields.index(wanted.field)):
-            lengths, unit_bytes = self.lengths(place)
-            begin += padded(look_up(lengths, wanted.records) * unit_bytes)
-        if wanted.first is not None:
-            begin += wanted.first * self._fields[wanted.field].unit_bytes
-        return begin
+        records = wanted.records
+        begin = self._group.bytes_before(
+            wanted.field, self._fields, lambda name: look_up(self._index[name], records), len(records)
+        )
+        return begin if wanted.first is None else begin + wanted.first * self._fields[wanted.field].unit_bytes
+
+    def _stretch_bytes(self, wanted: FieldRanges) -> np.ndarray:
+        count = wanted.count
+        if count is None:
+            lengths = look_up(self._index[column_name(self._fields, wanted.field, "length")], wanted.records)
+            count = lengths if wanted.first is None else lengths - wanted.first
+        return count * self._fields[wanted.field].unit_bytes
 
     def _locate_pieces(self, wanted: Sequence[FieldRanges], begins: list[np.ndarray]) -> Read:
         """Of a long record, only the pieces that hold a wanted byte are read."""
-        records, begin = np.concatenate([each.records for each in wanted]), np.concatenate(begins)
-        sizes = np.concatenate([self._stretch_bytes(each) for each in wanted])
-        extra_before = look_up(self._extra, records)
-        is_long = look_up(self._extra, records + 1) > extra_before
-        piece_bytes = np.where(is_long, PIECE_BYTES, WHOLE_BYTES)
-        skipped, inside = np.divmod(begin, piece_bytes)
-        first = records + extra_before + skipped
-        counts = np.where(sizes > 0, (inside + sizes - 1) // piece_bytes + 1, 0)
+        records, owners = np.unique(np.concatenate([each.records for each in wanted]), return_inverse=True)
+        rows, sizes = self._positions.take(records), np.concatenate([self._stretch_bytes(each) for each in wanted])
+        # The entries of these records are numbered from 0.
+        first_entries = offsets(extra_pieces(rows["size"]) + 1)
+        piece_bytes = np.where(rows["size"][owners] > WHOLE_BYTES, PIECE_BYTES, WHOLE_BYTES)
+        skipped, inside = np.divmod(np.concatenate(begins), piece_bytes)
+        first = first_entries[owners] + skipped
+        numbers = np.unique(ranges(first, np.where(sizes > 0, (inside + sizes - 1) // piece_bytes + 1, 0)))
 
-        entries = np.unique(ranges(first, counts))
-        edges = offsets(self._table["size"][entries])
-        starts = np.where(sizes > 0, edges[np.searchsorted(entries, first)] + inside, 0)
-        read_into = functools.partial(self._read_pieces, entries, records[is_long & (sizes > 0)])
-        return Read(edges.item(-1), _split(starts, begins), read_into)
+        owners = np.searchsorted(first_entries, numbers, "right") - 1
+        entries, pieces = self._entries(records[owners], rows[owners], numbers - first_entries[owners])
+        edges = offsets(entries.size)
+        starts = np.where(sizes > 0, edges[np.searchsorted(numbers, first)] + inside, 0)
+        return Read(edges.item(-1), _split(starts, begins), functools.partial(self._read_pieces, entries, pieces))
 
-    def _stretch_bytes(self, wanted: FieldRanges) -> np.ndarray:
-        lengths, unit_bytes = self.lengths(self._group.fields.index(wanted.field))
-        if wanted.count is not None:
-            return wanted.count * unit_bytes
-        return (look_up(lengths, wanted.records) - (0 if wanted.first is None else wanted.first)) * unit_bytes
+    def _entries(self, records: np.ndarray, rows: np.ndarray, pieces: np.ndarray) -> tuple[_Entries, np.ndarray]:
+        """These pieces of these records, and each one's number in its record, or -1 where the record is short."""
+        shifts, sizes = self._framing.pieces(rows["size"], pieces)
+        entries = _Entries(records, rows["first_file"], rows["place"] + shifts, sizes, rows["digest"])
+        return entries, np.where(rows["size"] > WHOLE_BYTES, pieces, -1)
 
-    def _entries_of(self, record: int) -> np.ndarray:
-        return np.arange(record + self._extra.item(record), record + 1 + self._extra.item(record + 1))
+    def _entries_of(self, record: int) -> tuple[_Entries, np.ndarray]:
+        count = extra_pieces(self._positions.take(np.array([record]))["size"]).item() + 1
+        records = np.full(count, record)
+        return self._entries(records, self._positions.take(records), np.arange(count))
 
-    def _read_pieces(self, entries: np.ndarray, records: np.ndarray, buffer: np.ndarray) -> None:
-        """`records` includes each long record of which a piece is among the entries."""
-        rows = self._table.take(entries)
-        if self._has_pieces:
-            last_entries = records + look_up(self._extra, records + 1)
-            unknown = (self._table["digest"][last_entries] == 0) & (self._learnt[last_entries] == 0)
-            for record in np.unique(records[unknown]).tolist():
-                self._learn_digests(record)
-            learnt = self._learnt[entries]
-            np.copyto(rows["digest"], learnt, where=learnt != 0)
-        self._read(entries, rows, buffer)
+    def _read_pieces(self, entries: _Entries, pieces: np.ndarray, buffer: np.ndarray) -> None:
+        """Gives the pieces of long records their own digests, and reads."""
+        digests, of_long = entries.digest.copy(), np.flatnonzero(pieces >= 0)
+        if len(of_long):
+            records, owners = np.unique(entries.record[of_long], return_inverse=True)
+            stored = self._index.lists(self._group.column("entry_digest"), records)
+            known = [each if each[-1] else self._learn(record) for record, each in zip(records, stored, strict=True)]
+            firsts = offsets(np.array(list(map(len, known))))
+            digests[of_long] = np.concatenate(known)[firsts[owners] + pieces[of_long]]
+        self._read(entries._replace(digest=digests), buffer)
 
-    def _learn_digests(self, record: int) -> None:
-        """Reads a long record of format 1 whole and checks it, so that its pieces can be checked from now on."""
-        entries = self._entries_of(record)
-        rows = self._table[entries]
+    def _learn(self, record: int) -> np.ndarray:
+        """The digests of the pieces of a long record of format 1, for which it is read whole and checked, once.
+
+        For a damaged record they are all 0, so that each piece fails.
+        """
+        if record in self._learnt:
+            return self._learnt[record]
+        entries, _ = self._entries_of(record)
         for _attempt in range(2):
             hasher, digests = xxhash.xxh3_64(), []
-            for first in range(0, len(rows), _PIECES_AT_ONCE):
-                extents = self._extents(rows[first : first + _PIECES_AT_ONCE])
+            for first in range(0, len(entries.size), _PIECES_AT_ONCE):
+                extents = self._extents(entries.take(slice(first, first + _PIECES_AT_ONCE)))
                 buffer = np.zeros(extents.sizes.sum(), np.uint8)
                 digests.append(self._files.read(extents, buffer))
                 hasher.update(buffer.data)
-            if hasher.intdigest() == rows["digest"][0]:
-                # Other threads take the last digest as the sign that all are there.
-                *others, last = np.concatenate(digests)
-                self._learnt[entries[:-1]] = others
-                self._learnt[entries[-1]] = last
-                return
-            self._recover(rows)
-        raise self._damaged(rows, entries)
+            if hasher.intdigest() == entries.digest[0]:
+                return self._learnt.setdefault(record, np.concatenate(digests))
+            self._recover(entries)
+        return np.zeros_like(entries.digest)
 
-    def _read(self, entries: np.ndarray, rows: np.ndarray, buffer: np.ndarray) -> None:
-        extents = self._extents(rows)
+    def _read(self, entries: _Entries, buffer: np.ndarray) -> None:
+        extents = self._extents(entries)
         # The kernels write to a bare address.
         assert buffer.nbytes == extents.sizes.sum() and buffer.flags.c_contiguous and buffer.flags.writeable
         for _attempt in range(2):
-            wrong = np.flatnonzero(self._files.read(extents, buffer) != rows["digest"])
+            wrong = np.flatnonzero(self._files.read(extents, buffer) != entries.digest)
             if not len(wrong):
                 return
-            self._recover(rows[wrong])
-        raise self._damaged(rows[wrong[:1]], entries[wrong])
+            self._recover(entries.take(wrong))
+        _, files, positions, _ = self._extents(entries.take(wrong[:1]))
+        keys = " or ".join(self._table.keys[file] for file in np.unique(files).tolist())
+        error = self._location.damaged(keys, f"the record at byte {positions[:1].sum()} does not match its digest")
+        raise DamagedRecordsError(str(error), np.unique(entries.record[wrong]))
 
-    def _extents(self, rows: np.ndarray) -> Extents:
-        return self._framing.extents(rows["first_file"], rows["place"], rows["size"])
+    def _extents(self, entries: _Entries) -> Extents:
+        return self._framing.extents(entries.first_file, entries.place, entries.size)
 
-    def _recover(self, rows: np.ndarray) -> None:
-        _, files, positions, sizes = self._extents(rows)
+    def _recover(self, entries: _Entries) -> None:
+        _, files, positions, sizes = self._extents(entries)
         for extent in np.unique(files, return_index=True)[1].tolist():
             self._files.recover(files.item(extent), positions.item(extent), sizes.item(extent))
 
-    def _damaged(self, rows: np.ndarray, entries: np.ndarray) -> Exception:
-        _, files, positions, _ = self._extents(rows)
-        keys = " or ".join(self._keys[file] for file in np.unique(files).tolist())
-        error = self._location.damaged(keys, f"the record at byte {positions[0]} does not match its digest")
-        records = np.searchsorted(np.arange(len(self._extra)) + self._extra.astype(np.int64), entries, "right") - 1
-        return DamagedRecordsError(str(error), np.unique(records))
-
 
 def _split(values: np.ndarray, like: list[np.ndarray]) -> list[np.ndarray]:
-    """Into arrays as long as those of `like`."""
+    """Cuts an array into arrays as long as those of `like`."""
     pieces, first = [], 0
     for each in like:
         pieces.append(values[first : first + len(each)])

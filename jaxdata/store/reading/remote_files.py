@@ -44,7 +44,7 @@ def opens_request(extents: Extents) -> np.ndarray:
     """Whether each of some ascending extents begins a request. The smallest gaps are read, as far as there is room."""
     files, positions, sizes = extents.files, extents.positions, extents.sizes
     gaps = positions[1:] - (positions + sizes)[:-1]
-    apart = (files[1:] != files[:-1]) | (np.diff(positions // _REQUEST_BYTES) != 0) | (gaps > _WIDEST_GAP)
+    apart = (files[1:] != files[:-1]) | (np.diff(positions // _REQUEST_BYTES) != 0) | (gaps > _WIDEST_GAP) | (gaps < 0)
     optional = np.flatnonzero(~apart & (gaps > _HEADER_BYTES))
     optional = optional[np.argsort(gaps[optional], kind="stable")]
     apart[optional[np.cumsum(gaps[optional]) > _SPARE_SHARE * sizes.sum()]] = True

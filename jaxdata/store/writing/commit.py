@@ -39,7 +39,9 @@ def commit(
     `companions` are finished local files, by the keys that they get.
     """
     checksums = {key: file_checksum(path) for key, path in companions.items()}
-    manifest = manifest.model_copy(update={"conversion": manifest.conversion | {"companions": checksums}})
+    manifest = manifest.model_copy(
+        update={"conversion": manifest.conversion.model_copy(update={"companions": checksums})}
+    )
     text = manifest_bytes(manifest)
     location.move_in({f"{PENDING}/{checksums[key]}": path for key, path in companions.items()})
     # The same examples may be stored in other shards. The old dataset then keeps its own snapshot until it is replaced.
@@ -55,7 +57,7 @@ def commit(
 
 def is_complete(location: Location, manifest: Manifest) -> bool:
     """Whether the publisher of this manifest got to its end."""
-    companions = manifest.conversion.get("companions", ())
+    companions = manifest.conversion.companions
     if any(companion_key(location, manifest, key) != key for key in companions):
         return False
     return not companions or _has_its_snapshot(location, manifest)
@@ -63,7 +65,7 @@ def is_complete(location: Location, manifest: Manifest) -> bool:
 
 def complete(location: Location, manifest: Manifest, confirm: Confirm) -> None:
     """Does what is left of publishing once the manifest is written."""
-    companions = manifest.conversion["companions"]
+    companions = manifest.conversion.companions
     pending = {key: waiting for key in companions if (waiting := companion_key(location, manifest, key)) != key}
     for key, waiting in pending.items():
         _move(location, waiting, key, confirm)
@@ -74,7 +76,7 @@ def complete(location: Location, manifest: Manifest, confirm: Confirm) -> None:
 
 def companion_key(location: Location, manifest: Manifest, key: str) -> str:
     """Where the published snapshot's `config.yaml` or `rejects.jsonl` is now."""
-    stated = manifest.conversion.get("companions", {}).get(key)
+    stated = manifest.conversion.companions.get(key)
     pending = f"{PENDING}/{stated}"
     return pending if stated and location.size_of(pending) is not None else key
 
@@ -93,7 +95,7 @@ def _move(location: Location, old: str, new: str, confirm: Confirm) -> None:
         location.delete([old])
     else:
         with location.naming(new, "write"):
-            (location.folder / old).replace(location.folder / new)
+            location.path(old).replace(location.path(new))
 
 
 def _has_its_snapshot(location: Location, manifest: Manifest) -> bool:

@@ -1,38 +1,55 @@
-"""From finished shards to a snapshot: builds the index, and the manifest that names it."""
+"""From finished shards to a snapshot: builds the index, and the manifest that names it.
 
-import tempfile
-from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+The work is cut into tasks of bounded memory, which the caller may spread over its workers: `survey.py` settles the
+splits and classes, `volumes.py` writes the pages, and `lookups.py` sorts the ids and the groups. An append does this
+for its new records alone.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from jaxdata.errors import DataError
 from jaxdata.fields import Field, column_name
+from jaxdata.store.format import pages
+from jaxdata.store.format.back_ends import BACK_ENDS
 from jaxdata.store.format.column_groups import ColumnGroup, default_groups
+from jaxdata.store.format.index_files import IndexFile
 from jaxdata.store.format.manifest import (
+    SHARD_LIST,
     ColumnInfo,
+    IndexInfo,
     Manifest,
     ShardInfo,
     SplitInfo,
     StoreName,
-    ancestor_key,
     digest,
-    read_manifest,
-    snapshot_key,
+    integer_type,
 )
-from jaxdata.store.format.moments import Moments
-from jaxdata.store.format.shard_table import moments_of, read_table
-from jaxdata.store.index.columns import column_folder
+from jaxdata.store.format.notes import ConversionNotes
+from jaxdata.store.format.records import offsets
+from jaxdata.store.format.shard_table import read_row
 from jaxdata.store.io.location import Location
 from jaxdata.store.reading.snapshot import Snapshot
-from jaxdata.store.writing.index_builder import ColumnWriter, IndexBuilder
-from jaxdata.store.writing.index_rows import IndexRows
-from jaxdata.store.writing.lineage import keep_ancestors, tokenizer_files
+from jaxdata.store.writing import lookups, survey
+from jaxdata.store.writing.lineage import files_in_use as files_in_use
+from jaxdata.store.writing.lineage import with_ancestors
+from jaxdata.store.writing.lookups import Bucket, Sorted, Spill, Spiller
+from jaxdata.store.writing.rows import Schema, Slice, Sources
+from jaxdata.store.writing.sharing import store_index_file
+from jaxdata.store.writing.volumes import VolumeResult, VolumeTask, write_volume
 
-_FOLLOW_FROM_RECORDS = ("changes", "coarse_changes", "hash")
-"""Aspects that the fingerprint covers already, through the records' digests."""
-_WRITERS = 4
+Run = Callable[[Callable[[Any], Any], Sequence[Any]], list[Any]]
+"""Calls a function on each of some tasks, perhaps in other processes, and returns the results in order."""
+
+_SHARDS_PER_LIST = 256
+
+
+def _run_here(function: Callable[[Any], Any], tasks: Sequence[Any]) -> list[Any]:
+    return list(map(function, tasks))
 
 
 def build_snapshot(
@@ -40,115 +57,232 @@ def build_snapshot(
     store: StoreName,
     fields: dict[str, Field],
     shards: Sequence[ShardInfo],
-    conversion: dict[str, Any],
+    conversion: ConversionNotes | dict[str, Any],
     previous: Manifest | None = None,
     *,
     parent: Snapshot | None = None,
     column_groups: Sequence[ColumnGroup] | None = None,
     groups_cross_splits: bool = False,
     values: Mapping[str, pa.Array] | None = None,
-    run: Any = None,
+    run: Run = _run_here,
 ) -> Manifest:
     """Writes the index of these shards, and returns the manifest that would publish them. Readers see no change.
 
     For an append, `previous` is the dataset as it is: the shards begin with its shards, and keep its classes and column
     groups. For a derived dataset, `parent` is the one that it comes from, and `values` may give numbers or categories
     for all records at once, in place of the shards. A repeated id and a group in two splits are refused.
-    A few index columns are in memory at a time.
     """
-    earlier = None if parent is None else Snapshot.for_one_pass(parent.location, parent.manifest)
+    earlier = parent
     if previous is not None:
-        if tuple(shards[: len(previous.shards)]) != previous.shards:
+        if tuple(shards[: previous.shard_count]) != previous.shards:
             raise ValueError("An append keeps the earlier shards, in their order.")
-        fields, column_groups = previous.fields, previous.column_groups
-        earlier = Snapshot.for_one_pass(location, previous)
+        fields, column_groups, earlier = previous.fields, previous.column_groups, Snapshot.of(location, previous)
         kept = [shard.model_copy(update={"inherits": number}) for number, shard in enumerate(previous.shards)]
         shards = [*kept, *shards[len(kept) :]]
-    groups_cross_splits |= earlier is not None and earlier.manifest.groups_cross_splits
-    column_groups = default_groups(fields) if column_groups is None else column_groups
-
-    with tempfile.TemporaryDirectory() as spool, ThreadPoolExecutor(_WRITERS) as threads:
-        rows = IndexRows(fields, column_groups, earlier, Location(spool))
-        rows.add(location, shards, _as_columns(fields, values or {}, sum(shard.count for shard in shards)))
-        writer = ColumnWriter(location, earlier, threads)
-        builder = IndexBuilder(location, shards, rows, writer)
-        split, split_names = builder.splits()
-        builder.ids()
-        builder.records(column_groups)
-        groups_checksum = builder.groups(split, groups_cross_splits)
-        built = {name: builder.field(fields, name, split, len(split_names)) for name in fields}
-        writer.wait()
-
-    fields = {name: field for name, (field, _) in built.items()}
-    counts = np.bincount(split).tolist()
-    splits = {
-        name: SplitInfo(count=counts[i], lengths={field: totals[i] for field, (_, totals) in built.items() if totals})
-        for i, name in enumerate(split_names)
-    }
-    fingerprint = _fingerprint(fields, split_names, groups_checksum, writer.columns)
-    history = (*previous.history, previous.fingerprint) if previous else ()
-    manifest = Manifest(
-        fingerprint=fingerprint,
-        store=store,
-        fields=fields,
-        column_groups=tuple(column_groups),
-        splits=splits,
-        shards=tuple(map(_as_published, shards)),
-        columns=writer.columns,
-        moments=_moments(location, fields, shards),
-        history=tuple(each for each in history if each != fingerprint),
-        ancestors=previous.ancestors if previous else (),
-        groups_cross_splits=groups_cross_splits,
-        conversion=conversion,
+    # An index of an earlier format has no pages to keep.
+    base = previous if previous is not None and previous.index is not None else None
+    builder = _IndexBuilder(location, store, shards, earlier, base, run)
+    manifest = builder.build(
+        fields,
+        default_groups(fields) if column_groups is None else tuple(column_groups),
+        {
+            column_name(fields, name, "value"): fields[name].to_index(each)["value"]
+            for name, each in (values or {}).items()
+        },
+        groups_cross_splits or (earlier is not None and earlier.manifest.groups_cross_splits),
     )
-    if parent is None:
-        return manifest
-    tokenizers = tokenizer_files(manifest) & tokenizer_files(parent.manifest)
-    ancestors = keep_ancestors(location, parent, fingerprint, writer.shared | tokenizers)
-    return manifest.model_copy(update={"ancestors": ancestors})
-
-
-def files_in_use(location: Location, manifest: Manifest) -> set[str]:
-    """The keys that a dataset's snapshots need, but for the converter's own. An index column is named by its folder."""
-    keys = {key for shard in manifest.shards for key in shard.files}
-    keys |= {*map(snapshot_key, (manifest.fingerprint, *manifest.history)), *map(ancestor_key, manifest.ancestors)}
-    for each in (manifest, *(read_manifest(location, other) for other in (*manifest.history, *manifest.ancestors))):
-        columns = {column_folder(name, info) for name, info in each.columns.items()}
-        keys |= columns | tokenizer_files(each)
-    return keys
-
-
-def _as_columns(fields: dict[str, Field], values: Mapping[str, pa.Array], count: int) -> dict[str, pa.Array]:
-    if any(len(each) != count for each in values.values()):
-        raise ValueError(f"Expected a value for each of {count} records.")
-    return {column_name(fields, name, "value"): fields[name].to_index(values[name])["value"] for name in values}
-
-
-def _fingerprint(
-    fields: dict[str, Field], split_names: list[str], groups_checksum: str | None, columns: dict[str, ColumnInfo]
-) -> str:
-    """Of the examples alone, however they are stored."""
-    contents = {
-        name: [info.dtype, info.checksum]
-        for name, info in columns.items()
-        if name in ("id.bytes", "id.offset", "digest", "split")
-        or (name.startswith("field") and name.split(".")[1] not in _FOLLOW_FROM_RECORDS)
+    history = (*previous.history, previous.fingerprint) if previous else ()
+    lineage = {
+        "history": tuple(each for each in history if each != manifest.fingerprint),
+        "ancestors": previous.ancestors if previous else (),
+        "conversion": ConversionNotes.model_validate(conversion),
     }
-    definitions = [[name, field.definition()] for name, field in fields.items()]
-    return digest([definitions, split_names, groups_checksum, contents])
+    manifest = manifest.model_copy(update=lineage).stored_at(location)
+    return manifest if parent is None else with_ancestors(location, manifest, [parent])
+
+
+def upgraded(location: Location, manifest: Manifest, run: Run = _run_here) -> Manifest:
+    """Writes the index of format 3 for a dataset of an earlier format, and returns the manifest that would publish it.
+
+    The shards, the fingerprint and the history stay, so every state of a run on the dataset still belongs to it.
+    """
+    new = build_snapshot(location, manifest.store, {}, manifest.shards, manifest.conversion, manifest, run=run)
+    return new.model_copy(update={"fingerprint": manifest.fingerprint, "history": manifest.history})
+
+
+class _IndexBuilder:
+    """`earlier` is the snapshot that shards inherit from, and `base` is its manifest if its pages are kept."""
+
+    def __init__(
+        self,
+        location: Location,
+        store: StoreName,
+        shards: Sequence[ShardInfo],
+        earlier: Snapshot | None,
+        base: Manifest | None,
+        run: Run,
+    ) -> None:
+        self._location, self._store, self._shards, self._run = location, store, shards, run
+        self._earlier, self._base = earlier, base
+        self._starts = offsets(np.array([shard.count for shard in shards]))
+        self._in_parent = offsets(np.array([shard.count for shard in earlier.manifest.shards] if earlier else []))
+        page_size = earlier.page_size if earlier else pages.default_page_size()
+        empty = IndexInfo(page_size=page_size, volume_pages=-(-pages.VOLUME_SIZE // page_size), volumes=())
+        self._old = base.index if base and base.index else empty
+        self._count, self._old_count = self._starts.item(-1), base.columns["split"].count if base else 0
+        self._volume_size = self._old.volume_pages * page_size
+        self._kept_volumes = self._old_count // self._volume_size
+        self._firsts = range(self._kept_volumes * self._volume_size, self._count, self._volume_size)
+        """The first record of each volume that is written."""
+        new_records = max(self._count - self._old_count, 1)
+        page_count = -(-self._count // page_size)
+        self._spiller = Spiller(location if len(self._firsts) > 1 else None, new_records, page_count, page_size)
+
+    def build(
+        self,
+        fields: dict[str, Field],
+        column_groups: tuple[ColumnGroup, ...],
+        values: Mapping[str, pa.Array],
+        groups_cross_splits: bool,
+    ) -> Manifest:
+        if any(len(each) != self._count for each in values.values()):
+            raise ValueError(f"Expected a value for each of {self._count} records.")
+        if self._base is not None and self._count == self._old_count:
+            return self._base
+        new_rows = [self._sources(max(first, self._old_count), first, values) for first in self._firsts]
+        surveys = self._run(survey.survey, [(each, fields) for each in new_rows])
+        splits = survey.settled_splits(self._location, surveys, self._base)
+        schema = Schema(survey.settled_fields(fields, surveys), column_groups, splits)
+
+        volumes = self._run(write_volume, [self._volume_task(first, schema, values) for first in self._firsts])
+        ids = self._sort(lookups.sort_ids, [each.ids for each in volumes], self._repeated_id)
+        refusal = None if groups_cross_splits else self._group_in_two_splits
+        groups = self._sort(lookups.sort_groups, [each.groups for each in volumes], refusal)
+        links = self._sort(lookups.sort_links, [each.links for each in groups if each.links], None)
+
+        page_counts = self._page_counts(splits, volumes)
+        digests = [self._old.full_volumes_digest, *(each.digest for each in volumes)]
+        index = {
+            "volumes": (*self._old.volumes[: self._kept_volumes], *(each.file for each in volumes)),
+            "page_counts": self._store_page_counts(page_counts),
+            "ids": (*self._old.ids, *(file for each in ids for file in each.files)),
+            "groups": (*self._old.groups, *(file for each in groups for file in each.files)),
+            "links": (*self._old.links, *(file for each in links for file in each.files)),
+            "record_files": {group.number: self._record_files(group) for group in column_groups},
+            "full_volumes_digest": _chained(digests[:-1] if self._count % self._volume_size else digests),
+        }
+        return Manifest(
+            fingerprint=_chained(digests),
+            store=self._store,
+            fields=schema.fields,
+            column_groups=column_groups,
+            splits={name: self._split(name, n, page_counts, volumes, groups) for n, name in enumerate(splits)},
+            columns={name: self._column(name, volumes) for name in volumes[0].columns},
+            index=self._old.model_copy(update=index),
+            shard_count=len(self._shards),
+            shard_lists=self._store_shard_lists(),
+            moments=survey.merged_moments(fields, surveys, self._base),
+            groups_cross_splits=groups_cross_splits,
+        )
+
+    def _sources(self, first: int, volume_first: int, values: Mapping[str, pa.Array]) -> Sources:
+        """The rows from record `first` to the end of the volume that begins at `volume_first`."""
+        end, slices = min(volume_first + self._volume_size, self._count), []
+        for number in range(np.searchsorted(self._starts, first, "right") - 1, np.searchsorted(self._starts, end)):
+            shard, start = self._shards[number], self._starts.item(number)
+            in_parent = None if shard.inherits is None else self._in_parent.item(shard.inherits)
+            slices.append(Slice(shard, max(first - start, 0), min(end - start, shard.count), in_parent))
+        return Sources(self._location, self._earlier, slices, {name: each[first:end] for name, each in values.items()})
+
+    def _volume_task(self, first: int, schema: Schema, values: Mapping[str, pa.Array]) -> VolumeTask:
+        old_rows = max(self._old_count - first, 0)
+        old_volume = self._old.volumes[-1] if old_rows else None
+        sources, page_size = self._sources(first, first, values), self._old.page_size
+        return VolumeTask(sources, schema, self._store, page_size, first, old_rows, old_volume, self._spiller)
+
+    def _sort(
+        self, sort: Callable[[Bucket], Sorted], spills: list[Spill], refusal: Callable[[int, int], DataError] | None
+    ) -> list[Sorted]:
+        shared = self._earlier, self._base is not None, self._spiller
+        results = self._run(sort, [Bucket(self._location, each, *shared) for each in lookups.pieces_of_buckets(spills)])
+        self._location.delete([each.rows for each in spills if isinstance(each.rows, str)])
+        if refusal and (clashes := [each.clash for each in results if each.clash]):
+            raise refusal(*clashes[0])
+        return results
+
+    def _page_counts(self, splits: list[str], volumes: list[VolumeResult]) -> np.ndarray:
+        kept = np.zeros((self._kept_volumes * self._old.volume_pages, len(splits)), np.int64)
+        if self._base is not None and self._earlier is not None:
+            for number in range(len(self._base.splits)):
+                kept[:, number] = self._earlier.index.page_counts(number)[: len(kept)]
+        return np.concatenate([kept, *(each.page_counts for each in volumes)])
+
+    def _store_page_counts(self, counts: np.ndarray) -> IndexFile | None:
+        if counts[:, 0].sum() == self._count:
+            return None
+        columns = {str(n): each.astype(integer_type(0, self._old.page_size)) for n, each in enumerate(counts.T)}
+        return store_index_file(self._location, pages.Section(columns, {}).encode(), "counts", self._earlier)
+
+    def _split(
+        self, name: str, number: int, page_counts: np.ndarray, volumes: list[VolumeResult], groups: list[Sorted]
+    ) -> SplitInfo:
+        old = (self._base.splits.get(name) if self._base else None) or SplitInfo(count=0, lengths={})
+        lengths = {
+            field: old.lengths.get(field, 0) + sum(each.lengths[field][number] for each in volumes)
+            for field in volumes[0].lengths
+        }
+        new_groups = sum(each.group_counts.item(number) for each in groups if each.group_counts is not None)
+        return SplitInfo(count=page_counts[:, number].sum(), lengths=lengths, groups=(old.groups or 0) + new_groups)
+
+    def _column(self, name: str, volumes: list[VolumeResult]) -> ColumnInfo:
+        infos = [*([self._base.columns[name]] if self._base else []), *(each.columns[name] for each in volumes)]
+        low, high = min(each.low for each in infos), max(each.high for each in infos)
+        if infos[0].exact_as is None:
+            return ColumnInfo(dtype=integer_type(int(low), int(high)).name, count=self._count, low=low, high=high)
+        exact_as = np.result_type(*{str(each.exact_as) for each in infos}).name
+        return ColumnInfo(dtype=infos[0].dtype, count=self._count, low=low, high=high, exact_as=exact_as)
+
+    def _record_files(self, group: ColumnGroup) -> tuple[int, int]:
+        records, keys_of = [shard.records[group.number] for shard in self._shards], BACK_ENDS[self._store].FRAMING.keys
+        return sum(len(keys_of(*each)) for each in records), sum(each.size for each in records)
+
+    def _store_shard_lists(self) -> tuple[IndexFile, ...]:
+        lists = list(self._base.shard_lists[: self._base.shard_count // _SHARDS_PER_LIST] if self._base else ())
+        for first in range(len(lists) * _SHARDS_PER_LIST, len(self._shards), _SHARDS_PER_LIST):
+            shards = list(map(_as_published, self._shards[first : first + _SHARDS_PER_LIST]))
+            text = SHARD_LIST.dump_json(shards, exclude_none=True)
+            lists.append(store_index_file(self._location, text, "shards", self._earlier))
+        return tuple(lists)
+
+    def _repeated_id(self, record: int, later_record: int) -> DataError:
+        (one, here), (other, there) = (read_row(self._location, self._shards, each) for each in (record, later_record))
+        if one["id"] != other["id"]:
+            return DataError(
+                f"The ids {one['id']!r} in {here} and {other['id']!r} in {there} have one 64-bit hash. "
+                "Rename either, or put them into separate datasets."
+            )
+        return DataError(
+            f"The id {one['id']!r} appears in {here} and again in {there}; ids must be unique. "
+            "Remove the repeat, or leave `id` out of the config to number examples by file and place."
+        )
+
+    def _group_in_two_splits(self, record: int, later_record: int) -> DataError:
+        (one, here), (other, there) = (read_row(self._location, self._shards, each) for each in (record, later_record))
+        return DataError(
+            f"Group {one['group']!r} is in split {one['split']!r} (example {one['id']!r} in {here}) and in "
+            f"split {other['split']!r} (example {other['id']!r} in {there}). Keep each group in one split."
+        )
+
+
+def _chained(digests: Sequence[str | None]) -> str | None:
+    """Folds the digests of volumes into one, from the left. That of a single volume stays as it is."""
+    known = list(filter(None, digests))
+    return functools.reduce(lambda before, each: digest([before, each]), known) if known else None
 
 
 def _as_published(shard: ShardInfo) -> ShardInfo:
-    """Without its update, which is in the index now."""
+    """The shard without its update, which is in the index now."""
     if shard.inherits is None:
         return shard
     files = {key: info for key, info in shard.files.items() if key != shard.update or key == shard.table}
     return shard.model_copy(update={"files": files, "inherits": None, "update": None})
-
-
-def _moments(location: Location, fields: dict[str, Field], shards: Sequence[ShardInfo]) -> dict[str, Moments]:
-    moments = {name: Moments() for name, field in fields.items() if field.has_moments}
-    for shard in shards if moments else ():
-        own = moments_of(read_table(location, shard))
-        moments = {name: each.merge(own[name]) for name, each in moments.items()}
-    return {name: each for name, each in moments.items() if each.count}

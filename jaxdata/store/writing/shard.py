@@ -154,7 +154,6 @@ class ShardWriter:
 
             entry_digests = np.array(digests, np.uint64)
             first_entries = offsets(extra_pieces(sizes) + 1).astype(np.int32)
-            columns[group.column("size")] = sizes
             columns[group.column("entry_digest")] = pa.ListArray.from_arrays(first_entries, entry_digests)
             for place, name in enumerate(group.fields):
                 if name is None:
