@@ -40,7 +40,7 @@ def conversation(name: str, spec: "ChatSpec", values: Mapping[str, Any], reply: 
     if last is None or any(value is None for value in prompts.values()):
         return None
     rival = values[other] if other else None
-    if not spec.uses_template(name) and _are_plain(prompts, last):
+    if not spec.uses_template(name) and _are_plain(prompts, last) and not (other and is_chat(last)):
         if spec.prompt_only:
             return Completion("".join([*prompts.values(), last]), "")
         if prompts:

@@ -63,6 +63,7 @@ def as_text(column: list[Any], rows: Rows) -> pa.Array:
         return None if isinstance(value, bytes) or hasattr(value, "shape") else str(value)
 
     def written(cell: Any) -> str | None:
+        cell = [cell] if is_chat([cell]) else cell  # as text, only a list passes for messages
         return cell if cell is None or isinstance(cell, str) else json.dumps(cell, ensure_ascii=False, default=other)
 
     values = [None if row in rows.rejected else written(cell) for row, cell in enumerate(column)]
@@ -112,7 +113,7 @@ def _message(given: Mapping[str, Any]) -> Message:
         raise BadRow("unknown_role", f"expected system, user, assistant or tool, found {shown(spelled)}")
     content = message["content"] if "content" in message else message.pop("value", None)
     message["role"] = role
-    if len(message) <= 2 and type(content) is str and spelled not in ("function_call", "tool_call"):
+    if message.keys() <= {"role", "content"} and type(content) is str and spelled not in ("function_call", "tool_call"):
         message["content"] = content
         return Reply(message) if role == ASSISTANT else message
     flags = _loss_flags(message)

@@ -128,7 +128,8 @@ class ChatSpec(VocabularySpec):
             eos = end_token(name, self.eos, tokenizer)
             ending = "" if eos is None else tokenizer.tokenizer.id_to_token(eos) or ""
             columns = [column_cells(first[0].slice(0, 256).column(column)) for column in self.columns(name)]
-            texts = ["".join(map(_all_text, values)).removesuffix(ending) for values in zip(*columns, strict=True)]
+            columns[-1] = [each.removesuffix(ending) if isinstance(each, str) else each for each in columns[-1]]
+            texts = ["".join(map(_all_text, values)) for values in zip(*columns, strict=True)]
             refuse_spelled_specials(name, texts, tokenizer)
         return {}
 

@@ -1,0 +1,154 @@
+"""Preference pairs, prompts, and chats with audio."""
+
+import base64
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import converters
+import jaxdata
+from jaxdata.errors import ConfigError
+from tests.converters.audio.sounds import audio_file, sound
+from tests.converters.fields.test_chat import SMOL, chat, convert, model, shown
+from tests.converters.fields.test_chat_content import ASK, PLAIN, outcomes, reply
+from tests.converters.sources import ledger, write
+
+WITH_AUDIO = (
+    "{% for m in messages %}<|turn|>{{ m.role }}:{% if m.content is string %}{{ m.content }}{% else %}"
+    "{% for part in m.content %}{{ '<s>' if part.type == 'audio' else part.text }}{% endfor %}{% endif %}"
+    "</s>{% endfor %}" + ASK
+)
+
+
+def halves(report):
+    """For each pair, the ids of the prompt and the reply of `chosen`, and then those of `rejected`."""
+    return [
+        [each[name][each[f"{name}_loss"] == on].tolist() for name in ("chosen", "rejected") for on in (False, True)]
+        for each in jaxdata.open(report.output)
+    ]
+
+
+def test_pairs_have_the_ids_of_trl(tmp_path):
+    cases = json.loads((Path(__file__).parent / "golden/dpo.json").read_text())["cases"]
+    try:
+        report = convert(write(tmp_path / "pairs.jsonl", [case["inputs"] for case in cases]), tmp_path / "out", SMOL)
+    except ConfigError as error:
+        if "Hugging Face hub" not in str(error):
+            raise
+        pytest.skip(f"{SMOL} cannot be fetched")
+    keys = ("prompt_ids", "chosen_ids", "prompt_ids", "rejected_ids")
+    assert halves(report) == [[case["expected"]["trl_row"][key] for key in keys] for case in cases]
+
+
+EARLIER = chat("x", "y", "a")
+TURNS = "<|turn|>user:x</s><|turn|>assistant:y</s><|turn|>user:a</s><|turn|>assistant:"
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt", "replies"),
+    [
+        ({"chosen": [*EARLIER, reply("b")], "rejected": [*EARLIER, reply("c")]}, TURNS, "b|c"),
+        ({"prompt": "x", "chosen": [*EARLIER, reply("b")], "rejected": [*EARLIER, reply("c")]}, TURNS, "b|c"),
+        ({"prompt": EARLIER, "chosen": "b", "rejected": "c"}, TURNS, "b|c"),
+        (
+            {
+                "conversations": EARLIER,
+                "chosen": {"from": "gpt", "value": "b"},
+                "rejected": {"from": "gpt", "value": "c"},
+            },
+            TURNS,
+            "b|c",
+        ),
+        ({"instruction": "a", "history": [["x", "y"]], "chosen": "b", "rejected": "c"}, TURNS, "b|c"),
+        ({"chosen": "one the stone", "rejected": "one the paper"}, "<s>one the", " stone| paper"),
+        # The space is a token of its own before the one reply, and part of a token in the other.
+        ({"prompt": "the ", "chosen": "stone", "rejected": "#"}, "<s>the", " stone| #"),
+    ],
+)
+def test_both_halves_of_a_pair_have_one_prompt(tmp_path, row, prompt, replies):
+    tokenizer = model(tmp_path / "model", PLAIN)
+    report = convert(write(tmp_path / "a.parquet", [row | {"margin": 0.5}]), tmp_path / "out", tmp_path / "model")
+    texts = [tokenizer.decode(ids, False) for ids in halves(report)[0]]
+    assert texts == [text for each in replies.split("|") for text in (prompt, f"{each}</s>")]
+    assert set(jaxdata.open(report.output).fields) == {"chosen", "rejected", "margin"}
+    again = {"source": report.output, "output": tmp_path / "again", "tokenizer": tmp_path / "model"}
+    (tmp_path / "model/tokenizer_config.json").write_text(
+        json.dumps({"eos_token": "</s>", "chat_template": PLAIN, "pad_token": "<p>"})
+    )
+    assert halves(converters.convert(again)) == halves(report)
+
+
+@pytest.mark.parametrize("row", [{"prompt": EARLIER}, {"messages": chat("a")}, {"prompt": "a"}])
+def test_a_prompt_ends_with_the_header_of_a_reply_and_has_no_loss(tmp_path, row):
+    wanted = (
+        TURNS if row.get("prompt") == EARLIER else "<s>a" if "prompt" in row else TURNS[TURNS.index("<|turn|>user:a") :]
+    )
+    assert outcomes(tmp_path, PLAIN, [row | {"answer": "4"}]) == [(wanted, "")]
+    assert jaxdata.open(tmp_path / "out")[0]["answer"] == "4"
+
+
+def in_parts(clips):
+    return {
+        "messages": chat([*({"type": "audio", "audio": each} for each in clips), {"type": "text", "text": "a"}], "b")
+    }
+
+
+def in_a_list(clips):
+    return {"messages": chat("<audio>" * len(clips) + "a", "b"), "audios": clips}
+
+
+def in_messages(clips):
+    turns = [*(("User", "audio", each) for each in clips), ("User", "text", "a"), ("Assistant", "text", "b")]
+    return {"conversations": [dict(zip(("from", "type", "value"), each, strict=True)) for each in turns]}
+
+
+@pytest.mark.parametrize(
+    ("form", "file"),
+    [
+        (in_parts, "a.jsonl"),
+        (in_a_list, "a.jsonl"),
+        (in_messages, "a.jsonl"),
+        (in_a_list, "a.parquet"),
+        (in_parts, "b.jsonl"),
+    ],
+)
+def test_a_chat_has_a_marker_and_a_field_for_each_of_its_clips(tmp_path, form, file):
+    tokenizer = model(tmp_path / "model", WITH_AUDIO)
+    sounds = [sound(800 + 100 * number, number) for number in range(4)]
+    cells = []
+    for number, samples in enumerate(sounds):
+        data = write(tmp_path / f"in/clips/{number}.wav", audio_file(samples, 16000, subtype="FLOAT")).read_bytes()
+        embedded = {"a.parquet": {"bytes": data, "path": "x.wav"}, "b.jsonl": {"data": base64.b64encode(data).decode()}}
+        cells.append(embedded.get(file, f"clips/{number}.wav"))
+    wanted = [[0], [], [3, 1, 2]]
+    source = write(tmp_path / "in" / file, [form([cells[number] for number in each]) for each in wanted])
+    report = convert(source, tmp_path / "out", tmp_path / "model")
+    assert shown(report, tokenizer) == [
+        (f"<|turn|>user:{'<s>' * len(each)}a</s><|turn|>assistant:b</s>", "b</s>") for each in wanted
+    ]
+    for example, numbers in zip(jaxdata.open(report.output), wanted, strict=True):
+        clips = [example[name] for name in ("audio", "audio_2", "audio_3")]
+        assert [clip is None for clip in clips] == [place >= len(numbers) for place in range(3)]
+        for clip, number in zip(clips, numbers, strict=False):
+            np.testing.assert_allclose(clip, sounds[number], atol=1e-4)
+    again = converters.convert(tmp_path / "out/config.yaml", [f"output={tmp_path / 'again'}"])
+    assert again.fingerprint == report.fingerprint
+
+
+def test_audio_that_cannot_reach_the_model_costs_its_row(tmp_path):
+    clip = str(write(tmp_path / "a.wav", audio_file(sound(800), 16000)))
+    spoken_reply = {"messages": chat("a", "<audio>"), "audios": [clip]}
+    rows = [
+        in_a_list([]),
+        in_a_list([clip]),
+        in_a_list([clip]) | {"audios": [clip] * 2},
+        in_a_list([f"{clip}.wav"]),
+        spoken_reply,
+    ]
+    assert outcomes(tmp_path, WITH_AUDIO, rows)[2:] == ["wrong_clips", "audio_missing", "wrong_clips"]
+    for template in (PLAIN, WITH_AUDIO.replace("'<s>'", "''")):
+        model(tmp_path / "model", template)
+        report = convert(iter(rows[:2]), tmp_path / "out", tmp_path / "model", "overwrite=true")
+        assert [each["reason"] for each in ledger(report)] == ["content_dropped"]
