@@ -154,3 +154,41 @@ def test_text_that_would_be_the_same_or_absent_in_every_row_is_refused(tmp_path)
         infer(source, "tokenizer=bytes", "fields.text={kind: text, template: words}")
     with pytest.raises(ConfigError, match=r"found no text.*words"):
         infer(source, "tokenizer=bytes")
+
+
+@pytest.mark.parametrize("by", ["file", "column"])
+@pytest.mark.parametrize("keys", [{}, {"fields": {"text": "string"}}])
+def test_shares_are_drawn_from_train_alone(tmp_path, by, keys):
+    for split in ("train", "test"):
+        rows = [{"text": f"{split} {i}"} | ({"split": split} if by == "column" else {}) for i in range(40)]
+        write(tmp_path / "in" / f"{split if by == 'file' else len(split)}.jsonl", rows)
+
+    def origins(name, **split):
+        report = converters.convert({"source": tmp_path / "in", "output": tmp_path / name, **keys, **split})
+        return {
+            split: {each["text"].split()[0] for each in jaxdata.open(report.output, split)} for split in report.splits
+        }
+
+    assert origins("own") == {"train": {"train"}, "test": {"test"}}
+    assert origins("shares", split={"val": 0.5}) == {"train": {"train"}, "val": {"train"}, "test": {"test"}}
+    assert origins("none", split=None) == {"train": {"train", "test"}}
+
+
+def test_one_bad_cell_does_not_turn_numbers_into_strings(tmp_path):
+    lines = [f"a;{'#DIV/0!' if i == 7 else i / 2};3,{i}" for i in range(30)]
+    config = {
+        "source": write(tmp_path / "a.csv", "\n".join(["text;score;comma", *lines]).encode()),
+        "output": tmp_path / "out",
+    }
+    with pytest.raises(ConfigError, match=r"'3,0'.*fields\.comma=string"):
+        converters.convert(config)
+    report = converters.convert(config, ["fields.comma=string"])
+    assert column(report, "score") == [i / 2 for i in range(30) if i != 7]
+    assert "#DIV/0!" in ledger(report)[0]["detail"]
+
+
+def test_a_word_without_times_takes_the_gap_between_its_neighbours(tmp_path):
+    words = [{"word": "9"}, {"word": "a", "start": 1, "end": 2}, {"word": "8"}, {"word": "b", "start": 3, "end": 4}]
+    config = {"source": [{"words": words}], "output": tmp_path, "tokenizer": "bytes", "fields": {"words": "words"}}
+    found = [(chr(int(token)), start, end) for token, start, end, *_ in column(converters.convert(config), "words")[0]]
+    assert found == [("9", 1, 1), ("a", 1, 2), ("8", 2, 3), ("b", 3, 4)]
