@@ -221,12 +221,11 @@ def _refuse_idle_keys(keys: Mapping[str, Any], recipe: Recipe) -> None:
         for key, why in spec.idle_keys().items()
         if key in spec.written()
     }
-    takers = _takers_of_tokenizer({name: spec.written() for name, spec in specs.items()})
-    goes_without_text = keys["fields"].get("text", {}) is None
-    if keys.get("tokenizer") and not goes_without_text and not takers:
-        idle["tokenizer"] = "no field of text or tokens takes it. Give it to a field as fields.NAME.tokenizer"
-    if keys.get("codec") and "codes" not in specs:
-        idle["codec"] = "the field `codes` is dropped"
+    for key, usual_field in (("tokenizer", "text"), ("codec", "codes")):
+        is_taken = any(spec.written().get(key) == keys.get(key) for spec in specs.values())
+        is_dropped = keys["fields"].get(usual_field, {}) is None  # the user has said that it is not needed
+        if keys.get(key) and not is_taken and not is_dropped:
+            idle[key] = f"no field takes it, or each names its own. Set fields.{usual_field}.{key} in its place"
     if not recipe.raw_text and not any(spec.tokenises for spec in specs.values()) and not keys.get("from_dataset"):
         idle["raw_text"] = "no field is tokenised here"
     for key, why in idle.items():

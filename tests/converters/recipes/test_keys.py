@@ -22,7 +22,7 @@ MEANT_TO_CHANGE_NOTHING = {"output", "workers", "executor", "task", "batch_size"
 
 def row(number):
     square = (np.arange(4).reshape(2, 2) + number).tolist()
-    said = [[f"w{number}", [0, 1], "A"], ["x", [1, 2], "B"]]
+    said = [{"word": f"w{number}", "start": at, "end": at + 1, "speaker": who} for at, who in enumerate("AB")]
     stereo = np.stack([sound(400, number), sound(400, number + 9)], axis=1)
     ways = {
         "text": ("the stone", "a <|turn|> [S1]"),
@@ -53,8 +53,8 @@ def row(number):
     return columns | others | masks | {"clips": [columns["audio"]], "parts": [{"text": "a"}, {"text": "b"}]}
 
 
-def reverse(values):
-    return values[1:2] * len(values) if values[0] != values[1] else [None] * len(values)
+def second(_, values):
+    return values
 
 
 REQUIRED = {"codes": {"codebook_size": 99, "axes": "frames_first"}, "latents": {"axes": "frames_first"}}
@@ -103,12 +103,12 @@ OTHER_VALUES = {
     "words": {"tokenizer": "bytes", "main_speaker": "B"},
     "codes": FRAMES
     | {
-        "codec": ({"from": "audio"}, LOUDNESS),
+        "codec": ({"from": "audio", "axes": None, "codebook_size": None}, LOUDNESS),
         "codebooks": 4,
         "codebook_size": 4,
         "dtype": ({"from": "raw", "codebooks": 1}, "uint8"),
     },
-    "latents": FRAMES | {"codec": ({"from": "audio"}, LOUDNESS), "dim": 4, "dtype": "float16"},
+    "latents": FRAMES | {"codec": ({"from": "audio", "axes": None}, LOUDNESS), "dim": 4, "dtype": "float16"},
     "audio": {"channel": 1, "codec_options": {"max_clip_bytes": 10}},
     "array": {"per": "absent", "dim": 2, "dtype": "float16"},
     "vector": {"dim": 3},
@@ -146,17 +146,22 @@ def test_each_key_of_a_field(outcome, kind):
     common = {
         "from": f"{kind}_other",
         "optional": True,
-        "function": f"{HERE}:reverse",
         "sample_rate": 16000,
         "batch_size": 2,
     }
     changes = common | OTHER_VALUES.get(kind, {})
-    assert {"kind", *changes} == keys_of(SPECS[kind])
+    assert {"kind", "function", *changes} == keys_of(SPECS[kind])
     base = {"kind": kind, **REQUIRED.get(kind, {})} | (
         {"tokenizer": outcome.folder / "model"} if SPECS[kind].tokenises else {}
     )
     plain = outcome(fields={kind: base})
     assert not isinstance(plain, str), plain
+    called = outcome(fields={kind: base | {"from": [kind, f"{kind}_other"], "function": f"{HERE}:second"}})
+    assert (
+        "no `function`" in called
+        if kind == "audio"
+        else called == outcome(fields={kind: base | {"from": f"{kind}_other"}})
+    )
     for key, change in changes.items():
         beside, value = change if isinstance(change, tuple) else ({}, change)
         before = outcome(fields={kind: base | beside}) if beside else plain
