@@ -26,6 +26,8 @@ class CheckedTemplate:
         """By the outline of a chat, what the template gets wrong in any chat that has this outline."""
 
     def render(self, messages: list[Message], tools: Any, prompting: bool) -> str:
+        if not self._template.takes_audio and any(isinstance(each["content"], list) for each in messages):
+            raise _dropped("the audio")
         text = self._template.render(messages, tools, prompting)
         outline = (tools is None, *map(_outline, messages))
         if outline not in self._faults:
@@ -45,13 +47,10 @@ class CheckedTemplate:
         twins = [_twin(message, number) for number, message in enumerate(messages)]
         try:
             text = self._template.render(twins, tools and TOOLS, prompting)
-            without_audio = self._template.render(list(map(_without_audio, twins)), tools and TOOLS, prompting)
         except BadRow:
             return None  # the template reads the contents, and took the row's own
         if tools and "Tool1" not in text:
             return _dropped("the schemas of the tools")
-        if any(Audio in map(type, parts_of(each)) for each in messages) and text == without_audio:
-            return _dropped("the audio")
         with_loss = "".join(STRETCH.findall(text))
         for number, twin in enumerate(twins):
             keeps_reasoning = not prompting and not _goes_on(messages, number)
@@ -90,11 +89,6 @@ def _twin(message: Message, number: int) -> Message:
         ]
     twin.update({key: f"Reasoning{number}x" for key in REASONING if REASONING[0] in message})
     return twin
-
-
-def _without_audio(message: Message) -> Message:
-    parts = [each for each in parts_of(message) if isinstance(each, str)]
-    return type(message)(message, content=parts) if isinstance(message["content"], list) else message
 
 
 def _words(twin: Message, with_reasoning: bool) -> Iterator[tuple[str, str]]:

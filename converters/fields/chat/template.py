@@ -47,6 +47,8 @@ class ChatTemplate:
         self._next_token = re.compile(rf"{END}(\s*{self._added.pattern})?")
         self._roles: dict[str, str] = {}
         self._takes_parts = self._arguments_as_text = self._results_inside = False
+        self._audio_token: str | None = None
+        """For a template that takes only text, as Ultravox's does, the token that stands for a clip in that text."""
         self._stop: str | None = None
         """For a template whose turns have no end of their own, the token to put after a reply that none follows."""
         try:
@@ -61,6 +63,7 @@ class ChatTemplate:
                 "as this one with {% generation %} and {% endgeneration %} round each of the assistant's turns."
             ) from None
         self._try_tools_and_roles()
+        self.takes_audio = self._try_audio(tokens.get("audio_token", "<|audio|>"), added_tokens)
 
     def render(self, messages: list[Message], tools: Any, prompting: bool = False) -> str:
         """With `prompting`, the text ends with the header of the next reply. Raises `BadRow`."""
@@ -85,7 +88,9 @@ class ChatTemplate:
     def _as_wanted(self, message: Message) -> Message:
         """The message in the form that this template takes."""
         role, content = self._roles.get(message["role"], message["role"]), message["content"]
-        if self._takes_parts or not isinstance(content, str):
+        if self._audio_token and not isinstance(content, str):
+            content = "".join(each if isinstance(each, str) else self._audio_token for each in content)
+        elif self._takes_parts or not isinstance(content, str):
             content = [_as_part(each) for each in parts_of(message)]
         elif self._results_inside and role in ("tool", "ipython") and (bare := content.strip()):
             content = content.replace(bare, f"{_VALUE_START}{bare}{_VALUE_END}")
@@ -100,7 +105,7 @@ class ChatTemplate:
             turn = turn.replace(RESUME, "")
         headers = (each for each in self._headers if (each in turn if each.strip() else turn.startswith(each)))
         start = next((turn.find(each) + len(each) for each in headers), 0)
-        return f"{turn[:start]}{START}{turn[start:]}{END}" if _ANY_MARK.sub("", turn).strip() else turn
+        return f"{turn[:start]}{START}{turn[start:]}{END}" if _bare(turn).strip() else turn
 
     def _without_results(self, stretch: re.Match[str]) -> str:
         """Takes the loss from the results of tools. The token that opens the first stops the model, and keeps it."""
@@ -128,7 +133,7 @@ class ChatTemplate:
     def _find_headers(self) -> list[str]:
         """What precedes a reply: the whole generation prompt, or else the part of it that every turn has."""
         chat = _chat()
-        asked, prompted = (_ANY_MARK.sub("", self._run(chat[:1], None, each)) for each in (False, True))
+        asked, prompted = (_bare(self._run(chat[:1], None, each)) for each in (False, True))
         prompt = prompted[len(_shared_start(asked, prompted)) :]
         stretches = STRETCH.findall(self._run(chat, None).replace(RESUME, ""))
         before = next((each.partition("Answer1")[0] for each in stretches if "Answer1" in each), "")
@@ -170,6 +175,20 @@ class ChatTemplate:
         self._roles = {
             role: _USUAL_ROLES[role] for role, chat in with_roles.items() if not self._writes(chat, "Result1")
         }
+
+    def _try_audio(self, token: str, added_tokens: Collection[str]) -> bool:
+        """Whether a clip leaves a marker in the text."""
+        question, *rest = _chat()
+        silent = self._run([question, *rest], None)
+        heard = [question | {"content": [Audio(None), question["content"]]}, *rest]
+        if self._writes(heard, "Question1", lambda text: "'type'" not in text and _bare(text) != _bare(silent)):
+            return True
+        self._audio_token = token if token in added_tokens and not self._takes_parts else None
+        return self._audio_token is not None
+
+
+def _bare(text: str) -> str:
+    return _ANY_MARK.sub("", text)
 
 
 def _only_replies(text: str, messages: list[Message]) -> str:

@@ -10,6 +10,7 @@ import pytest
 import converters
 import jaxdata
 from jaxdata.errors import ConfigError
+from jaxdata.store.format.tokenizer import load_tokenizer
 from tests.converters.audio.sounds import audio_file, sound
 from tests.converters.fields.test_chat import SMOL, chat, convert, model, shown
 from tests.converters.fields.test_chat_content import ASK, PLAIN, outcomes, reply
@@ -152,3 +153,14 @@ def test_audio_that_cannot_reach_the_model_costs_its_row(tmp_path):
         model(tmp_path / "model", template)
         report = convert(iter(rows[:2]), tmp_path / "out", tmp_path / "model", "overwrite=true")
         assert [each["reason"] for each in ledger(report)] == ["content_dropped"]
+
+
+def test_a_template_that_takes_only_text_gets_the_tokenizers_token_for_a_clip(tmp_path):
+    model(tmp_path / "model", PLAIN)
+    settings = {"eos_token": "</s>", "chat_template": PLAIN, "additional_special_tokens": ["<|audio|>"]}
+    (tmp_path / "model/tokenizer_config.json").write_text(json.dumps(settings))
+    report = convert(iter([in_a_list([audio_file(sound(800), 16000)] * 2)]), tmp_path / "out", tmp_path / "model")
+    tokenizer = load_tokenizer(tmp_path / "model").tokenizer
+    marker = tokenizer.token_to_id("<|audio|>")
+    assert shown(report, tokenizer)[0][0].startswith("<|turn|>user:<|audio|><|audio|>a</s>")
+    assert jaxdata.open(report.output)[0]["text"].tolist().count(marker) == 2
