@@ -5,12 +5,11 @@ vary in size, and then the values of all.
 """
 
 import hashlib
-import math
 import os
 import posixpath
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -22,8 +21,9 @@ from converters.corpora.token_files.base import TEXT, TOKEN_COLUMNS, TokenTables
 from converters.formats.members import load_json
 from converters.reading import files, roles
 from converters.reading.reader import Source, Unit
-from converters.reading.rows import BadRow, Rows
+from converters.reading.rows import BadRow, Column, Rows
 from jaxdata.errors import ConfigError, DataError
+from jaxdata.fields import Ragged
 
 INDEX = "index.json"
 _SHARD = re.compile(r"\.mds(\.(zstd|gz|bz2|br|snappy))?$")
@@ -124,35 +124,69 @@ class Mds(TokenTables):
         data = _contents(path, shard)
         starts, ends = _cell_ranges(path, data, shard)
         heads = None if columns is None else {*columns, *(column.partition(".")[0] for column in columns)}
-        wanted = [
-            (number, name, self._decoder(name, encoding))
-            for number, (name, encoding) in enumerate(zip(shard.column_names, shard.column_encodings, strict=True))
-            if heads is None or name in heads
-        ]
         for first, last in batch_ranges(np.append(starts[:1, 0], ends[:, -1])):
-            found: dict[str, Any] = {}
-            rows = Rows(found, range(first, last), size=int(ends[last - 1, -1] - starts[first, 0]))
-            for number, name, decode in wanted:
-                found[name] = column = [None] * len(rows)
-                places = zip(starts[first:last, number].tolist(), ends[first:last, number].tolist(), strict=True)
-                for row, (start, end) in enumerate(places):
-                    try:
-                        column[row] = decode(data[start:end])
-                    except (BadRow, ValueError, LookupError, TypeError) as fault:
-                        if columns is not None:
-                            why = (fault.reason, fault.detail) if isinstance(fault, BadRow) else ("malformed", fault)
-                            rows.reject(row, why[0], f"{name}: {why[1]}")
+            rows = Rows({}, range(first, last), size=int(ends[last - 1, -1] - starts[first, 0]))
+            for number, name in enumerate(shard.column_names):
+                if heads is None or name in heads:
+                    cells = _Cells(data, starts[first:last, number], ends[first:last, number])
+                    column, faults = self._decoded(name, shard.column_encodings[number], cells)
+                    rows.add_columns({name: column})
+                    for row, fault in faults.items() if columns is not None else ():
+                        rows.reject(row, fault.reason, f"{name}: {fault.detail}")
             yield rows
 
-    def _decoder(self, name: str, encoding: str) -> Callable[[memoryview], Any]:
+    def _decoded(self, name: str, encoding: str, cells: "_Cells") -> tuple[Column, dict[int, BadRow]]:
         kind, *arguments = encoding.split(":")
+        if kind == "ndarray" and len(arguments) < 2 and (joined := cells.as_vectors(*arguments)):
+            return joined, {}
         if kind == "ndarray":
-            return lambda data: _array(data, *arguments)
+            return cells.each(lambda data: _array(data, *arguments))
         if kind == "bytes" and name in _RAW_TOKENS and self._raw_dtype is not None:
-            return lambda data: np.frombuffer(data, self._raw_dtype)
+            joined = cells.joined(np.dtype(self._raw_dtype))
+            return (joined, {}) if joined else cells.each(lambda data: np.frombuffer(data, self._raw_dtype))
         if kind == "int" or kind in _ARRAY_DTYPES.values():
-            return lambda data: np.frombuffer(data, "int64" if kind == "int" else kind).item()
-        return _DECODERS.get(kind, bytes)
+            return cells.each(lambda data: np.frombuffer(data, "int64" if kind == "int" else kind).item())
+        return cells.each(_DECODERS.get(kind, bytes))
+
+
+class _Cells(NamedTuple):
+    """Where the values of one column lie in a shard, for a batch of its samples."""
+
+    data: memoryview
+    starts: np.ndarray
+    ends: np.ndarray
+
+    def _slices(self) -> Iterator[memoryview]:
+        return map(self.data.__getitem__, map(slice, self.starts.tolist(), self.ends.tolist()))
+
+    def each(self, decode: Callable[[memoryview], Any]) -> tuple[list[Any], dict[int, BadRow]]:
+        """The values, with None for those that cannot be decoded, and why those cannot."""
+        values, faults = [None] * len(self.starts), {}
+        for row, data in enumerate(self._slices()):
+            try:
+                values[row] = decode(data)
+            except BadRow as fault:
+                faults[row] = fault
+            except (ValueError, LookupError, TypeError) as error:
+                faults[row] = BadRow("malformed", str(error))
+        return values, faults
+
+    def joined(self, dtype: np.dtype) -> Ragged | None:
+        """The cells as bare values of this type. None if one is no whole number of them."""
+        lengths, rest = np.divmod(self.ends - self.starts, dtype.itemsize)
+        return None if rest.any() else Ragged(np.frombuffer(b"".join(self._slices()), dtype), lengths)
+
+    def as_vectors(self, dtype: str = "") -> Ragged | None:
+        """What `_array` gives of each cell, but all at once. None unless all have one axis and one type."""
+        octets, starts = np.frombuffer(self.data, np.uint8), self.starts
+        if (self.ends - starts < 3).any():
+            return None
+        if not dtype and (octets[starts] == octets[starts[0]]).all():
+            dtype, starts = _ARRAY_DTYPES.get(int(octets[starts[0]]), ""), starts + 1
+        first_values = starts + 1 + (1 << (octets[starts] & 3))
+        if dtype not in _ARRAY_DTYPES.values() or (octets[starts] >> 2 != 1).any() or (first_values > self.ends).any():
+            return None
+        return self._replace(starts=first_values).joined(np.dtype(dtype))
 
 
 def _beside(index: str, name: str) -> str:
@@ -211,8 +245,7 @@ def _array(data: memoryview, dtype: str = "", shape: str = "") -> np.ndarray:
         return np.frombuffer(data, dtype).reshape([int(each) for each in shape.split(",")])
     rank, width = data[0] >> 2, 1 << (data[0] & 3)
     axes = [int.from_bytes(data[at : at + width], "little") for at in range(1, 1 + rank * width, width)]
-    values = np.frombuffer(data, dtype, offset=1 + rank * width)
-    return values if rank == 1 and len(values) == math.prod(axes) else values.reshape(axes)
+    return np.frombuffer(data, dtype, offset=1 + rank * width).reshape(axes)
 
 
 def _text(data: memoryview) -> str:

@@ -28,22 +28,31 @@ _MALFORMED = -1
 def rows_of(records: Sequence[bytes], first: int, columns: Collection[str] | None) -> Rows:
     """The records as rows with the keys from `first`. A feature with one value in every record is a plain column."""
     joined = b"".join(records)
-    data, ends = np.frombuffer(joined, np.uint8), np.cumsum([len(record) for record in records])
+    data, ends = np.frombuffer(joined, np.uint8), np.cumsum(np.fromiter(map(len, records), np.int64))
     is_bad, table = np.zeros(len(records), bool), np.empty((8 * len(records), 6), np.int64)
     if (count := _find_features(data, ends, table, is_bad)) > len(table):
         table = np.empty((count, 6), np.int64)
         _find_features(data, ends, table, is_bad)
-    by_name: dict[bytes, dict[int, int]] = {}
-    for number, (row, start, end) in enumerate(table[:count, : _NAME_END + 1].tolist()):
-        by_name.setdefault(joined[start:end], {})[row] = number
-    found: dict[str, Column] = {}
+    features, found = table[:count], {}
+    for name in _names(joined, features) if columns is None else columns:
+        if len(own := _named(data, features, name)):
+            found[name] = _column(joined, own, is_bad)
     rows = Rows(found, range(first, first + len(records)), place=lambda row: f"record {first + row}", size=len(joined))
-    for spelled, numbers in by_name.items():
-        name = spelled.decode(errors="backslashreplace")
-        if columns is None or name in columns:
-            found[name] = _column(joined, table[list(numbers.values())], is_bad)
     rows.reject(is_bad, "malformed", "expected a tf.train.Example whose features have the types of its neighbours'")
     return rows
+
+
+def _names(joined: bytes, features: np.ndarray) -> list[str]:
+    spelled = dict.fromkeys(joined[start:end] for start, end in features[:, [_NAME_START, _NAME_END]].tolist())
+    return sorted(name.decode(errors="replace") for name in spelled)  # protobuf writes a map in any order
+
+
+def _named(data: np.ndarray, features: np.ndarray, name: str) -> np.ndarray:
+    """The features of this name. Of two in one record the last counts, as in protobuf."""
+    spelled = np.frombuffer(name.encode(), np.uint8)
+    features = features[features[:, _NAME_END] - features[:, _NAME_START] == len(spelled)]
+    features = features[(data[features[:, [_NAME_START]] + np.arange(len(spelled))] == spelled).all(axis=1)]
+    return features[np.diff(features[:, _ROW], append=-1) != 0]
 
 
 def _column(joined: bytes, features: np.ndarray, is_bad: np.ndarray) -> Column:
