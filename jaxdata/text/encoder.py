@@ -1,5 +1,6 @@
 """Tokenises in batches, so that no text becomes a special token unless the config says so."""
 
+import functools
 import itertools
 import re
 import secrets
@@ -41,7 +42,7 @@ class Encoder:
         self.specials = {token.content: number for number, token in added.items() if token.special}
         self.added_tokens = list(self._added)
         self.unknown = _unknown_id(tokenizer)
-        self._fast = FastTokenizer.like(tokenizer) if fast else None
+        self._may_be_fast = fast
         # Some models hold special tokens in their own vocabulary too, and would match them there.
         self._spellings = {
             number: self._characters(token)
@@ -50,6 +51,11 @@ class Encoder:
         }
         self._marks: dict[tuple[str, int], str] = {}
         self._meanings: dict[int, list[int]] = {}
+
+    @functools.cached_property
+    def _fast(self) -> FastTokenizer | None:
+        """It is built on first use, so that all processes of a conversion build theirs at the same time."""
+        return FastTokenizer.like(self.tokenizer) if self._may_be_fast else None
 
     def mark(self, token: str, number: int) -> str:
         """A stand-in for the token, which no source can spell since it is random."""
@@ -62,8 +68,8 @@ class Encoder:
             # In a vocabulary with gaps, the first new ids may be taken.
             if given not in self._added_ids and self.tokenizer.model.id_to_token(given) is None:
                 self._marks[token, number], self._meanings[given] = text, [number]
-                if self._fast:
-                    self._fast.add(mark, given)
+                if fast := vars(self).get("_fast"):
+                    fast.add(mark, given)
         return self._marks[token, number]
 
     def marker(self, tokens: Mapping[str, int]) -> Callable[[str], str]:
@@ -82,8 +88,9 @@ class Encoder:
 
     def _encode(self, texts: list[str], first: int, refuse: Refusal) -> Ragged:
         """Both libraries fail for a whole batch, so a batch that fails is halved until the text at fault is alone."""
+        fast = self._fast
         try:
-            return self._fast.encode(texts) if self._fast else self._in_pieces(texts)
+            return fast.encode(texts) if fast else self._in_pieces(texts)
         except Exception:  # `tokenizers` raises plain exceptions
             if len(texts) > 1:
                 half = len(texts) // 2

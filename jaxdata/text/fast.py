@@ -114,5 +114,8 @@ def _merges_alike(definition: dict[str, Any]) -> bool:
 @functools.cache
 def _digits() -> list[str]:
     """The characters that the step `Digits` cuts out. All lie in the first two planes of Unicode."""
-    everything = "".join(f"{chr(code)}xx" for code in range(0x20000) if not 0xD800 <= code < 0xE000)
+    codes = np.r_[:0xD800, 0xE000:0x20000]
+    padded = np.full((len(codes), 3), ord("x"), "<u4")  # so that only a digit can be a piece of one character
+    padded[:, 0] = codes
+    everything = padded.tobytes().decode("utf-32-le")
     return [piece for piece, _ in pre_tokenizers.Digits(True).pre_tokenize_str(everything) if len(piece) == 1]

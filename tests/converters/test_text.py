@@ -183,6 +183,8 @@ def test_the_fast_library_gives_the_tokenizers_own_ids(splitter, normalizer, str
     tokenizer = trained(splitter, normalizer, strips)
     texts = list(map("".join, np.random.default_rng(1).choice(PIECES, (1000, 8))))
     encoder = Encoder(tokenizers.Tokenizer.from_str(tokenizer.to_str()))
+    if normalizer:  # a mark may be made before or after the first text
+        encoder.marker(encoder.specials)("<|s1|>")
     assert encoder._fast is not None
     for as_text in (True, False):
         tokenizer.encode_special_tokens = as_text
