@@ -11,9 +11,10 @@ if TYPE_CHECKING:
     from converters.reading.reader import Reader, Source, Unit
     from converters.reading.rows import Rows
     from converters.report import Report
+    from converters.upgrading import upgrade
     from converters.verification import verify
 
-__all__ = ["Reader", "Report", "Rows", "Source", "Unit", "audit", "convert", "dry_run", "export", "verify"]
+__all__ = ["Reader", "Report", "Rows", "Source", "Unit", "audit", "convert", "dry_run", "export", "upgrade", "verify"]
 
 # Names load on first use, so that a worker imports only what converts rows.
 _HOMES = {
@@ -26,6 +27,7 @@ _HOMES = {
     "convert": "conversion",
     "dry_run": "dry_runs",
     "export": "exports.writer",
+    "upgrade": "upgrading",
     "verify": "verification",
 }
 

@@ -16,7 +16,6 @@ from converters.report import Report
 from jaxdata.configuration import ConfigLike
 from jaxdata.errors import Error
 from jaxdata.store.format.manifest import Manifest
-from jaxdata.store.format.notes import notes_of
 from jaxdata.store.io.location import Location
 from jaxdata.store.writing import commit
 from jaxdata.urls import scrub
@@ -72,6 +71,6 @@ def _attempt(
     if plan is not None:
         return ConversionJob(config, plan, previous, executor, progress).run()
     assert previous is not None
-    if location.sizes_below(f"{JOBS}/{notes_of(previous).job}"):  # the last thing that a job deletes
+    if location.sizes_below(f"{JOBS}/{previous.conversion.job}"):  # the last thing that a job deletes
         finish_for_killed_job(location, previous, output.sweep)
     return Report.of(location, previous, "unchanged")

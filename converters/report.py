@@ -8,7 +8,6 @@ import yaml
 
 from jaxdata.errors import printable
 from jaxdata.store.format.manifest import LEDGER, Manifest
-from jaxdata.store.format.notes import notes_of
 from jaxdata.store.io.location import Location
 
 Status = Literal["converted", "appended", "unchanged", "partial"]
@@ -37,7 +36,7 @@ class Report:
 
     @classmethod
     def of(cls, location: Location, manifest: Manifest, status: Status, resumed: int = 0) -> "Report":
-        notes = notes_of(manifest)
+        notes = manifest.conversion
         return cls(
             str(location),
             status,
@@ -83,18 +82,18 @@ def listed(counts: dict[str, int]) -> str:
 
 
 def _later_ledgers(location: Location, manifest: Manifest) -> Iterator[str]:
-    if later := notes_of(manifest).later_ledgers:
+    if later := manifest.conversion.later_ledgers:
         yield f"{LEDGER} is large, so appends list their rejections apart, the last in {location}/{later[-1].key}."
 
 
 def _empty_splits(manifest: Manifest) -> Iterator[str]:
     """A share is a chance for each group, so with few groups it may draw none."""
-    shares = notes_of(manifest).config.get("split")
+    shares = manifest.conversion.config.get("split")
     if not isinstance(shares, dict):
         return
     shares = {"train": 1 - sum(shares.values())} | shares
-    if "group.hash" in manifest.columns:
-        drawn = f"Whole groups go to a split, and there are only {manifest.columns['group.hash'].count:,}."
+    if groups := sum(split.groups or 0 for split in manifest.splits.values()):
+        drawn = f"Whole groups go to a split, and there are only {groups:,}."
     else:
         drawn = f"There are only {manifest.count:,} examples."
     for name, share in shares.items():

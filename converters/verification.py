@@ -5,7 +5,6 @@ import os
 
 from converters.jobs import audio_files, damage, sources
 from jaxdata.errors import printable
-from jaxdata.store.format.notes import notes_of
 from jaxdata.store.format.tokenizer import load_tokenizer
 from jaxdata.store.reading.snapshot import Snapshot
 from jaxdata.urls import is_http
@@ -43,7 +42,7 @@ def verify(path: str | os.PathLike[str], deep: bool = False, tokenizer: str | No
         result.problems += list(damage.damaged_examples(snapshot, result.problems))
     if result.ok:
         checked = "every checksum matches" if deep else "all files have their sizes"
-        result.notes.append(f"{snapshot}: {manifest.count:,} examples in {len(manifest.shards):,} shards; {checked}.")
+        result.notes.append(f"{snapshot}: {manifest.count:,} examples in {manifest.shard_count:,} shards; {checked}.")
     _check_tokenizers(snapshot, tokenizer, result)
     result.problems += damage.caught(lambda: _check_sources(snapshot, deep, result))
     # A damaged list of sources is found twice.
@@ -61,7 +60,7 @@ def _check_tokenizers(snapshot: Snapshot, expected: str | None, result: Verifica
 
 def _check_sources(snapshot: Snapshot, deep: bool, result: Verification) -> None:
     """A dataset may be someone else's, so no web server that it names is contacted."""
-    listed = sources.load(snapshot.location, notes_of(snapshot.manifest).sources)
+    listed = sources.load(snapshot.location, snapshot.manifest.conversion.sources)
     earlier = [each for each in listed.files if not is_http(each.path)]
     if on_the_web := len(listed.files) - len(earlier):
         result.notes.append(f"{on_the_web:,} source files are on web servers, and not compared.")

@@ -12,7 +12,7 @@ from converters.audio.levels import Levels, measure
 from converters.auditing.contents import AuditedShard
 from converters.auditing.levels import read_levels
 from converters.reading.rows import cells
-from jaxdata.fields import String, audio_field
+from jaxdata.fields import StringField, audio_field
 from jaxdata.store.format.manifest import REFERENCE_ONLY
 from jaxdata.store.format.raw_text import read_raw_text
 from jaxdata.store.reading.snapshot import Snapshot
@@ -39,7 +39,7 @@ class ClipChecks:
             name
             for name, field in snapshot.fields.items()
             if (field.holds_tokens and field.tokenizer and not field.has_loss)
-            or (name == "text" and isinstance(field, String))
+            or (name == "text" and isinstance(field, StringField))
         ]
         self._text = "text" if "text" in transcripts else next(iter(transcripts), None)
         self._tokenizer = snapshot.tokenizer(self._text) if self._audio and self._text else None

@@ -44,7 +44,7 @@ def map_shards(snapshot: Snapshot, function: Callable[[AuditedShard], Result], f
 
     def call(number: int) -> Result:
         records = np.arange(starts[number], starts[number + 1])
-        return function(AuditedShard(shards[number], records, snapshot.index["split"][records]))
+        return function(AuditedShard(shards[number], records, snapshot.split_numbers(records)))
 
     threads = min(cores(), _MOST_THREADS)
     with concurrent.futures.ThreadPoolExecutor(threads) as pool:
@@ -105,6 +105,9 @@ class ContentKeys:
         snapshot, field = self._snapshot, self._snapshot.fields[name]
         if "digest" in field.index_columns:
             return np.asarray(snapshot.column(name, "digest")[shard.records], np.uint64)
+        group = next(group for group in snapshot.manifest.column_groups if name in group.fields)
+        if self._whole_records or group.fields == (name,):
+            return snapshot.record_digests(name, shard.records)
         digests = []
         for rows in shard.batches():
             column = snapshot.read([name], shard.records[rows])[name]

@@ -20,7 +20,6 @@ from converters.recipes.recipe import Recipe
 from converters.recipes.resolve import resolve_schema
 from jaxdata.errors import ConfigError, suggest
 from jaxdata.fields import TokenizerInfo
-from jaxdata.store.format.notes import notes_of
 from jaxdata.store.io.location import Location
 from jaxdata.store.reading.snapshot import Snapshot
 
@@ -85,7 +84,7 @@ class ColumnFinder:
                 raise ConfigError(
                     f"fields.{name}: the tokenizer {info.name} has changed. To use it as it is now, name it."
                 )
-            if "holds_eos" in notes_of(self._parent.manifest).guessed.get(name, ()):
+            if "holds_eos" in self._parent.manifest.conversion.guessed.get(name, ()):
                 recipe.guessed[name] = sorted({*recipe.guessed.get(name, ()), "holds_eos"})
         return recipe
 

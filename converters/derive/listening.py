@@ -3,6 +3,8 @@
 import json
 from typing import Any
 
+import numpy as np
+
 from converters.jobs import output
 from converters.jobs.listening import FOLDER, INDEX, read_index
 from converters.jobs.lock import locked
@@ -38,7 +40,7 @@ def _still_there(index: dict[str, Any], snapshot: Snapshot) -> dict[str, Any]:
 
     def is_in(id: str, split: str) -> bool:
         record = snapshot.record_of(id)
-        return record >= 0 and splits[int(snapshot.index["split"][record])] == split
+        return record >= 0 and splits[snapshot.split_numbers(np.array([record])).item()] == split
 
     examples = [dict(each) for each in index["examples"] if is_in(each["id"], each["split"])]
     for each in examples:

@@ -14,7 +14,6 @@ from converters.reading.reader import Source
 from jaxdata.configuration import is_url
 from jaxdata.errors import ConfigError, DataError
 from jaxdata.store.format.manifest import MANIFEST, Manifest
-from jaxdata.store.format.notes import notes_of
 from jaxdata.store.reading.snapshot import Snapshot
 
 FORMAT = "jaxdata"
@@ -62,7 +61,7 @@ def _is_dataset(path: str) -> bool:
 
 def stored_specs(manifest: Manifest) -> dict[str, Keys]:
     """Each field as the config that made it spelled it, without what names Python code."""
-    notes = notes_of(manifest)
+    notes = manifest.conversion
     return {name: keys_without_code(notes.spec(name), field) for name, field in manifest.fields.items()}
 
 

@@ -14,12 +14,13 @@ from converters.jobs.work import write_shards
 from converters.reading.reader import Unit
 from converters.recipes.recipe import Recipe
 from jaxdata.errors import ConfigError
-from jaxdata.fields import Field, String
+from jaxdata.fields import Field, StringField
 from jaxdata.plan.conditions import Conditions
 from jaxdata.plan.filters import Filter
 from jaxdata.plan.spelling import check_values_exist
 from jaxdata.store.format.examples import ExampleColumns
 from jaxdata.store.format.manifest import REFERENCE_ONLY
+from jaxdata.store.format.notes import ConversionNotes
 from jaxdata.store.io.location import Location
 from jaxdata.store.reading.snapshot import Snapshot
 from jaxdata.store.writing.publish import build_snapshot
@@ -61,7 +62,7 @@ def passing_in_batch(examples: ExampleColumns, fields: Mapping[str, Field], cond
         return np.zeros(0, bool)
     tested = {name: fields[name] for name in conditions}
     tested |= {
-        name: Field(kind=String.name, optional=True).with_defaults() for name in tested if tested[name].key_column
+        name: Field(kind=StringField.name, optional=True).with_defaults() for name in tested if tested[name].key_column
     }
     with _as_dataset(
         [dataclasses.replace(examples, columns={name: examples.columns[name] for name in tested})], tested
@@ -88,7 +89,7 @@ def _as_dataset(batches: Iterable[ExampleColumns], fields: dict[str, Field]) -> 
         in_train = ((folder, dataclasses.replace(each, splits=pa.repeat("train", len(each.ids)))) for each in batches)
         shards = write_shards(in_train, lambda: ShardWriter(location, "array_record", fields))
         try:
-            yield Snapshot.for_one_pass(location, build_snapshot(location, "array_record", fields, shards, {}))
+            yield Snapshot.of(location, build_snapshot(location, "array_record", fields, shards, ConversionNotes()))
         except ConfigError as error:
             raise ConfigError(str(error).replace(folder, "the new dataset")) from None
 
@@ -116,13 +117,13 @@ def references_of(parent: Snapshot) -> np.ndarray:
     """A mask of the records that are only references."""
     if parent.record_count == parent.manifest.count:
         return np.broadcast_to(np.False_, parent.record_count)
-    return np.asarray(parent.index["split"]) == REFERENCE_ONLY
+    return np.concatenate([parent.split_numbers(records) == REFERENCE_ONLY for records in _in_pieces(parent)])
 
 
 def without_orphans(parent: Snapshot, kept: np.ndarray) -> np.ndarray:
     """Also removes the references that only removed examples named: such a clip is the removed speaker's voice."""
     is_reference = references_of(parent)
-    if not isinstance(parent.fields.get(REFERENCE), String) or not is_reference.any():
+    if not isinstance(parent.fields.get(REFERENCE), StringField) or not is_reference.any():
         return kept
     named = parent.find(np.asarray(parent.column(REFERENCE, "hash"), np.uint64))
     orphans = np.setdiff1d(named[~kept], np.append(named[kept & ~is_reference], -1))

@@ -16,8 +16,7 @@ from converters.reading.rows import SPLIT
 from converters.recipes.kinds import LeftOut
 from converters.recipes.request import is_from_audio, merged
 from jaxdata.errors import ConfigError, suggest
-from jaxdata.fields import String, Timings
-from jaxdata.store.format.notes import notes_of
+from jaxdata.fields import StringField, TimingsField
 from jaxdata.store.format.tokenizer import load_tokenizer
 from jaxdata.store.reading.snapshot import Snapshot
 
@@ -82,7 +81,7 @@ class Interpreter:
         if config.tokenizer is not None:
             fields = self._specs | {name: keys for name, keys in given.items() if keys and "kind" in keys}
             names = [name for name, keys in fields.items() if is_tokenised(keys)]
-            names += ["text"] * (isinstance(self._parent.fields.get("text"), String) and "text" not in names)
+            names += ["text"] * (isinstance(self._parent.fields.get("text"), StringField) and "text" not in names)
             if not names and (column := roles.find(roles.TEXT, self._table.columns if self._table else ())):
                 names = ["text"]
                 if (keys := given.get("text", {})) is not None:
@@ -100,7 +99,7 @@ class Interpreter:
     def _completed(self, name: str, keys: Keys) -> Keys:
         """The keys that the user gave, over those of the stored field or the column that they start from."""
         stored = self._specs.get(name, {})
-        as_made = notes_of(self._parent.manifest).spec(name) or stored
+        as_made = self._parent.manifest.conversion.spec(name) or stored
         is_restated = (
             stored and _restates(keys, as_made) and "function" not in keys and not self._reads_table(name, stored)
         )
@@ -240,7 +239,7 @@ class Interpreter:
         for name, field in fields.items():
             if name in request.dropped or name in request.fields:
                 continue
-            for other in sequences if isinstance(field, Timings) else filter(None, [field.per]):
+            for other in sequences if isinstance(field, TimingsField) else filter(None, [field.per]):
                 if other in request.fields or (other in request.dropped and other == field.per):
                     raise ConfigError(
                         f"fields.{name} counts the {fields[other].unit} of {other}, and would be wrong once that is "
@@ -270,7 +269,7 @@ def keeps_raw_text(config: Config, parent: Snapshot) -> bool:
     """As the config says, or else as the parent does."""
     if "raw_text" in config.model_fields_set:
         return config.raw_text
-    return bool(notes_of(parent.manifest).config.get("raw_text", True))
+    return bool(parent.manifest.conversion.config.get("raw_text", True))
 
 
 def joined_name(column: str, table: JoinedTable | None, stored: StoredColumns, fields: list[str]) -> str | None:

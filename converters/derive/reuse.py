@@ -22,7 +22,6 @@ from converters.recipes.recipe import Recipe, printable
 from converters.recipes.request import is_from_audio
 from jaxdata.fields.ragged import hash_texts, offsets
 from jaxdata.store.format.examples import ExampleColumns
-from jaxdata.store.format.notes import notes_of
 from jaxdata.store.io.location import Location
 from jaxdata.store.reading.snapshot import Snapshot
 
@@ -123,7 +122,7 @@ class StoredCodes:
 
     @functools.cached_property
     def _rejected_ids(self) -> np.ndarray:
-        ids = ledger.rejected_ids(self.location, notes_of(self._snapshot.manifest))
+        ids = ledger.rejected_ids(self.location, self._snapshot.manifest.conversion)
         return hash_texts(pa.array(list(map(printable, ids)), pa.string()))
 
 

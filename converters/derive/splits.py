@@ -10,7 +10,6 @@ from typing import NamedTuple
 from converters.reading.rows import SPLIT
 from converters.reading.splits import is_held_out
 from jaxdata.store.format.manifest import Manifest
-from jaxdata.store.format.notes import notes_of
 
 
 class SplitChange(NamedTuple):
@@ -27,7 +26,7 @@ class SplitChange(NamedTuple):
 
 def split_change(parent: Manifest, split: str | dict[str, float] | None) -> SplitChange:
     """`split` is the config's, or `SPLIT` if the config has none."""
-    notes = notes_of(parent)
+    notes = parent.conversion
     shares_before = notes.config["split"] if isinstance(notes.config.get("split"), dict) else {}
     drawn = set(shares_before if notes.drawn_splits is None else notes.drawn_splits)
     seeds = dict.fromkeys(shares_before, 0) if notes.split_seeds is None else notes.split_seeds

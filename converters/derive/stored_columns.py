@@ -16,7 +16,6 @@ from converters.reading.rows import SPLIT, Column, cells
 from converters.reading.splits import TRAIN
 from jaxdata.errors import ConfigError
 from jaxdata.store.format.examples import ExampleColumns
-from jaxdata.store.format.notes import notes_of
 from jaxdata.store.format.raw_text import read_raw_text
 from jaxdata.store.reading.snapshot import Snapshot
 from jaxdata.store.writing.derive import read_columns
@@ -72,7 +71,7 @@ class StoredColumns:
                 self._add(length_column(name), StoredColumn(name, _LENGTH))
         self._add(KEPT_SPLIT, StoredColumn(None, KEPT_SPLIT))
         self._add_raw_text(self._specs)
-        used = notes_of(parent.manifest).config
+        used = parent.manifest.conversion.config
         for key, reserved in (("id", ID), ("group", GROUP), ("split", SPLIT)):
             for name in (reserved, key, used.get(key)):
                 if isinstance(name, str):

@@ -118,13 +118,12 @@ class Derivation(Work):
         executor: Executor,
     ) -> Manifest:
         parent = self.reader.parent
-        conversion = self._completed(notes).model_dump(mode="json", exclude_none=True)
         manifest = build_snapshot(
             self.location,
             self.store,
             self.fields | self._with_stable_classes(outcomes),
             shards,
-            conversion,
+            self._completed(notes),
             base,
             parent=None if base else parent,
             column_groups=self.column_groups,
@@ -172,7 +171,8 @@ class Derivation(Work):
         shards = [self._original(unit).model_copy(update={"inherits": unit.piece}) for unit in units]
         share_files(self.location, parent.location, [key for shard in shards for key in shard.files])
         first, count = units[0].detail.first_record, sum(shard.count for shard in shards)
-        tally.references = int(np.count_nonzero(parent.index["split"][first : first + count] == REFERENCE_ONLY))
+        if parent.record_count > parent.manifest.count:
+            tally.references = int(np.count_nonzero(parent.split_numbers(first + np.arange(count)) == REFERENCE_ONLY))
         tally.written = count - tally.references
         tally.advance(0, count)
         return shards

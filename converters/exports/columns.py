@@ -9,9 +9,8 @@ import pyarrow as pa
 
 from converters.exports.field_keys import keys_from_values, keys_without_code
 from converters.fields.spec import Keys
-from jaxdata.fields import Audio, Field, Ragged, String, Text, Tokens, Words, split_loss
+from jaxdata.fields import AudioField, Field, Ragged, StringField, TextField, TokensField, WordsField, split_loss
 from jaxdata.fields.ragged import offsets
-from jaxdata.store.format.notes import notes_of
 from jaxdata.store.format.raw_text import read_raw_text
 from jaxdata.store.format.tokenizer import BYTES
 from jaxdata.store.reading.snapshot import Snapshot
@@ -80,7 +79,7 @@ class TokensExport(FieldExport):
 
     def keys(self) -> Keys:
         own = {"from": self._tokens, "loss_mask": self._loss}
-        return keys_from_values(self.field, Tokens.name) | own | _tokenizer_keys(self.field)
+        return keys_from_values(self.field, TokensField.name) | own | _tokenizer_keys(self.field)
 
 
 class TextExport(TokensExport):
@@ -94,11 +93,11 @@ class TextExport(TokensExport):
     def __init__(self, snapshot: Snapshot, name: str, names: ColumnNames) -> None:
         super().__init__(snapshot, name, names, names.new(f"{name}_tokens"))
         self._tokenizer = snapshot.tokenizer(name)
-        self._spec = keys_without_code(notes_of(snapshot.manifest).spec(name), self.field)
+        self._spec = keys_without_code(snapshot.manifest.conversion.spec(name), self.field)
         self._raw: dict[str, str] = {}
         """For each column of the raw text, its name in the export."""
         shards = snapshot.manifest.shards
-        if self._spec["kind"] == Text.name and all(name in shard.raw_text for shard in shards):
+        if self._spec["kind"] == TextField.name and all(name in shard.raw_text for shard in shards):
             raw_text = read_raw_text(snapshot.location, shards[0], name)
             assert raw_text is not None
             texts = [each for each in raw_text.column_names if each != self._spec.get("language_from")]
@@ -178,11 +177,11 @@ class AudioExport(FieldExport):
 
 def field_export(snapshot: Snapshot, name: str, names: ColumnNames) -> FieldExport:
     field = snapshot.fields[name]
-    if isinstance(field, Text) and field.tokenizer:
+    if isinstance(field, TextField) and field.tokenizer:
         return TextExport(snapshot, name, names)
-    if isinstance(field, String) or not field.in_record:
+    if isinstance(field, StringField) or not field.in_record:
         return FieldExport(snapshot, name, names)
-    exports = {Tokens: TokensExport, Words: WordsExport, Audio: AudioExport}
+    exports = {TokensField: TokensExport, WordsField: WordsExport, AudioField: AudioExport}
     return next((each for kind, each in exports.items() if isinstance(field, kind)), ArrayExport)(snapshot, name, names)
 
 

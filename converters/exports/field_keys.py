@@ -2,7 +2,7 @@
 
 from converters.fields.kinds import SPECS, spec_class
 from converters.fields.spec import Keys
-from jaxdata.fields import Array, Field, Latents
+from jaxdata.fields import ArrayField, Field, LatentsField
 
 
 def keys_from_values(field: Field, kind: str | None = None) -> Keys:
@@ -17,7 +17,7 @@ def keys_from_values(field: Field, kind: str | None = None) -> Keys:
         "codebooks": field.width,
         "codebook_size": field.size,
         "dim": field.width,
-        "dtype": field.dtype if isinstance(field, Array | Latents) else None,
+        "dtype": field.dtype if isinstance(field, ArrayField | LatentsField) else None,
         "axes": "frames_first",
         "frame_rate": field.frame_rate,
         "codec_name": field.codec,

@@ -11,7 +11,7 @@ import xxhash
 from converters.jobs import sources
 from jaxdata.errors import DataError
 from jaxdata.store.format.manifest import LEDGER, FileInfo, Manifest, checksum, read_manifest
-from jaxdata.store.format.notes import LedgerFile, SourceNotes, notes_of
+from jaxdata.store.format.notes import LedgerFile, SourceNotes
 from jaxdata.store.io.location import Location
 from jaxdata.store.reading.checks import damaged_records, index_checks
 from jaxdata.store.reading.snapshot import Snapshot
@@ -30,7 +30,7 @@ def caught(check: Callable[[], object]) -> list[str]:
 
 def problems(location: Location, manifest: Manifest, deep: bool, with_index: bool = True) -> list[str]:
     """A message for each damaged file. `deep` compares checksums, and not only sizes."""
-    notes = notes_of(manifest)
+    notes = manifest.conversion
     stated: dict[str, FileInfo | LedgerFile] = {
         key: info for shard in manifest.shards for key, info in shard.files.items()
     }

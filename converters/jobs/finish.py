@@ -16,7 +16,7 @@ from converters.jobs.sources import SourceFile, SourceList
 from converters.jobs.work import Executor, Outcome, add_numbers
 from jaxdata.errors import DataError, printable
 from jaxdata.store.format.manifest import LEDGER, Manifest
-from jaxdata.store.format.notes import ConversionNotes, notes_of
+from jaxdata.store.format.notes import ConversionNotes
 from jaxdata.store.io.location import Location
 from jaxdata.store.io.remote import Version
 from jaxdata.store.reading.snapshot import Snapshot
@@ -41,7 +41,7 @@ def finish(
         if now != plan.new_files[path]:
             raise DataError(f"{path} changed during the conversion. Run again once it is at rest.")
     lock.confirm()
-    with _scratch_folder(location) as folder:
+    with scratch_folder(location) as folder:
         rejects, config = Path(folder, LEDGER), Path(folder, CONFIG)
         with location.naming(SCRATCH, "write"):
             ledger.gather(plan, outcomes, rejects)
@@ -60,16 +60,16 @@ def finish(
 
 def _with_leak_warning(location: Location, manifest: Manifest, base: Manifest | None) -> Manifest:
     """An append to a large dataset compares only its own examples, so that its time follows what it adds."""
-    first_shard = len(base.shards) if base and base.count > _COMPARED_AT_AN_APPEND else 0
-    warning = leak_warning(Snapshot.for_one_pass(location, manifest), first_shard)
+    first_shard = base.shard_count if base and base.count > _COMPARED_AT_AN_APPEND else 0
+    warning = leak_warning(Snapshot.of(location, manifest), first_shard)
     if warning is None:
         return manifest
-    notes = notes_of(manifest)
+    notes = manifest.conversion
     notes = notes.model_copy(update={"warnings": (*notes.warnings, warning)})
-    return manifest.model_copy(update={"conversion": notes.model_dump(mode="json", exclude_none=True)})
+    return manifest.model_copy(update={"conversion": notes})
 
 
-def _scratch_folder(location: Location) -> tempfile.TemporaryDirectory[str]:
+def scratch_folder(location: Location) -> tempfile.TemporaryDirectory[str]:
     """On the output's own file system, if it has one."""
     with location.naming(SCRATCH, "write"):
         scratch = location.folder and location.folder / SCRATCH
@@ -80,7 +80,7 @@ def _scratch_folder(location: Location) -> tempfile.TemporaryDirectory[str]:
 
 def _conversion_notes(plan: JobPlan, outcomes: Sequence[Outcome], rejects: Path) -> ConversionNotes:
     """What the manifest says of the conversion. Counts are of the whole dataset, earlier appends included."""
-    work, before = plan.work, notes_of(plan.base) if plan.base else ConversionNotes()
+    work, before = plan.work, plan.base.conversion if plan.base else ConversionNotes()
     reasons = sum((Counter(each.reasons) for each in outcomes), Counter(before.reasons))
     sums = copy.deepcopy(before.sums)
     for each in outcomes:

@@ -14,7 +14,7 @@ from converters.jobs.work import JOBS, Executor, Outcome
 from converters.report import Report
 from jaxdata.errors import DataError, printable
 from jaxdata.store.format.manifest import Manifest
-from jaxdata.store.format.notes import ConversionNotes, notes_of
+from jaxdata.store.format.notes import ConversionNotes
 from jaxdata.store.io.location import Location
 from jaxdata.store.io.remote import Version
 from jaxdata.store.writing import commit
@@ -103,7 +103,7 @@ class ConversionJob:
             )
         finally:
             output.sweep(self._location, previous, lock.confirm)
-        before = notes_of(previous).identities
+        before = previous.conversion.identities
         if not same or before is None or self._plan.identities.settled != before.settled:
             raise DataError(
                 f"{self._location} holds a dataset of other rows or another config. "

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -69,10 +70,12 @@ def read_index(location: Location) -> dict[str, Any] | None:
 
 def _chosen(snapshot: Snapshot, count: int) -> Iterator[dict[str, Any]]:
     """The first of each held-out split in the order of their ids' hashes, which no other example changes."""
-    order, dataset = snapshot.index["id.hash_order"], Dataset(snapshot)
-    numbers, named = snapshot.index["split"][order], REFERENCE in snapshot.fields
+    dataset, named = Dataset(snapshot), REFERENCE in snapshot.fields
     for number, split in enumerate(snapshot.manifest.splits):
-        for name in snapshot.ids(order[numbers == number][:count]) if is_held_out(split) else ():
+        records = (
+            each for some in snapshot.records_by_id_hash() for each in some[snapshot.split_numbers(some) == number]
+        )
+        for name in snapshot.ids(np.fromiter(itertools.islice(records, count), np.int64)) if is_held_out(split) else ():
             reference = dataset.by_id(name)[REFERENCE] if named else None
             stored = isinstance(reference, str) and snapshot.record_of(reference) >= 0
             yield {"id": name, "split": split, "reference": reference if stored else None}

@@ -10,15 +10,15 @@ from converters.jobs.work import JOBS
 from converters.reading.files import MARKER, is_leftover
 from jaxdata.errors import ConfigError, DataError
 from jaxdata.store.format.manifest import MANIFEST, Manifest, read_manifest
-from jaxdata.store.format.notes import notes_of
 from jaxdata.store.io.location import DRAFT_SUFFIX, Location
 from jaxdata.store.writing.commit import PENDING, Confirm
-from jaxdata.store.writing.publish import files_in_use
+from jaxdata.store.writing.lineage import files_in_use
 from jaxdata.store.writing.shard import SCRATCH
 from jaxdata.urls import is_http
 
 _OURS = re.compile(r"(\w+/|index/[\w.]+-\w+-)[0-9a-f]{16}|scratch/tmp|jobs/rejects\.jsonl$|listening/index\.json")
 """But for two files, what a conversion writes below its folders is named by a hash. Nothing else is deleted."""
+_OLD_INDEX = re.compile(r"index/[^/]+/")
 _HARMLESS = ("lost+found", ".gitkeep", ".gitignore")
 _DATASET_FOLDERS = ("parts", "index", "snapshots", "ancestors", "sources", "tokenizers")
 _DELETED_AT_ONCE = 500
@@ -65,11 +65,12 @@ def remove(location: Location, folder: str, confirm: Confirm, sparing: Collectio
 def sweep(location: Location, manifest: Manifest, confirm: Confirm) -> None:
     """Deletes what no snapshot of the dataset refers to. The jobs' records go last, since they mark it as not done."""
     needed = files_in_use(location, manifest)
-    notes = notes_of(manifest)  # an append keeps the lists of the earlier snapshots
+    notes = manifest.conversion  # an append keeps the lists of the earlier snapshots
     needed.update(sources.keys_of(location, notes.sources), (each.key for each in notes.later_ledgers if each.key))
     for folder in _DATASET_FOLDERS:
-        # An index column is needed as a whole folder.
-        keys = [key for key in _our_keys(location, folder) if not {key, "/".join(key.split("/")[:2])} & needed]
+        keys = [key for key in _our_keys(location, folder) if key not in needed]
+        if manifest.history:  # a job that began before an upgrade may still be reading the old index
+            keys = [key for key in keys if not _OLD_INDEX.match(key)]
         _delete(location, keys, confirm)
         if keys:
             _prune(location, folder)

@@ -14,7 +14,7 @@ from converters.jobs.tasks import Task
 from converters.jobs.work import Work
 from converters.reading.reader import Reader, Unit
 from jaxdata.configuration import is_url, resolve
-from jaxdata.fields import Codes, String
+from jaxdata.fields import CodesField, StringField
 from jaxdata.store.format.manifest import Manifest
 from jaxdata.store.format.notes import Identities
 from jaxdata.urls import without_secrets
@@ -53,10 +53,10 @@ def describe(plan: JobPlan) -> str:
         keys = {key: value for key, value in recipe.written().items() if value}
         text = yaml.safe_dump(keys, sort_keys=False, allow_unicode=True, default_flow_style=None, width=200)
         lines += ["Inferred from a sample:", text.rstrip(), *plan.notes]
-        if isinstance(recipe.fields.get("text"), String):
+        if isinstance(recipe.fields.get("text"), StringField):
             lines.append("text stays a string. To tokenise it, as layouts need, name a `tokenizer` (--tokenizer NAME).")
     for name, field in recipe.fields.items():
-        if isinstance(field, Codes) and field.size is None:
+        if isinstance(field, CodesField) and field.size is None:
             lines.append(
                 f"No data tells the size of a codebook, which layouts need. Set fields.{name}.codebook_size=N."
             )

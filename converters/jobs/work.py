@@ -208,9 +208,8 @@ class Work:
     ) -> Manifest:
         """Writes the index of all tasks' shards, and returns the manifest that would publish them."""
         fields, crossing = self.recipe.fields, self.recipe.groups_cross_splits
-        conversion = notes.model_dump(mode="json", exclude_none=True)
         return build_snapshot(
-            self.location, self.store, fields, shards, conversion, base, groups_cross_splits=crossing, run=executor.map
+            self.location, self.store, fields, shards, notes, base, groups_cross_splits=crossing, run=executor.map
         )
 
     def _batches(self, task: Task, tally: TaskTally) -> Iterator[tuple[Unit, Rows]]:

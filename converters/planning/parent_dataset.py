@@ -31,7 +31,7 @@ from jaxdata.plan.conditions import Conditions, with_files
 from jaxdata.plugins import is_plugin
 from jaxdata.store.format.column_groups import default_groups
 from jaxdata.store.format.manifest import FORMAT_VERSION, Manifest, digest
-from jaxdata.store.format.notes import Identities, notes_of
+from jaxdata.store.format.notes import Identities
 from jaxdata.store.format.tokenizer import load_tokenizer
 from jaxdata.store.io.location import Location
 from jaxdata.store.reading.snapshot import Snapshot
@@ -56,7 +56,7 @@ class ParentDataset(Origin):
         for key, why in _KEYS_OF_SOURCE_FILES.items():
             if getattr(config, key):
                 raise ConfigError(f"{key}: the source {parent} is a dataset, which takes no `{key}`. {why}")
-        if config.id not in (None, "id", notes_of(parent.manifest).config.get("id")):
+        if config.id not in (None, "id", parent.manifest.conversion.config.get("id")):
             raise ConfigError(
                 f"id: the examples of {parent} keep their ids. To name the column of ids in a joined table, "
                 "write `join: {source: FILE, id: COLUMN}`."
@@ -81,7 +81,7 @@ class ParentDataset(Origin):
             if self.is_the_output:
                 difference = "is both the source and the output, and what the job drops could not be restored"
             raise ConflictError(ConfigError(f"{self._location} {difference}."))
-        origin = notes_of(previous).derived_from
+        origin = previous.conversion.derived_from
         assert origin is not None
         if self.is_the_output or origin.fingerprint == self._parent.fingerprint:
             return None
@@ -121,7 +121,7 @@ class ParentDataset(Origin):
 
     def _difference(self, previous: Manifest) -> str | None:
         """How the job that made the dataset at the output differs from this one, apart from appends to the parent."""
-        notes, parent = notes_of(previous), self._parent.manifest
+        notes, parent = previous.conversion, self._parent.manifest
         if notes.derived_from is None or notes.identities is None:
             return "holds a dataset that was not derived from this source"
         if not self.is_the_output and notes.derived_from.fingerprint not in (parent.fingerprint, *parent.history):
@@ -210,7 +210,7 @@ class ParentDataset(Origin):
         corrects = any(
             name in parent.fields and parent.fields[name].in_record for name in columns.fields_from_the_table
         )
-        notes = notes_of(parent.manifest)
+        notes = parent.manifest.conversion
         specs = {name: notes.spec(name) or keys for name, keys in stored_specs(parent.manifest).items()}
         specs |= recipe.written()["fields"]
         return Derivation(

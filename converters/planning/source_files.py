@@ -27,7 +27,7 @@ from converters.recipes.resolve import requested_keys, resolve_schema
 from jaxdata.errors import ConfigError, DataError
 from jaxdata.plugins import is_plugin
 from jaxdata.store.format.manifest import FORMAT_VERSION, Manifest, StoreName, digest
-from jaxdata.store.format.notes import ConversionNotes, Identities, notes_of
+from jaxdata.store.format.notes import ConversionNotes, Identities
 from jaxdata.store.format.tokenizer import load_tokenizer
 from jaxdata.store.io.location import Location
 
@@ -111,7 +111,7 @@ class SourceFiles(Origin):
             raise ConflictError(ConfigError(f"{self._location} lacks some of the source's rows."))
 
     def _examine(self, previous: Manifest) -> _Earlier:
-        notes = notes_of(previous)
+        notes = previous.conversion
         if notes.derived_from is not None:
             derived = f"{self._location} was derived from the dataset {notes.derived_from.source}."
             raise ConflictError(ConfigError(f"{derived} Converting it anew would bring back what was removed."))

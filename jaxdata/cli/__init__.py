@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from jaxdata.cli import audit, check, convert, demo, export, inspect, listen, plan, verify
+from jaxdata.cli import audit, check, convert, demo, export, inspect, listen, plan, upgrade, verify
 from jaxdata.errors import Error, check_converters
 
 
@@ -21,7 +21,7 @@ class _Commands(click.Group):
 @click.pass_context
 def main(context: click.Context) -> None:
     """Convert shards into datasets, check them, and see what a training run will get."""
-    if context.invoked_subcommand in ("convert", "verify", "audit", "export", "check", "demo"):
+    if context.invoked_subcommand in ("convert", "verify", "audit", "upgrade", "export", "check", "demo"):
         check_converters()
 
 
@@ -32,5 +32,6 @@ main.add_command(inspect.inspect)
 main.add_command(plan.plan)
 main.add_command(listen.listen)
 main.add_command(export.export)
+main.add_command(upgrade.upgrade)
 main.add_command(check.check)
 main.add_command(demo.demo)

@@ -1,5 +1,6 @@
 """Datasets that the release of format 1 converted, with their configs, sources and tokenizers."""
 
+import itertools
 import pathlib
 import shutil
 
@@ -7,6 +8,8 @@ import pytest
 
 import converters
 import jaxdata
+from jaxdata.store.format.manifest import FORMAT_VERSION
+from jaxdata.store.reading.snapshot import Snapshot
 from tests.converters.sources import as_stored, clips, column, examples, file_states, ledger, write
 
 ROWS = clips(12)
@@ -60,3 +63,23 @@ def test_a_score_shares_its_files(tmp_path):
     shutil.rmtree("old")
     assert (column(report, "score"), column(report, "codes")) == (list(range(12)), [row["codes"] for row in ROWS])
     assert converters.verify("new", deep=True).ok
+
+
+def test_an_upgrade_keeps_the_shards_the_batches_and_the_conversion(tmp_path):
+    run = {"sources": ["old"], "layout": {"parts": [{"text": "text"}]}, "batch": {"rows": 2, "length": 64}}
+    batches = iter(jaxdata.Pipeline.from_config(run).host_batches(0, 1))
+    next(batches)
+    state, shards = batches.get_state(), file_states(tmp_path / "old/parts")
+    reader, index = jaxdata.open("old"), file_states(tmp_path / "old/index")
+    assert [converters.upgrade("old", workers=1) for _ in range(2)] == [True, False]
+    assert (Snapshot("old").manifest.format_version, file_states(tmp_path / "old/parts")) == (FORMAT_VERSION, shards)
+    assert reader.by_id("clip-3")["codes"].tolist() == ROWS[3]["codes"]
+    resumed = iter(jaxdata.Pipeline.from_config(run).host_batches(0, 1))
+    resumed.set_state(state)
+    assert [each["input_ids"].tolist() for each in itertools.islice(resumed, 5)] == [
+        each["input_ids"].tolist() for each in itertools.islice(batches, 5)
+    ]
+    assert converters.convert("old.yaml").status == "unchanged"
+    write(tmp_path / "in/1.jsonl", clips(5, prefix="more"))
+    assert (converters.convert("old.yaml").written, converters.verify("old", deep=True).problems) == (17, [])
+    assert index.items() <= file_states(tmp_path / "old/index").items()
