@@ -4,6 +4,9 @@
 
 The config may have any layout of tokens, such as `text`, `kani` or `orpheus`. The arguments after it are MaxText's.
 `batch.rows` must equal MaxText's global batch, and `batch.length` becomes its `max_target_length`.
+
+MaxText compiles for one shape. Where `stages` change it, run once for each shape, with `steps` at that stage's end, its
+`per_device_batch_size` and `max_target_length`, and the whole run's `learning_rate_schedule_steps`.
 """
 
 import sys
@@ -28,10 +31,19 @@ def main(arguments: list[str]) -> None:
 
     def create_data_iterator(config: object, mesh: jax.sharding.Mesh) -> tuple[grain.DatasetIterator, None]:
         expected = (config.global_batch_size_to_train_on, config.max_target_length)
-        if pipeline.shapes != [expected] or config.global_batch_size_to_load != expected[0]:
+        if expected not in pipeline.shapes or config.global_batch_size_to_load != expected[0]:
             raise SystemExit(f"MaxText trains on batches of {expected}, and {config_file} gives {pipeline.shapes}.")
+        if pipeline.config.batch.mode == "bucket":
+            raise SystemExit("MaxText compiles for one shape, and `batch.mode: bucket` gives several.")
+
+        def checked(batch: dict) -> dict:
+            # MaxText would take any other error for the end of the data, and save this batch as used.
+            if (found := batch["inputs"].shape) != expected:
+                raise SystemExit(f"A stage with batches of {found} has begun. End each run where a stage does.")
+            return batch
+
         batches = pipeline.device_batches(get_input_data_sharding(config, mesh))
-        return iter(batches.map(MaxText(pipeline))), None  # the second is for evaluation
+        return iter(batches.map(MaxText(pipeline)).map(checked)), None  # the second is for evaluation
 
     def for_restore(manager: object, step: int, iterator: grain.DatasetIterator, expansion: int) -> object:
         return grain_utility.GrainCheckpointable(iterator)
@@ -43,8 +55,9 @@ def main(arguments: list[str]) -> None:
     settings = [
         "dataset_type=grain",  # only then does MaxText save and restore the iterator
         f"grain_train_files={config_file}",  # it asks for a value, and reads nothing from it
-        f"max_target_length={pipeline.config.batch.length}",
     ]
+    if not any(each.startswith("max_target_length=") for each in maxtext_arguments):
+        settings.append(f"max_target_length={pipeline.config.batch.length}")
     train.main([program, str(Path(maxtext.__file__).parent / "configs/base.yml"), *settings, *maxtext_arguments])
 
 

@@ -40,7 +40,8 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
     pipeline = jaxdata.Pipeline.from_config(args.config)
     loader = Loader(pipeline, device=device, convention="maxtext")  # shifted targets and a loss mask, for any layout
     torch.manual_seed(0)
-    model = nn.parallel.DistributedDataParallel(Model(args.vocabulary, pipeline.config.batch.length).to(device))
+    longest = max(length for _, length in pipeline.shapes)  # of all stages
+    model = nn.parallel.DistributedDataParallel(Model(args.vocabulary, longest).to(device))
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 
     def checkpoint() -> dict:

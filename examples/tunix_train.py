@@ -71,6 +71,12 @@ def small_model(vocabulary: int, mesh: jax.sharding.Mesh) -> qwen3.Qwen3:
     return model
 
 
+def print_losses(trainer: ResumingTrainer, first: int) -> None:
+    if trainer.train_steps > first:
+        for step, loss in enumerate(trainer.metrics_logger.get_metric_history("", "loss", "train"), first):
+            print(f"step {step} loss {loss:.5f}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("config")
@@ -90,9 +96,7 @@ def main() -> None:
         first = trainer.train_steps
         trainer.with_loss_fn(packed_loss).with_gen_model_input_fn(lambda batch: {"batch": batch})
         trainer.train_on(iter(batches))
-    if trainer.train_steps > first:
-        for step, loss in enumerate(trainer.metrics_logger.get_metric_history("", "loss", "train"), first):
-            print(f"step {step} loss {loss:.5f}")
+    print_losses(trainer, first)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from jaxdata.torch import Loader
 
 @pytest.fixture(autouse=True)
 def smallest(monkeypatch):
-    size = workload.Size(rows=8, length=16, width=8, layers=1, steps=8, long_rows=32, long_length=256)
+    size = workload.TrialSize(rows=8, length=16, width=8, layers=1, steps=8, long_rows=32, long_length=256)
     monkeypatch.setattr(workload, "ON_CPU", size)
 
 

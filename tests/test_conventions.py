@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import converters
 import jaxdata
 from jaxdata.conventions import HuggingFace, HuggingFacePadded, MaxText
 from tests import fixtures, oracle
@@ -132,3 +133,17 @@ def test_a_layout_whose_ids_belong_to_several_tables_is_refused(tmp_path, conven
     pipeline = pipeline_of(fixtures.write(tmp_path, fixtures.clips(3, codebooks=1), fields), "cosyvoice", length=99)
     with pytest.raises(jaxdata.ConfigError, match="this layout gives input_ids, input_table"):
         convention(pipeline)
+
+
+@pytest.mark.parametrize("labels", ["shifted", "unshifted"])
+def test_an_array_along_the_labels_stays_with_them(tmp_path, labels):
+    rows = [{"text": tokens, "twice": [[2.0 * each, -1.0] for each in tokens]} for tokens in TEXTS.values()]
+    fields = {"text": "tokens", "twice": {"kind": "array", "per": "text"}}
+    converters.convert({"source": iter(rows), "output": str(tmp_path / "data"), "fields": fields})
+    layout = {"parts": [{"tokens": 9}, {"text": "text"}], "labels": labels, "along": ["twice"]}
+    pipeline = pipeline_of(str(tmp_path / "data"), layout)
+    for convention in (HuggingFace, HuggingFacePadded, MaxText):
+        batch = convention(pipeline)(pipeline.batch_at(0))
+        targets = batch["targets"] if convention is MaxText else batch["labels"].clip(0)
+        np.testing.assert_array_equal(batch["twice"][..., 0], 2 * targets)
+        assert targets.any()

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from jaxdata.checkup.workload import RANKS, Size, Workload
+from jaxdata.checkup.workload import RANKS, TrialSize, Workload
 from jaxdata.pipeline.pipeline import Pipeline
 
 _WAIT_TARGET = 0.005
@@ -28,7 +28,7 @@ class Framework(Protocol):
 
     def to_numpy(self, array: Any) -> np.ndarray: ...
 
-    def training_step(self, pipeline: Pipeline, size: Size) -> Callable[[dict[str, Any]], float]:
+    def training_step(self, pipeline: Pipeline, size: TrialSize) -> Callable[[dict[str, Any]], float]:
         """A function that updates a transformer on a batch, and returns when the device has finished."""
 
     def attention(self, rows: int, length: int) -> Callable[[np.ndarray], None]:

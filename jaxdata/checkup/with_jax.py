@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdata.checkup.workload import Size
+from jaxdata.checkup.workload import TrialSize
 from jaxdata.demo import training
 from jaxdata.pipeline.pipeline import Pipeline
 
@@ -28,7 +28,7 @@ class WithJax:
     def to_numpy(self, array: jax.Array) -> np.ndarray:
         return np.asarray(array)
 
-    def training_step(self, pipeline: Pipeline, size: Size) -> Callable[[dict[str, Any]], float]:
+    def training_step(self, pipeline: Pipeline, size: TrialSize) -> Callable[[dict[str, Any]], float]:
         model, optimizer = training.create(pipeline, self._mesh, size.width, size.layers, 1e-3)
         return lambda batch: float(training.update(model, optimizer, batch, 0))
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from jaxdata.checkup.workload import Size
+from jaxdata.checkup.workload import TrialSize
 from jaxdata.pipeline.pipeline import Pipeline
 from jaxdata.torch import Loader, attention_mask, cumulative_lengths
 
@@ -30,7 +30,7 @@ class WithTorch:
     def to_numpy(self, array: torch.Tensor) -> np.ndarray:
         return array.cpu().numpy()
 
-    def training_step(self, pipeline: Pipeline, size: Size) -> Callable[[dict[str, Any]], float]:
+    def training_step(self, pipeline: Pipeline, size: TrialSize) -> Callable[[dict[str, Any]], float]:
         layer = nn.TransformerEncoderLayer(size.width, _HEADS, 4 * size.width, dropout=0.0, batch_first=True)
         embed, predict = nn.Embedding(_CLASSES, size.width), nn.Linear(size.width, _CLASSES)
         layers = nn.TransformerEncoder(layer, size.layers, enable_nested_tensor=False)

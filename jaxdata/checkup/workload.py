@@ -15,7 +15,7 @@ RANKS = 8
 
 
 @dataclasses.dataclass(frozen=True)
-class Size:
+class TrialSize:
     rows: int
     length: int
     width: int
@@ -27,14 +27,14 @@ class Size:
     """These two are of a global batch whose attention is timed."""
 
 
-ON_ACCELERATOR = Size(rows=32, length=1024, width=512, layers=6, steps=100, long_rows=64, long_length=8192)
-ON_CPU = Size(rows=8, length=256, width=64, layers=1, steps=20, long_rows=16, long_length=2048)
+ON_ACCELERATOR = TrialSize(rows=32, length=1024, width=512, layers=6, steps=100, long_rows=64, long_length=8192)
+ON_CPU = TrialSize(rows=8, length=256, width=64, layers=1, steps=20, long_rows=16, long_length=2048)
 
 
 class Workload:
     """`convert` is `converters.convert`."""
 
-    def __init__(self, folder: Path, size: Size, convert: Callable[[dict[str, Any]], Any]) -> None:
+    def __init__(self, folder: Path, size: TrialSize, convert: Callable[[dict[str, Any]], Any]) -> None:
         self.size, self._path = size, str(folder)
         random = np.random.RandomState(0)
         lengths = random.lognormal(np.log(size.long_length / 12), 1.2, 4000).astype(int).clip(2, size.long_length - 1)

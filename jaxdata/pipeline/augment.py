@@ -42,9 +42,7 @@ class Augmenter:
 
     @classmethod
     def if_needed(cls, sources: Sequence[BoundSource | None], sounds: Sounds) -> "Augmenter | None":
-        augmented = {
-            number: each for number, each in enumerate(sources) if each and getattr(each.config, "augment", None)
-        }
+        augmented = {number: each for number, each in enumerate(sources) if each and each.config.augment}
         return cls(augmented, sounds) if augmented else None
 
     def apply(

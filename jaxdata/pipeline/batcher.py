@@ -10,7 +10,7 @@ from jaxdata.errors import ConfigError
 from jaxdata.layouts.engine.arrays import RowForm
 from jaxdata.layouts.engine.bound import shared_vocab_size
 from jaxdata.layouts.engine.examples import NO_DATA, Allocate
-from jaxdata.layouts.engine.renderer import Expanded, Group, ShownPart, TrackRenderer
+from jaxdata.layouts.engine.renderer import Expanded, Group, SequenceRenderer, ShownPart
 from jaxdata.layouts.latents import LatentStats
 from jaxdata.pipeline.augment import Augmenter, Sounds
 from jaxdata.pipeline.damage import DamagedExample, DamagedExamplesError, SkippedExamples
@@ -34,7 +34,7 @@ class Placed(NamedTuple):
     """The bytes that were read."""
     row_starts: np.ndarray
     """Where each row's segments begin, and the last row's end."""
-    tracks: list[Expanded]
+    sequences: list[Expanded]
     """The main sequence, and then each side."""
     filled_before: np.ndarray
     """For each row and for the end, the positions of the main sequence that the rows before it fill."""
@@ -88,14 +88,14 @@ class Batcher:
         self._transformer = None if transform is None else Transformer(transform, self._sources)
         layouts = self._transformer.layouts if self._transformer else [source.layout for source in self._sources]
         sides = layouts[0].sides
-        self._renderers = [TrackRenderer(layouts, "", form, statistics, integers, config.source_ids)]
-        self._renderers += [TrackRenderer(layouts, side, form, statistics, integers) for side in sides]
+        self._renderers = [SequenceRenderer(layouts, "", form, statistics, integers, config.source_ids)]
+        self._renderers += [SequenceRenderer(layouts, side, form, statistics, integers) for side in sides]
         self._values = Values(self._sources, config.random_key, integers)
         self._length, self._is_stream = config.batch.length, planner.mode.cuts_examples
         self._damage_limit = config.damaged.skip if config.damaged else 0
 
         arrays = [
-            (name, ArrayDescription("side" if side else "sequence", *spec, side))
+            (name, ArrayDescription("side" if side else "sequence", *spec, side, renderer.channels[name][0].label))
             for side, renderer in zip(("", *sides), self._renderers, strict=True)
             for name, spec in renderer.arrays.items()
         ] + self._values.arrays
@@ -115,7 +115,7 @@ class Batcher:
         )
         self.sequences = self.description.sequences
         self.position_bytes = sum(
-            spec.dtype.itemsize * math.prod(spec.tail) for spec in self._renderers[0].arrays.values()
+            spec.dtype.itemsize * math.prod(spec.shape) for spec in self._renderers[0].arrays.values()
         )
 
     def load(self, steps: list[Step], host_rows: list[np.ndarray], allocate: Allocate = np.empty) -> Loaded:
@@ -158,12 +158,12 @@ class Batcher:
 
     def parts(self, loaded: Loaded, segment: int, positions: int) -> list[ShownPart]:
         """The parts in the first `positions` of a loaded segment's main sequence, in order."""
-        return self._renderers[0].parts(loaded.placed.tracks[0], segment, positions)
+        return self._renderers[0].parts(loaded.placed.sequences[0], segment, positions)
 
     def blank(self, rows: int) -> Loaded:
         """Rows with no example."""
-        zeros, tracks = np.zeros(rows + 1, np.int64), [renderer.expand(NO_DATA, []) for renderer in self._renderers]
-        placed = Placed(NO_DATA, zeros, tracks, zeros)
+        zeros, sequences = np.zeros(rows + 1, np.int64), [renderer.expand(NO_DATA, []) for renderer in self._renderers]
+        placed = Placed(NO_DATA, zeros, sequences, zeros)
         return Loaded(placed, self._values.load(0, [], []))
 
     def render(
@@ -192,10 +192,10 @@ class Batcher:
         only: Collection[str] | None = None,
     ) -> Batch:
         """As `render`, for a caller that counts the damaged examples itself. They become padding."""
-        _, all_row_starts, tracks, _ = loaded.placed
+        _, all_row_starts, sequences, _ = loaded.placed
         row_starts, batch = all_row_starts[first : first + rows + 1], {}
         lengths = (length, *self.description.side_lengths.values())
-        for renderer, expanded, positions in zip(self._renderers, tracks, lengths, strict=True):
+        for renderer, expanded, positions in zip(self._renderers, sequences, lengths, strict=True):
             batch.update(renderer.render(expanded, row_starts, (rows, positions), allocate, only))
         if loaded.values:
             batch.update(_in_rows(loaded.values, row_starts, self.description.max_segments))
@@ -234,7 +234,7 @@ class Batcher:
         places = np.array(sorted(damaged))
         data, stand_ins = stand_in(self._sources, by_source(self._sources, planned.take(places)), after=data)
         groups = [
-            Group(source, among[which], examples.with_data(data))
+            Group(source, among[which], examples.with_data(data, examples.made_up))
             for among, some in ((sound, groups), (places, stand_ins))
             for source, which, examples in some
         ]
@@ -258,9 +258,7 @@ class Batcher:
         for renderer, start, end in zip(self._renderers, hole.starts, hole.ends, strict=True):
             for name in renderer.arrays.keys() & batch.keys():
                 # In a stream, an example's first token is the label of the position before it.
-                reaches_back = (
-                    self._is_stream and self.description.shifted and "labels" in renderer.arrays[name].channel
-                )
+                reaches_back = self._is_stream and self.description.shifted and renderer.channels[name][0].label
                 span = slice(max(start - reaches_back, 0), end) if self.description.packed else slice(None)
                 batch[name][hole.row, span] = blank[name][0, span]
 
@@ -284,12 +282,12 @@ class Batcher:
     ) -> Placed:
         main, *sides = self._renderers
         positions = planned.lengths[:, 0] if cuts is None else cuts[:, 1] - cuts[:, 0]
-        tracks = [main.expand(data, groups, positions, None if cuts is None else cuts[:, 0], allocate)]
-        tracks += [side.expand(data, groups, planned.lengths[:, number]) for number, side in enumerate(sides, 1)]
+        sequences = [main.expand(data, groups, positions, None if cuts is None else cuts[:, 0], allocate)]
+        sequences += [side.expand(data, groups, planned.lengths[:, number]) for number, side in enumerate(sides, 1)]
         row_starts = offsets(counts)
         # A stream's row has one more token than positions, since the last one is only a target.
         filled = np.minimum(np.diff(offsets(positions)[row_starts]), self._length)
-        return Placed(data, row_starts, tracks, offsets(filled))
+        return Placed(data, row_starts, sequences, offsets(filled))
 
 
 def _in_rows(values: dict[str, np.ndarray], row_starts: np.ndarray, max_segments: int | None) -> Batch:

@@ -32,7 +32,9 @@ class ExampleReader:
                 "it, or use jaxdata.torch.Loader."
             )
         planner = pipeline.run.planner.padded()
-        self._batcher = Batcher(planner, pipeline.statistics, integers, pipeline.run.sources.transform)
+        self._batcher = Batcher(
+            planner, pipeline.statistics, integers, pipeline.run.sources.transform, pipeline.run.sounds
+        )
         self._buffers = Buffers()
         self._first_numbers = np.cumsum([0, *(source.count if source else 0 for source in self._sources)])
         _load_index(pipeline, self._batcher, blocks=False)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxdata.audio.crops import locate_samples
-from jaxdata.layouts.engine.binder import value_type
 from jaxdata.layouts.engine.examples import NO_DATA, Allocate, ExampleSizes, Turns
+from jaxdata.layouts.engine.reads import value_type
 from jaxdata.layouts.engine.renderer import Group
 from jaxdata.pipeline.damage import DamagedExamplesError
 from jaxdata.plan.examples import PlannedExamples
@@ -120,7 +120,7 @@ def stand_in(
     # A prime, and so small that the values are positive and finite as integers and floats of either width.
     data = np.concatenate([after, np.resize(np.arange(31013, dtype=np.uint16), size // 8 * 4 + 4).view(np.uint8)])
     data.flags.writeable = False
-    return data, [Group(each.number, each.which, each.examples.with_data(data)) for each in wanted]
+    return data, [Group(each.number, each.which, each.examples.with_data(data, made_up=True)) for each in wanted]
 
 
 def _own_ranges(source: BoundSource, wanted: Wanted, cuts: np.ndarray | None) -> list[_Request]:
@@ -128,7 +128,7 @@ def _own_ranges(source: BoundSource, wanted: Wanted, cuts: np.ndarray | None) ->
     referring = np.flatnonzero(planned.reference >= 0)
     references, requests = planned.reference[referring], []
     for number, slot in enumerate(layout.slots):
-        if slot.aspect == "present":
+        if slot.column == "present":
             continue
         rows, records = (referring, references) if slot.foreign else (slice(None), planned.record)
         ranges, destination = FieldRanges(slot.field, records), _Destination(starts, rows, number)
@@ -149,7 +149,7 @@ def _turn_ranges(source: BoundSource, wanted: Wanted) -> list[_Request]:
         return []
     for number in source.layout.turn_slots:
         slot, first = source.layout.slots[number], wanted.firsts[1].get(number)
-        if slot.aspect != "present" and number not in source.sizes.reference_slots:
+        if slot.column != "present" and number not in source.sizes.reference_slots:
             count = None if first is None else earlier.sizes[:, number]
             ranges = FieldRanges(slot.field, wanted.turns.records, first, count)
             requests.append((ranges, _Destination(earlier.starts, slice(None), number)))

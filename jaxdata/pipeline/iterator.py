@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata.errors import ConfigError, Error
+from jaxdata.history.resuming import restored
 from jaxdata.history.run import Run
 from jaxdata.layouts import LatentStats
 from jaxdata.machine import cores
@@ -22,7 +23,7 @@ from jaxdata.pipeline.checkpointable import CheckpointableDataset, Checkpointabl
 from jaxdata.pipeline.damage import SkippedExamples
 from jaxdata.pipeline.hosts import Job
 from jaxdata.pipeline.prefetch import Prefetch
-from jaxdata.pipeline.stats import Meter, Stats
+from jaxdata.pipeline.stats import ActivityMeter, Stats
 from jaxdata.plan.cursor import Cursor
 from jaxdata.store.io.retries import RequestError
 
@@ -86,7 +87,7 @@ class BatchIterator(CheckpointableIterator):
         self._offset, self._stride = start.step + stride[0], stride[1]
         self._buffers = Buffers(options.memory)
         self._ready: collections.deque[tasks.Delivery] = collections.deque()
-        self._meter, self._totals, self._last = Meter(), Stats(), (0, 0)
+        self._meter, self._totals, self._last = ActivityMeter(), Stats(), (0, 0)
         self._skipped = SkippedExamples(run.config.damaged.skip if run.config.damaged else 0)
         self._starting = True
         """No batch has been taken since the iterator was made or given a state."""
@@ -126,7 +127,7 @@ class BatchIterator(CheckpointableIterator):
 
     def set_state(self, state: dict[str, Any]) -> None:
         """Costs the planning of one window, wherever the run stands. A state of another run raises `StateError`."""
-        run, cursor = self.run.restored(state)
+        run, cursor = restored(self.run, state)
         self._stop()
         self.run, self._cursor = run, cursor
         self._singly_until, self._checked, self._starting = 0, False, True

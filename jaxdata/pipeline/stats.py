@@ -17,7 +17,7 @@ from jaxdata.store.io.retries import Traffic, counted_traffic
 Activity = Literal["plan", "read", "transform", "layout", "transfer"]
 
 _PROFILERS = {"jax.profiler": "TraceAnnotation", "torch.profiler": "record_function"}
-_current: contextvars.ContextVar["Meter | None"] = contextvars.ContextVar("meter", default=None)
+_current: contextvars.ContextVar["ActivityMeter | None"] = contextvars.ContextVar("meter", default=None)
 
 
 @dataclasses.dataclass
@@ -74,7 +74,7 @@ class Stats(dict[str, float]):
         self.update(vars(self))
 
 
-class Meter:
+class ActivityMeter:
     """Collects the times and the requests of the work that is done for one iterator, on any thread."""
 
     def __init__(self) -> None:

@@ -7,13 +7,14 @@ import grain
 import numpy as np
 
 from jaxdata.errors import DataError
-from jaxdata.layouts.engine.binder import value_type
+from jaxdata.fields import Codes
 from jaxdata.layouts.engine.bound import shared_vocab_size
 from jaxdata.layouts.engine.dicts import ExampleCodec, joined
 from jaxdata.layouts.engine.examples import ExampleSizes
 from jaxdata.layouts.engine.renderer import Group
 from jaxdata.pipeline.fetch import Wanted
 from jaxdata.pipeline.processes import SEED_WORDS, Function, as_function, call_on_each
+from jaxdata.plan.examples import PlannedExamples
 from jaxdata.plan.source import BoundSource
 from jaxdata.store.index.columns import look_up
 
@@ -52,12 +53,11 @@ class Transformer:
             return read, []
         names = list(source.layout.values)
         places = np.arange(len(values[names[0]]))[wanted.which] if names else planned.record
-        words = [source.example_hashes(f"transform {word}", planned) for word in range(SEED_WORDS)]
-        seeds = np.stack(words, axis=1).view(np.uint64)
         ids, given, results = source.snapshot.ids(planned.record), self._unpack(wanted, read), []
         for example, id, place in zip(given, ids, places, strict=True):
             example |= {"id": id} | {name: values[name][place] for name in names}
-        changed = call_on_each(self._function, given, seeds, str(source.snapshot))
+        add_random_keys(given, source, planned)
+        changed = call_on_each(self._function, given, seeds_of(source, planned), str(source.snapshot))
         for result, id, place in zip(changed, ids, places, strict=True):
             if not isinstance(result, Mapping):
                 raise DataError(f"The transform gave {result!r:.80} for example {id!r}. Expected the example's dict.")
@@ -97,8 +97,8 @@ class Transformer:
         differs[:, source.layout.with_role("value")] = False
         if differs.any():
             example, slot = np.argwhere(differs)[0]
-            field, _, aspect, _ = source.layout.slots[slot]
-            counted = " without its repeated frames" if "changes" in aspect else ""
+            field, column = source.layout.slots[slot].field, source.layout.slots[slot].column
+            counted = " without its repeated frames" if "changes" in column else ""
             raise DataError(
                 f"The transform changed the length of field {field!r}{counted} in example {ids[example]!r} of "
                 f"{source.snapshot}, to {found[example, slot]} where {planned[example, slot]} was planned. Rows "
@@ -107,13 +107,26 @@ class Transformer:
             )
 
 
+def add_random_keys(examples: Sequence[dict[str, Any]], source: BoundSource, planned: PlannedExamples) -> None:
+    """Gives the examples the keys from which a transform's `lengths` has worked out their new lengths."""
+    keys = source.example_hashes("random_key", planned).view(np.uint32).reshape(-1, 2)
+    for example, key in zip(examples, keys, strict=True):
+        example["random_key"] = key
+
+
+def seeds_of(source: BoundSource, planned: PlannedExamples) -> np.ndarray:
+    """The words from which each example's generator starts."""
+    words = [source.example_hashes(f"transform {word}", planned) for word in range(SEED_WORDS)]
+    return np.stack(words, axis=1).view(np.uint64)
+
+
 def _check_ids(source: BoundSource, examples: Sequence[Mapping[str, Any]], vocab_size: int | None) -> None:
     """Refuses a code beyond its codebook, which would become another codebook's, and a token beyond the vocabulary."""
     for number, slot in enumerate(source.layout.slots):
         field = source.layout.field(number)
-        if slot.role in ("value", "words") or value_type(field, True).kind != "i":
+        if not (field.holds_tokens or isinstance(field, Codes)):
             continue
-        limit = (field.size if field.width else vocab_size) or 2**31
+        limit = (vocab_size if field.holds_tokens else field.size) or 2**31
         found = [
             (example["id"], values.ravel())
             for example in examples
@@ -133,7 +146,7 @@ def _stored_counts(source: BoundSource, sizes: np.ndarray, records: np.ndarray, 
     """The sizes with the frames that `drop_repeats` leaves out."""
     counts = sizes.copy()
     for number, slot in enumerate(source.layout.slots):
-        if "changes" in slot.aspect:
+        if "changes" in slot.column:
             stored = look_up(source.snapshot.column(slot.field), references if slot.foreign else records)
             counts[:, number] = np.where(sizes[:, number], stored, 0)
     return counts

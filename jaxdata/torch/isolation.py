@@ -46,11 +46,14 @@ class Trial:
         }
         if "source_ids" in batch:
             made_up["source_ids"] = torch.zeros_like(places)
-        others = {
-            name: value[[0, 0]] if torch.is_tensor(value) else value
-            for name, value in batch.items()
-            if name not in made_up
-        }
+
+        def for_two(value: Any) -> Any:
+            if not torch.is_tensor(value):
+                return value
+            runs_along = value.shape[:2] == batch["input_ids"].shape
+            return value[:, [-1] * 2 * _TRIAL_LENGTH] if runs_along else value[[0, 0]]
+
+        others = {name: for_two(value) for name, value in batch.items() if name not in made_up}
         return cls(made_up | others, 1 + places // _TRIAL_LENGTH, ["input_ids"], {"labels": IGNORED})
 
     @classmethod

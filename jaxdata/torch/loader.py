@@ -93,7 +93,7 @@ class Loader(IterableDataset):
         self._restored_worker: tuple[Pipeline, int] | None = None
         self._copies, self._warned = wrappers.Copies(), False
         if self._chosen_host or ranks.host_in_job():
-            self._host()
+            self._host(checked_shapes=pipeline.shapes[-1:])  # a state that is loaded later may be past the other stages
         self._job.join(self._latest.get_state())
         prepare_for_fork(pipeline, np.int64)
 
@@ -125,7 +125,13 @@ class Loader(IterableDataset):
             return transfer.send(convention(batch) if convention else batch)
 
         options = Options(
-            self._host(), self._threads, self._prefetch, finish, transfer.integers, transfer.memory, self._job
+            self._host(pipeline.shapes_ahead),
+            self._threads,
+            self._prefetch,
+            finish,
+            transfer.integers,
+            transfer.memory,
+            self._job,
         )
         batches = pipeline.batches(options)
         if worker is not None:
@@ -180,11 +186,11 @@ class Loader(IterableDataset):
     def _state(self) -> State:
         return self._before_held_batch or self._latest.get_state()
 
-    def _host(self) -> Host:
+    def _host(self, checked_shapes: Sequence[tuple[int, int]]) -> Host:
         """Looked up anew for each pass: scripts often make the loader before the process group."""
         parents_host = self._parents_host if get_worker_info() is not None else None
         host = self._chosen_host or ranks.host_in_job() or parents_host or ranks.lone_host()
-        for rows, _ in self.pipeline.shapes:
+        for rows, _ in checked_shapes:
             host.check(rows)
         return host
 

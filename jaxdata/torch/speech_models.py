@@ -48,6 +48,11 @@ def is_adapted(model: torch.nn.Module) -> bool:
 
 def _csm(model: Any, batch: Batch) -> Any:
     """The model would encode waveforms itself, and takes stored codes only as embeddings."""
+    if (found := batch["frame_codes"].shape[2]) != (expected := model.config.num_codebooks):
+        raise ConfigError(
+            f"The model has {expected} codebooks, and the batch has {found}. Convert the audio with "
+            f"`fields.codes.codebooks={expected}`."
+        )
     frames = model.backbone_model.embed_tokens(batch["frame_codes"].clamp(min=0))
     embeddings = torch.where(batch["audio_mask"][..., None], frames, model.embed_text_tokens(batch["input_ids"]))
     labels = batch["labels"].clone()

@@ -162,3 +162,13 @@ def test_a_tpu_slice_is_refused_whole_batches_whenever_jax_starts(path, monkeypa
         with pytest.raises(jaxdata.ConfigError, match="4 processes, and each would get the same rows"):
             attempt()
     assert_same(next(iter(run.host_batches(0, 1))), run.batch_at(0))
+
+
+def test_device_batches_change_their_shape_with_the_stages(tmp_path):
+    config = {"sources": [write(tmp_path, clips(300))], "layout": "higgs_v3", "batch": {"rows": 4, "length": 128}}
+    pipeline = jaxdata.Pipeline.from_config(config | {"stages": [{"step": 2, "batch": {"rows": 8, "length": 256}}]})
+    sharding = jax.NamedSharding(jax.make_mesh((2, 2), ("data", "sequence")), jax.P(None, "data", "sequence"))
+    batches = [batch["labels"] for batch in pipeline.device_batches(sharding, microbatches=2)]
+    assert [each.shape[:3] for each in batches[:3]] == [(2, 2, 128), (2, 2, 128), (2, 4, 256)]
+    for step, labels in enumerate(batches):
+        np.testing.assert_array_equal(np.concatenate(np.asarray(labels)), pipeline.batch_at(step)["labels"])

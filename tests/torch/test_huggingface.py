@@ -56,10 +56,16 @@ def test_a_rank_with_only_padding_adds_nothing_to_the_gradient(tmp_path):
     assert not any(each.grad.any() for each in model.parameters())
 
 
-@pytest.mark.parametrize(("epochs", "options"), [(2, ["--accumulate", "2"]), (None, ["--steps", "9"])])
-def test_the_trainer_example_resumes_without_replaying_data(text, tmp_path, epochs, options):
+STAGES = [{"step": 2, "batch": {"rows": 3}}, {"step": 5, "batch": {"length": 96}}]
+
+
+@pytest.mark.parametrize(
+    ("keys", "options"),
+    [({"epochs": 2}, ["--accumulate", "2"]), ({"epochs": None, "stages": STAGES}, ["--steps", "9"])],
+)
+def test_the_trainer_example_resumes_without_replaying_data(text, tmp_path, keys, options):
     support.tiny_llama().save_pretrained(tmp_path / "model")
-    (tmp_path / "config.yaml").write_text(json.dumps(support.text_config(text, epochs=epochs)))
+    (tmp_path / "config.yaml").write_text(json.dumps(support.text_config(text, **keys)))
     command = [str(tmp_path / "config.yaml"), "--model", str(tmp_path / "model"), "--learning-rate", "0.01", *options]
 
     def train(output):
@@ -74,7 +80,7 @@ def test_the_trainer_example_resumes_without_replaying_data(text, tmp_path, epoc
     assert whole_log[-1][2] < whole_log[0][2]
     steps = whole.train_dataset.pipeline.num_steps or 9
     assert whole.train_dataset.state_dict()["step"] == resumed.train_dataset.state_dict()["step"] == steps
-    assert resumed.train_dataset._latest.stats().batches == steps - 3 * whole.args.gradient_accumulation_steps
+    assert resumed.train_dataset.stats().batches == steps - 3 * whole.args.gradient_accumulation_steps
 
 
 def test_the_trainer_evaluates_on_a_loader_again_and_again(text, tmp_path):

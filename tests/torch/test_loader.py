@@ -249,3 +249,14 @@ def test_masks_keep_segments_apart_and_give_every_query_a_key(causal):
         assert np.asarray(mask).dtype == bool
         assert mask.tolist() == expected
         assert np.asarray(mask).any(axis=-1).all()
+
+
+def test_a_loader_goes_through_stages_and_resumes_in_one_on_ranks_that_suit_only_the_rest(text):
+    stages = [{"step": 2, "batch": {"rows": 4}}, {"step": 4, "batch": {"length": 64}}]
+    pipeline = jaxdata.Pipeline.from_config(support.text_config(text, stages=stages))
+    batches = list(Loader(pipeline))
+    assert [tuple(batch["inputs"].shape) for batch in batches[:5]] == [(6, 32)] * 2 + [(4, 32)] * 2 + [(4, 64)]
+    assert_same(batches, map(pipeline.batch_at, range(len(Loader(pipeline)))))
+    list(itertools.islice(first := Loader(pipeline), 3))
+    (resumed := Loader(pipeline, rank=3, world_size=4)).load_state_dict(first.state_dict())
+    assert_same(resumed, [{name: each[3:] for name, each in batch.items()} for batch in batches[3:]])

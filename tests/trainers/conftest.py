@@ -31,6 +31,18 @@ def config(tmp_path):
 
 
 @pytest.fixture
+def pairs_config(tmp_path):
+    """Pairs whose chosen reply has low tokens, and whose rejected reply has high ones."""
+    rng, ranges = np.random.default_rng(0), {"prompt": (2, 64), "good": (2, 8), "bad": (58, 64)}
+    rows = ({name: rng.integers(*ranges[name], rng.integers(2, 8)) for name in ranges} for _ in range(200))
+    converters.convert({"source": rows, "output": str(tmp_path / "data"), "fields": dict.fromkeys(ranges, "tokens")})
+    layout = {"parts": [{"text": "prompt", "loss": False}, {"text": "good"}], "pair": {"good": "bad"}}
+    keys = {"sources": ["data"], "layout": layout, "batch": {"mode": "pad", "rows": 4, "length": 16}}
+    (tmp_path / "run.yaml").write_text(json.dumps(keys))
+    return tmp_path / "run.yaml"
+
+
+@pytest.fixture
 def run_example():
     def run(name, *arguments, devices):
         offline = {"DECOUPLE_GCLOUD": "TRUE", "HF_HUB_OFFLINE": "1", "NO_GCE_CHECK": "true"}

@@ -21,7 +21,7 @@ from jaxdata.errors import DataError
 from jaxdata.store.io import clients
 from jaxdata.store.io.clients import Client
 from jaxdata.store.io.retries import RequestError
-from jaxdata.store.io.transfers import RangesIgnoredError, Target, begin, for_each, wait
+from jaxdata.store.io.transfers import RangesIgnoredError, RemoteObject, begin, for_each, wait
 from jaxdata.urls import is_http, without_secrets
 
 T = TypeVar("T")
@@ -48,7 +48,7 @@ class Stat(NamedTuple):
 
 
 def _ask(url: str, call: Callable[[Client, str], Awaitable[T]], verb: str = "read") -> T:
-    target = Target(url, verb)
+    target = RemoteObject(url, verb)
     return wait(lambda: target.request(call))
 
 
@@ -79,7 +79,7 @@ def read(url: str) -> Versioned | None:
 
 def read_ranges(ranges: Sequence[tuple[str, int, int]], stop: threading.Event | None = None) -> list[memoryview]:
     """The bytes of each (URL, start, end), one request each and many at a time. A short answer is an error."""
-    targets = {url: Target(url) for url in {url for url, _, _ in ranges}}
+    targets = {url: RemoteObject(url) for url in {url for url, _, _ in ranges}}
     pieces = [memoryview(b"")] * len(ranges)
 
     async def fetch(number: int) -> None:
@@ -135,21 +135,21 @@ def write_if(url: str, value: bytes, version: Version | None) -> Version | None:
 def delete(urls: Iterable[str]) -> None:
     """Those that are already gone are no error."""
 
-    async def remove(target: Target) -> None:
+    async def remove(target: RemoteObject) -> None:
         try:
             await target.request(obstore.delete_async)
         except RequestError as error:
             if error.status != 404:
                 raise
 
-    targets = [Target(url, "delete") for url in urls]
+    targets = [RemoteObject(url, "delete") for url in urls]
     wait(lambda: for_each(targets, remove))
 
 
 def copy(source: str, destination: str) -> None:
     """Within a bucket, the server makes the copy."""
-    origin = Target(source)
-    if origin.client is Target(destination).client:
+    origin = RemoteObject(source)
+    if origin.client is RemoteObject(destination).client:
         _ask(destination, lambda client, key: obstore.copy_async(client, origin.key, key), f"copy {source} to")
         return
     with tempfile.NamedTemporaryFile() as spool, RemoteFile(source) as file:
@@ -165,7 +165,7 @@ def list_below(folder: str) -> dict[str, int]:
             f"{without_secrets(folder)}: HTTP cannot list files. "
             "Name each one, or a brace range such as shard-{000..127}.tar."
         )
-    target = Target(folder.rstrip("/"), "list")
+    target = RemoteObject(folder.rstrip("/"), "list")
 
     def list_page(token: str | None, *_: object) -> Awaitable[tuple[dict[str, int], str | None]]:
         return asyncio.to_thread(clients.list_page, folder, token)
@@ -190,7 +190,7 @@ class _Start(NamedTuple):
     rest: Any = None
 
 
-async def _read_start(target: Target, count: int) -> _Start | None:
+async def _read_start(target: RemoteObject, count: int) -> _Start | None:
     """Asks with GET, since a signed URL allows no HEAD."""
 
     async def ranged(client: Client, key: str) -> _Start:
@@ -226,7 +226,7 @@ def _stated_stamp(url: str, start: _Start) -> str | None:
 
 def _describe(urls: Sequence[str]) -> list[tuple[int, str | None] | None]:
     """Each object's size and stated stamp, asked for many at a time."""
-    targets = [Target(url) for url in urls]
+    targets = [RemoteObject(url) for url in urls]
     described: list[tuple[int, str | None] | None] = [None] * len(urls)
 
     async def describe(number: int) -> None:
@@ -269,7 +269,7 @@ class RemoteFile(io.RawIOBase):
         self._copy: IO[bytes] | None = None
         self._requests: dict[tuple[int, int], Future[tuple[Any, memoryview]]] = {}
         self._straight, self._last_end = 0, -1
-        self._target = Target(url)
+        self._target = RemoteObject(url)
         start = wait(lambda: _read_start(self._target, _FIRST_BYTES))
         if start is None:
             raise DataError(f"{without_secrets(url)} does not exist. Check the URL.")

@@ -118,7 +118,7 @@ async def for_each(items: Iterable[Item], action: Callable[[Item], Awaitable[obj
         raise failures.exceptions[0] from None
 
 
-class Target:
+class RemoteObject:
     """An object at a URL, to which requests are made."""
 
     def __init__(self, url: str, verb: str = "read") -> None:
