@@ -18,6 +18,7 @@ from jaxdata.store.index.columns import PagedColumn
 from jaxdata.store.io.location import Location
 from jaxdata.store.reading.snapshot import Snapshot
 from jaxdata.store.writing import lookups, publish
+from jaxdata.store.writing.lineage import files_in_use
 from tests import servers
 from tests.fixtures import derive, write
 
@@ -194,6 +195,8 @@ def test_an_earlier_format_answers_as_its_upgrade_does(tmp_path, monkeypatch, ar
         new, all_pages = Snapshot(tmp_path / name), np.arange(old.page_count)
         assert (new.manifest.format_version, new.fingerprint) == (3, old.fingerprint)
         assert new.manifest.shards == old.manifest.shards and new.manifest.history == old.manifest.history
+        stored = set(location.sizes_below("index"))
+        assert stored <= files_in_use(location, new.manifest), "a running job still has its index"
         questions = [
             lambda each: list(jaxdata.Dataset(each)),
             lambda each: (each.groups(), each.group_links(all_pages), each.index.group_counts()),  # noqa: B023

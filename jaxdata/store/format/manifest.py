@@ -160,6 +160,8 @@ class IndexInfo(Strict):
     """For each column group, the number of its files and the bytes of its records."""
     full_volumes_digest: str | None = None
     """What the full volumes add to the fingerprint, so that an append need not read them."""
+    replaced_files: tuple[str, ...] = ()
+    """In an upgraded dataset, the files of its earlier index, which a running job may still read."""
 
 
 class Manifest(Strict):

@@ -52,6 +52,7 @@ def files_in_use(location: Location, manifest: Manifest) -> set[str]:
     """The keys that a dataset's snapshots need, but for the converter's own."""
     keys = {key for shard in manifest.shards for key in shard.files}
     keys |= {*map(snapshot_key, (manifest.fingerprint, *manifest.history)), *map(ancestor_key, manifest.ancestors)}
+    keys.update(manifest.index.replaced_files if manifest.index else ())
     earlier = [read_manifest(location, each) for each in (*manifest.history, *manifest.ancestors)]
     return keys | _index_keys(location, [manifest, *earlier])
 

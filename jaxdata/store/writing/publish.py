@@ -32,6 +32,7 @@ from jaxdata.store.format.manifest import (
 from jaxdata.store.format.notes import ConversionNotes
 from jaxdata.store.format.records import offsets
 from jaxdata.store.format.shard_table import read_row
+from jaxdata.store.index.whole import column_keys
 from jaxdata.store.io.location import Location
 from jaxdata.store.reading.snapshot import Snapshot
 from jaxdata.store.writing import lookups, survey
@@ -104,10 +105,17 @@ def build_snapshot(
 def upgraded(location: Location, manifest: Manifest, run: Run = _run_here) -> Manifest:
     """Writes the index of format 3 for a dataset of an earlier format, and returns the manifest that would publish it.
 
-    The shards, the fingerprint and the history stay, so every state of a run on the dataset still belongs to it.
+    The shards, the fingerprint and the history stay, so every state of a run on the dataset still belongs to it. The
+    files of the old index stay too, for the jobs that have it open.
     """
     new = build_snapshot(location, manifest.store, {}, manifest.shards, manifest.conversion, manifest, run=run)
-    return new.model_copy(update={"fingerprint": manifest.fingerprint, "history": manifest.history})
+    assert new.index is not None
+    index = (
+        new.index
+        if manifest.index
+        else new.index.model_copy(update={"replaced_files": tuple(sorted(column_keys(manifest)))})
+    )
+    return new.model_copy(update={"fingerprint": manifest.fingerprint, "history": manifest.history, "index": index})
 
 
 class _IndexBuilder:
