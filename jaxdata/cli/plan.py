@@ -1,6 +1,7 @@
 """`jaxdata plan`"""
 
 import json
+import math
 import re
 import shutil
 
@@ -16,8 +17,10 @@ _ROWS_SHOWN = 64
 @click.option("--steps", type=click.IntRange(1), help="Replay this many steps, however long it takes.")
 @click.option("--step", type=click.IntRange(0), help="Draw this step's rows, and list their examples.")
 @click.option("--state", metavar="CHECKPOINT_OR_JSON", help="Show the run of this checkpoint, with its changes.")
+@click.option("--id", metavar="ID", help="With --state: say whether and at which steps the run has seen this example.")
+@click.option("--exact", is_flag=True, help="With --id: replay the whole run, however long it takes.")
 @click.option("--rows", metavar="FIRST:END", help=f"With --step: the rows to draw. Default: 0:{_ROWS_SHOWN}.")
-@click.option("--image", metavar="FILE", help="With --step: also draw them as .png, .svg or .pdf.")
+@click.option("--image", metavar="FILE", help="Also draw the mixture over time, or the --step, as .png, .svg or .pdf.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 def plan(
     config: str,
@@ -26,6 +29,8 @@ def plan(
     steps: int | None,
     step: int | None,
     state: str | None,
+    id: str | None,
+    exact: bool,
     rows: str | None,
     image: str | None,
     as_json: bool,
@@ -36,9 +41,12 @@ def plan(
       jaxdata plan pipeline.yaml batch.rows=256 --hosts 8
       jaxdata plan pipeline.yaml --step 0 --image step.png
       jaxdata plan pipeline.yaml --state checkpoints --step 41250
+      jaxdata plan pipeline.yaml --state checkpoints --id doc-17
     """
-    if step is None and (rows or image):
-        raise click.UsageError("--rows and --image go with --step N.")
+    if step is None and (rows or (image and state)):
+        raise click.UsageError("--rows goes with --step N, and so does --image with --state.")
+    if (id is not None and (not state or step is not None)) or (exact and id is None):
+        raise click.UsageError("--id goes with --state and without --step, and --exact goes with --id.")
     if state and (steps or hosts > 1):
         raise click.UsageError("--steps and --hosts sum up a new run, and do not go with --state.")
     if step is not None and steps:
@@ -48,9 +56,14 @@ def plan(
         raise click.UsageError(f"Expected --rows FIRST:END, such as 64:128, found {rows!r}.")
 
     from jaxdata import views
+    from jaxdata.pipeline.preview import sightings
     from jaxdata.views import checkpoints, plan_tables, terminal
 
     saved = checkpoints.saved_run(config, state, overrides) if state else None
+    if saved and id is not None:
+        view = sightings(saved, id, math.inf) if exact else sightings(saved, id)
+        click.echo(json.dumps(view, indent=2) if as_json else terminal.tables(plan_tables.of_sightings(view)))
+        return
     if saved and step is None:
         view = views.history(saved)
         click.echo(json.dumps(view, indent=2) if as_json else terminal.tables(plan_tables.of_history(view)))
@@ -58,6 +71,9 @@ def plan(
     if step is None:
         view = views.plan(config, overrides, steps=steps, hosts=hosts)
         click.echo(json.dumps(view, indent=2) if as_json else terminal.tables(plan_tables.of_plan(view)))
+        if image:
+            views.draw(view, image)
+            click.echo(f"Wrote {image}", err=True)
         return
     view = views.step(saved, step) if saved else views.step(config, step, overrides)
     count = len(view["rows"])

@@ -16,7 +16,7 @@ from jaxdata.history.caching import cached
 from jaxdata.history.released import ReleasedStart
 from jaxdata.history.settings import lengths_of
 from jaxdata.history.streams import ContinuedStream, PoolKey, pool_of, start_of, version_at
-from jaxdata.plan.cursor import Cursor, Place, Tally, WindowStart
+from jaxdata.plan.cursor import CREDIT, Cursor, Place, Tally, WindowStart
 from jaxdata.plan.examples import PlannedExamples, concatenate
 from jaxdata.plan.source import BoundSource
 from jaxdata.plan.window import Window
@@ -25,8 +25,6 @@ if TYPE_CHECKING:
     from jaxdata.history.run import Run
 
 _log = logging.getLogger("jaxdata")
-_CREDIT = 1 << 16
-"""The `Place.credit` for one example or position."""
 
 
 class Leftovers:
@@ -57,7 +55,7 @@ class Leftovers:
         window, start = None if self.rests(stream) else self._window, self.cursor.window
         if window is None or not window.order.cells or isinstance(start, ReleasedStart):
             return self.place(stream).credit
-        before, now, after = (getattr(each[stream], self.run.config.mix.by) * _CREDIT for each in self._tallies)
+        before, now, after = (getattr(each[stream], self.run.config.mix.by) * CREDIT for each in self._tallies)
         granted = window.after[stream].credit - start.places[stream].credit + after - before
         delivered = min(self.run.planner.cells_into_window(self.cursor), window.order.cells)
         return int(start.places[stream].credit + granted * delivered // window.order.cells - (now - before))

@@ -2,7 +2,6 @@
 
 import bisect
 import functools
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -74,7 +73,7 @@ class Run:
         else:
             versions = {number: header.snapshots[number] for _, number in sorted(header.numbers.items())}
             data = [StreamData(config, config.epochs, header.order_number, versions, self.bind)]
-        return [ContinuedStream(each, functools.partial(self._carried, at)) for at, each in enumerate(data)]
+        return [ContinuedStream(each, functools.partial(self.carried_examples, at)) for at, each in enumerate(data)]
 
     @cached
     def sounds(self) -> dict[tuple[int, str], Snapshot]:
@@ -134,7 +133,7 @@ class Run:
     def steps(self, cursor: Cursor) -> Iterator[Step]:
         """The steps from the cursor on, up to the next stage."""
         for step in self.planner.steps(cursor):
-            if step.number >= self._end(step.pieces[0][0]):
+            if step.number >= self.next_stage_at(step.pieces[0][0]):
                 return
             yield step
 
@@ -142,7 +141,7 @@ class Run:
         """A cursor in each window from this one's on. The last is at `step`, or where the phase ends before that."""
         per_step = self.planner.cells_per_step
         for window in self.planner.windows(cursor.window):
-            stop = max(min(step, self._end(window)), cursor.step)
+            stop = max(min(step, self.next_stage_at(window)), cursor.step)
             if window.end > stop * per_step:
                 yield Cursor(stop, window.start)
                 return
@@ -207,7 +206,7 @@ class Run:
             self.check_sources(cursor.window, config.in_stage(count))
         for stream, place in enumerate(cursor.window.places):
             if place.carried and self.has_weight(stream, step) and not self.streams[stream].finished(place):
-                self._carried(stream)
+                self.carried_examples(stream)
         if isinstance(cursor.window, ReleasedStart):
             self.planner.window(cursor.window)
         for name in ("_handover", "_before"):  # they hold the windows of earlier phases
@@ -252,11 +251,11 @@ class Run:
             return None
         return self.newest(number) if self.header.snapshots[number][-1].fingerprint else None
 
-    def _end(self, window: Window) -> float:
-        """The first step of the next stage, as far as it is known by the end of this window."""
+    def next_stage_at(self, window: Window) -> int:
+        """The first step of the next stage, or `NEVER` as long as that is not known by the end of this window."""
         stages, per_step = self.staged_config.stages, self.planner.cells_per_step
         if self.header.stage == len(stages):
-            return math.inf
+            return NEVER
         stage = stages[self.header.stage]
         if stage.positions is None:
             return stage.step or 0
@@ -284,8 +283,11 @@ class Run:
     def _handover(self) -> Handover:
         return Handover(Leftovers(self._before, self.met_at), self)
 
-    def _carried(self, stream: int) -> PlannedExamples:
-        """What a phase carries may rest on what the one before carried. The oldest comes first, to spare the stack."""
+    def carried_examples(self, stream: int) -> PlannedExamples:
+        """The examples that come first in a stream, because the phase before had drawn them and not delivered them.
+
+        They may rest on what that phase carried in its turn. The oldest phase is worked out first, to spare the stack.
+        """
         chain, run, number = [], self, stream
         while number not in run.carried:
             before = run._before

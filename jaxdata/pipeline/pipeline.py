@@ -40,7 +40,7 @@ class Pipeline:
     """
 
     def __init__(self, run: Run, start: Cursor) -> None:
-        self.run, self._start = run, start
+        self.run, self.first_cursor = run, start
         self._timeline = self._own_timeline = Timeline(run, start)
 
     @classmethod
@@ -128,7 +128,7 @@ class Pipeline:
 
     def batches(self, options: Options) -> Batches:
         """What `host_batches`, `device_batches` and the torch loader are built on."""
-        return Batches(self.run, self._start, options, self._follow)
+        return Batches(self.run, self.first_cursor, options, self._follow)
 
     def batch_at(self, step: int) -> Batch:
         """The global batch."""
@@ -162,7 +162,7 @@ class Pipeline:
     @property
     def first_step(self) -> int:
         """Where this pipeline's iterators begin: 0, except after `resume` or `change`."""
-        return self._start.step
+        return self.first_cursor.step
 
     @property
     def config(self) -> PipelineConfig:
@@ -182,21 +182,21 @@ class Pipeline:
     @property
     def first_state(self) -> dict[str, Any]:
         """The state of this pipeline's iterators before their first batch."""
-        return self.run.state(self._start)
+        return self.run.state(self.first_cursor)
 
     @property
     def shapes(self) -> list[tuple[int, int]]:
         """Every (rows, length) that a global batch can have, in any of the config's stages."""
-        return list(self._stages_by_shape(0))
+        return list(self.stages_by_shape())
 
     @property
     def shapes_ahead(self) -> list[tuple[int, int]]:
         """As `shapes`, without those of the stages that the run has left behind."""
-        return list(self._stages_by_shape(self.run.header.stage))
+        return list(self.stages_by_shape(self.run.header.stage))
 
     def blank_batches(self) -> list[Batch]:
         """A global batch of padding in each of `shapes`, to compile with."""
-        batchers = {shape: batcher_of(run) for shape, run in self._stages_by_shape(0).items()}
+        batchers = {shape: batcher_of(run) for shape, run in self.stages_by_shape().items()}
         return [batcher.render(batcher.blank(rows), 0, rows, length) for (rows, length), batcher in batchers.items()]
 
     @property
@@ -231,8 +231,8 @@ class Pipeline:
         run = self._timeline.run
         return run.planner.sources[: run.header.listed_count]
 
-    def _stages_by_shape(self, first_stage: int) -> dict[tuple[int, int], Run]:
-        """For each shape, the first stage from this one on that has it."""
+    def stages_by_shape(self, first_stage: int = 0) -> dict[tuple[int, int], Run]:
+        """For each shape, the first stage from this one on that has it. Views are built on this."""
         found: dict[tuple[int, int], Run] = {}
         for run in self._stages[first_stage:]:
             found |= {shape: run for shape in run.planner.shapes if shape not in found}
@@ -243,7 +243,7 @@ class Pipeline:
         return [self.run.in_stage(count) for count in range(len(self.run.staged_config.stages) + 1)]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Pipeline, (self.run, self._start)
+        return Pipeline, (self.run, self.first_cursor)
 
     def _follow(self, run: Run) -> None:
         """An iterator has begun this run, or has been restored to it."""

@@ -1,9 +1,11 @@
-"""The rows of a step as a picture."""
+"""Pictures of the rows of a step, and of a run's mixture over time."""
 
 import os
 from pathlib import Path
+from typing import Any
 
 from jaxdata.errors import ConfigError, require
+from jaxdata.views.plan_tables import drawn_steps
 from jaxdata.views.tables import View, printable
 
 _COLOURS = {
@@ -17,15 +19,53 @@ _PADDING, _LABEL = "#f0f0f0", "#c0392b"
 _WIDTH, _ROW_HEIGHT = 15, 0.48
 _CHARACTERS = 220
 """Of ids, that fit into a row."""
+_IN_LEGEND = 20
 MAX_ROWS = 512
 
 
 def draw(view: View, path: str | os.PathLike[str], rows: range | None = None) -> None:
-    """Draws rows of what `step` found, by default the first 64, as .png, .svg or .pdf. Needs the extra `plots`."""
-    rows = range(min(len(view["rows"]), 64)) if rows is None else rows
-    if Path(path).suffix.lower() not in (".png", ".svg", ".pdf") or not 0 < len(rows) <= MAX_ROWS:
+    """Draws what `views.step` or `views.plan` found, as .png, .svg or .pdf. It needs the extra `plots`.
+
+    ```python
+    views.draw(views.step("run.yaml", 3), "step.png")
+    ```
+
+    Of a step it draws `rows`, by default the first 64. Of a plan it draws the mixture over time.
+    """
+    if Path(path).suffix.lower() not in (".png", ".svg", ".pdf") or not (rows is None or 0 < len(rows) <= MAX_ROWS):
         raise ConfigError(f"{path}: a picture is a .png, .svg or .pdf of 1 to {MAX_ROWS} rows.")
     require("matplotlib", "plots")
+    figure = _mixture(view) if "periods" in view else _step(view, rows or range(min(len(view["rows"]), 64)))
+    try:
+        figure.savefig(path)
+    except OSError as error:
+        raise ConfigError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def _mixture(view: View) -> Any:
+    from matplotlib.figure import Figure
+
+    figure, periods, sources = Figure((12, 5), dpi=120, layout="constrained"), view["periods"], view["sources"]
+    axes, edges = figure.subplots(), [*(period["first_step"] for period in periods), drawn_steps(view)]
+    shares = list(zip(*(period["shares"] for period in [*periods, periods[-1]]), strict=True))
+    areas = axes.stackplot(edges, shares, step="post", alpha=0.8)
+    for place, source in enumerate(sources):
+        if (step := source["repeats_at"]) is not None:
+            then = next(period["shares"] for period in reversed(periods) if period["first_step"] <= step)
+            axes.vlines(step, sum(then[:place]), sum(then[: place + 1]), "black", linestyles="dotted")
+    for before, period in zip([None, *periods], periods, strict=False):
+        if before is None or before["stage"] != period["stage"]:
+            axes.axvline(period["first_step"], color="black", linewidth=0.9)
+            axes.text(period["first_step"], 1.01, f" {period['rows']:,} x {period['length']:,}", size=8, va="bottom")
+    axes.set(
+        xlim=(0, edges[-1]), ylim=(0, 1), xlabel="step (a dotted line: the source repeats)", ylabel="share of positions"
+    )
+    largest = sorted(range(len(sources)), key=lambda place: -max(shares[place]))[:_IN_LEGEND]
+    figure.legend([areas[at] for at in largest], [sources[at]["name"] for at in largest], loc="outside right upper")
+    return figure
+
+
+def _step(view: View, rows: range) -> Any:
     from matplotlib.figure import Figure
     from matplotlib.patches import Patch
 
@@ -57,7 +97,4 @@ def draw(view: View, path: str | os.PathLike[str], rows: range | None = None) ->
     keys |= {"padding": _PADDING, "has a label": _LABEL}
     handles = [Patch(facecolor=colour, label=name) for name, colour in keys.items()]
     axes.legend(handles=handles, ncols=len(keys), frameon=False, loc="lower right", bbox_to_anchor=(1, 1), borderpad=0)
-    try:
-        figure.savefig(path)
-    except OSError as error:
-        raise ConfigError(f"Cannot write {path}: {error.strerror}.") from None
+    return figure

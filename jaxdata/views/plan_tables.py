@@ -1,6 +1,12 @@
 """What `plan` found, as tables."""
 
+import bisect
+import math
+
 from jaxdata.views.tables import Table, View, number, size
+
+_BARS, _COLUMNS = " ▁▂▃▄▅▆▇█", 48
+_SIGHTINGS_SHOWN = 100
 
 
 def of_plan(view: View) -> list[Table]:
@@ -10,7 +16,7 @@ def of_plan(view: View) -> list[Table]:
     steps, positions = view["planned_steps"], view["positions"]
     run = {
         "mode": view["mode"],
-        "steps": "endless" if view["endless"] else figure("steps") if view["steps"] else "decided by the schedule",
+        "steps": "endless" if view["endless"] else figure("steps"),
         "steps per epoch": view["steps_per_epoch"] and figure("steps_per_epoch"),
     }
     totals = {
@@ -24,6 +30,7 @@ def of_plan(view: View) -> list[Table]:
     return [
         Table("Run", (), [(key, value) for key, value in run.items() if value]),
         *_sources(view, Table(span, (), list(totals.items()))),
+        *_mixture(view),
         *_imbalance(view),
         *_shapes(view),
     ]
@@ -31,18 +38,76 @@ def of_plan(view: View) -> list[Table]:
 
 def of_history(view: View) -> list[Table]:
     phases = [
-        (*(number(each[key]) for key in ("first_step", "rows", "skipped")), ", ".join(each["changed"]))
+        (*(number(each[key]) for key in ("first_step", "rows", "length", "skipped")), ", ".join(each["changed"]))
         for each in view["phases"]
     ]
     given = [
-        (str(place), each["source"], *(number(each[key]) for key in ("examples", "positions", "hours", "epochs")))
-        for place, each in enumerate(view["sources"])
+        (each["name"], each["source"], *(number(each[key]) for key in ("examples", "positions", "hours", "epochs")))
+        for each in view["sources"]
     ]
-    header = (">source", "path", ">examples", ">positions", ">hours", ">epochs")
+    header = ("source", "path", ">examples", ">positions", ">hours", ">epochs")
     return [
-        Table("Phases", (">first step", ">rows", ">steps skipped", "what changed"), phases),
-        Table(f"Before step {view['step']:,}", header, given, "To see what a step held, add --step N."),
+        Table("Phases", (">first step", ">rows", ">length", ">steps skipped", "what changed"), phases),
+        Table(
+            f"Before step {view['step']:,}",
+            header,
+            given,
+            "Add --step N to see what a step held, or --id ID to find an example.",
+        ),
     ]
+
+
+def of_sightings(view: View) -> list[Table]:
+    found, before = view["sightings"], f"before step {view['step']:,}"
+    rows = [
+        ("about " * (not each["exact"]) + number(each["step"]), each["source"], number(each["epoch"]), each["role"])
+        for each in found[:_SIGHTINGS_SHOWN]
+    ]
+    notes = [f"These are the first {len(rows)} of {len(found):,}; --json lists all."] * (len(rows) < len(found))
+    notes += [f"Nothing can be told of steps {first:,} to {end - 1:,}." for first, end in view["untold"]]
+    if not view["complete"]:
+        notes.append("References, context and early epochs may be missing. --exact replays the whole run.")
+    elif not all(each["exact"] for each in found):
+        notes.append("--exact replays the whole run to find the exact steps.")
+    if found:
+        return [
+            Table(f"The run has seen {view['id']} {before}", (">step", "source", ">epoch", "as"), rows, " ".join(notes))
+        ]
+    title = f"The run has not seen {view['id']} {before}" if view["known"] else f"No source has the id {view['id']}"
+    return [Table(title, (), [], " ".join(notes))]
+
+
+def drawn_steps(view: View) -> int:
+    """How far the mixture is drawn. An endless run is drawn somewhat beyond the last thing that happens in it."""
+    last = view["periods"][-1]
+    events = [last["first_step"], view["planned_steps"], *(each["repeats_at"] or 0 for each in view["sources"])]
+    return last["end_step"] or max(events) * 5 // 4 + 1
+
+
+def _mixture(view: View) -> list[Table]:
+    periods, steps = view["periods"], drawn_steps(view)
+    if len(periods) == len(view["sources"]) == 1:
+        return []
+    firsts = [period["first_step"] for period in periods]
+    columns = [periods[bisect.bisect_right(firsts, (at + 0.5) * steps / _COLUMNS) - 1] for at in range(_COLUMNS)]
+    most = max(max(period["shares"]) for period in columns)
+    rows = []
+    for place, each in enumerate(view["sources"]):
+        bars = "".join(_BARS[math.ceil(period["shares"][place] / most * (len(_BARS) - 1))] for period in columns)
+        shares = [period["shares"][place] for period in periods if period["shares"][place]] or [0]
+        span = " to ".join(dict.fromkeys(f"{share:.1%}" for share in (min(shares), max(shares))))
+        rows.append((each["name"], bars, span, number(each["repeats_at"]), number(each["runs_out_at"])))
+    axis = "step 0" + f"{steps:,}".rjust(_COLUMNS - len("step 0"))
+    header = ("source", axis, "of positions", ">repeats at", ">runs out at")
+    tables = [Table("Mixture over time", header, rows, "These steps are estimates. --image FILE draws a picture.")]
+    stages = {period["stage"]: period for period in reversed(periods)}
+    if len(stages) > 1:
+        listed = [
+            [number(each[key]) for key in ("stage", "first_step", "rows", "length")]
+            for _, each in sorted(stages.items())
+        ]
+        tables.append(Table("Stages", (">stage", ">first step", ">rows", ">length"), listed))
+    return tables
 
 
 def _imbalance(view: View) -> list[Table]:
@@ -53,21 +118,22 @@ def _imbalance(view: View) -> list[Table]:
 
 def _sources(view: View, totals: Table) -> list[Table]:
     held, given = [], []
-    for place, each in enumerate(view["sources"]):
+    for each in view["sources"]:
         left_out = ", ".join(f"{reason} {count:,}" for reason, count in each["left_out"].items()) or "none"
         if each["too_long_share"]:
             left_out += f" (the long ones hold {each['too_long_share']:.1%} of the positions)"
+        left_out = "about " * ("left_out" in view["estimated"] and bool(each["left_out"])) + left_out
         counts = number(each["in_split"]), number(each["per_epoch"])
-        held.append((str(place), each["source"], each["split"], *counts, left_out))
+        held.append((each["name"], each["source"], each["split"], *counts, left_out))
         shares = f"{each['example_share']:.1%}", f"{each['position_share']:.1%}"
         rest = (number(each[key]) for key in ("hours", "epochs", "steps_per_epoch", "without_reference"))
-        given.append((str(place), number(each["examples"]), *shares, *rest))
+        given.append((each["name"], number(each["examples"]), *shares, *rest))
     header = ("source", "examples", "of examples", "of positions", "hours", "epochs", "steps per epoch", "no reference")
     note = "Below one epoch, steps per epoch are an estimate." * ("steps_per_epoch" in view["estimated"])
     return [
-        Table("Sources", (">source", "path", "split", ">examples", ">used", "left out"), held),
+        Table("Sources", ("source", "path", "split", ">examples", ">used", "left out"), held),
         totals,
-        Table("Shares of those steps", [f">{name}" for name in header], given, note),
+        Table("Shares of those steps", [header[0], *(f">{name}" for name in header[1:])], given, note),
     ]
 
 
@@ -80,5 +146,5 @@ def _shapes(view: View) -> list[Table]:
     arrays = [(name, each["dtype"], str(each["shape"])) for name, each in shapes[-1]["arrays"].items()]
     return [
         Table("Shapes", (">rows", ">length", ">steps", ">batch per host"), rows, note),
-        Table("Arrays of the longest shape" if len(shapes) > 1 else "Arrays", (), arrays),
+        Table("Arrays of the last shape" if len(shapes) > 1 else "Arrays", (), arrays),
     ]

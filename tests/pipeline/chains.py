@@ -18,6 +18,7 @@ import numpy as np
 import pytest
 
 import jaxdata
+from jaxdata.pipeline.preview import sightings
 from tests.pipeline.chain_data import EXAMPLES, SIZES, STEPS, Dataset
 from tests.runs import assert_same, joined, saved
 
@@ -222,6 +223,15 @@ class Chain:
             assert [id for row in pipeline.explain(step) for id in row] == self._ids(self.batches[step])
             if not any(dataset.steps.strip("a") for dataset in self.datasets.values()):
                 assert_same(pipeline.batch_at(step), self.batches[step])
+        number = self.random.choice(sorted(self.first_epochs))
+        found = sightings(pipeline, f"e{number}", math.inf)["sightings"]
+        steps = {each["step"] for each in found if each["role"] == "target"}
+        assert steps == {step for step, batch in self.batches.items() if number in self._numbers(batch)}, number
+
+    def _numbers(self, batch):
+        """The examples of a batch. In a stream, that includes one of which it only has a target."""
+        targets = batch["labels"][batch["labels"] >= 0] // 32 if self.form == "stream" else []
+        return {*targets, *(int(id[1:]) for id in self._ids(batch))}
 
     def _ids(self, batch):
         lasts = (batch["segment_ids"] > 0) & (np.diff(batch["segment_ids"], append=0) != 0)

@@ -1,7 +1,9 @@
 """What `plan` says without a record is compared with the batches that the pipeline then gives."""
 
+import collections
 import itertools
 import json
+import math
 import shutil
 import sys
 
@@ -12,7 +14,7 @@ import yaml
 import jaxdata
 from jaxdata import views
 from jaxdata.history.state import sealed
-from jaxdata.pipeline.preview import replay
+from jaxdata.pipeline.preview import replay, sightings
 from tests import fixtures
 from tests.runs import state_at
 
@@ -130,12 +132,65 @@ def test_what_lies_beyond_the_replay_is_estimated_and_says_so(folder, monkeypatc
     assert found["labels"] / found["positions"] == pytest.approx(exact["labels"] / exact["positions"], rel=0.1)
 
 
-def test_a_schedule_that_ends_a_source_early_is_never_guessed_at(folder):
+def test_a_schedule_that_ends_a_source_early_is_foreseen(folder):
     config = written(folder, sources=[{"path": "one", "weight": {0: 1, 4: 0}}, {"path": "other", "weight": 1}])
     found = views.plan(config)
     assert (found["steps"], found["estimated"]) == (jaxdata.Pipeline.from_config(config).num_steps, [])
     assert found["sources"][0]["epochs"] < 1 and found["sources"][0]["steps_per_epoch"] is None
-    assert views.plan(config, steps=1)["steps"] is None
+    assert views.plan(config, steps=1)["steps"] == pytest.approx(found["steps"], abs=1)
+
+
+STAGED = {
+    "sources": [
+        {"name": "web", "path": "one", "weight": 3, "epochs": 6.5},
+        {"name": "code", "path": "other", "weight": 1},
+    ],
+    "epochs": 12,
+    "stages": [
+        {"step": 40, "batch": {"rows": 8}},
+        {"positions": 50000, "batch": {"length": 200}, "weights": {"code": 9}},
+    ],
+}
+
+
+def test_a_staged_run_is_replayed_and_foreseen(folder, tmp_path, command):
+    found, pipeline = (
+        views.plan(written(folder, **STAGED)),
+        jaxdata.Pipeline.from_config(written(folder, "whole", **STAGED)),
+    )
+    batches = [batch["segment_ids"] for batch in pipeline.host_batches()]
+    shapes = [batch.shape for batch in batches]
+    assert (found["steps"], found["positions"]) == (len(batches), sum(map(np.count_nonzero, batches)))
+    assert {(each["rows"], each["length"]): each["steps"] for each in found["shapes"]} == collections.Counter(shapes)
+    firsts = {period["stage"]: period["first_step"] for period in reversed(found["periods"])}
+    assert firsts == pytest.approx({0: 0, 1: 40, 2: shapes.index((8, 200))}, abs=2)
+    for number, source in enumerate(found["sources"]):
+        epochs = [pipeline.shares(step)[number].epochs for step in range(len(batches) + 1)]
+        assert source["repeats_at"] == pytest.approx(np.searchsorted(epochs, 1), abs=2)
+        assert source["runs_out_at"] == pytest.approx(np.searchsorted(epochs, epochs[-1]), rel=0.1)
+    text = command("plan", written(folder, **STAGED), "--image", tmp_path / "mixture.svg").stdout
+    assert "Mixture over time" in text and "█" in text and "code" in (tmp_path / "mixture.svg").read_text()
+
+
+@pytest.mark.parametrize("shuffle", [True, {"pool": 64}])
+def test_an_example_is_found_by_replay_and_without(folder, tmp_path, command, shuffle):
+    config = {"epochs": None, "shuffle": shuffle, "batch": PACK | {"mode": "pad", "rows": 16}, "sources": MIXED}
+    first = jaxdata.Pipeline.from_config(written(folder, "whole", **config))
+    path = written(folder, "whole", **config | {"filter": {"id": {"not": "one-7"}}})
+    run = jaxdata.Pipeline.from_config(path).change(state_at(first, 100))
+    run = run.resume(state_at(run, 250))
+    held = [(step, each) for step in range(250) for row in run.segments(step) for each in row]
+    for id in ("one-7", "one-8", "one-300"):
+        expected = sorted((each.epoch, step) for step, each in held if each.id == id)
+        exact, quick = (sightings(run, id, seconds)["sightings"] for seconds in (math.inf, 0))
+        assert sorted((each["epoch"], each["step"]) for each in exact) == expected
+        epochs, steps = zip(*sorted((each["epoch"], each["step"]) for each in quick), strict=True)
+        assert list(epochs) == [epoch for epoch, _ in expected] and not all(each["exact"] for each in quick)
+        assert steps == pytest.approx([step for _, step in expected], abs=32)
+    (tmp_path / "state.json").write_text(json.dumps(run.first_state))
+    text = command("plan", path, "--state", tmp_path / "state.json", "--id", "one-300").stdout
+    assert "has seen one-300 before step 250" in text and f" {expected[0][1]}  0 " in text
+    assert "No source has the id x" in command("plan", path, "--state", tmp_path / "state.json", "--id", "x").stdout
 
 
 def test_examples_that_are_left_out_are_counted_by_reason(folder, command):

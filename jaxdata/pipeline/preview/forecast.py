@@ -7,61 +7,81 @@ from typing import Any
 
 from jaxdata.configuration import ConfigLike
 from jaxdata.errors import ConfigError
+from jaxdata.history.run import Run
 from jaxdata.pipeline import reports
+from jaxdata.pipeline.batchers import batcher_of
 from jaxdata.pipeline.hosts import Host
 from jaxdata.pipeline.pipeline import Pipeline
+from jaxdata.pipeline.preview.mixture import course
 from jaxdata.pipeline.preview.outline import opened
 from jaxdata.pipeline.preview.replay import Replay
-from jaxdata.plan.cursor import Cursor
-from jaxdata.plan.planner import Planner
+from jaxdata.plan.pages import record_count, spread
+from jaxdata.plan.selection import reported, too_long_share
+from jaxdata.plan.source import BoundSource
 
-_SAMPLE = 1 << 16
+_SAMPLE_PAGES = 64
 
 
 def plan(
     config: Pipeline | ConfigLike, overrides: Iterable[str] = (), *, steps: int | None = None, hosts: int = 1
 ) -> dict[str, Any]:
-    """Steps, fill, labels, shares, shapes and bytes of a run's first `steps`. No record is read.
+    """What a new run will get, without reading a record. `jaxdata plan --json` prints this.
 
-    By default it replays the whole run, or an endless one until each source has had an epoch, but for a few seconds at
-    most: totals that lie beyond are estimated, and named under "estimated". docs/inspecting.md lists the keys.
+    ```python
+    found = views.plan("run.yaml", ["batch.rows=64"], hosts=8)
+    ```
+
+    It replays the first `steps`. By default that is the whole run, or an endless one until each source has had an
+    epoch, but about five million examples at most.
+
+    | Key | Holds |
+    |---|---|
+    | `steps`, `endless` | The run's length, which is null if it is endless. |
+    | `steps_per_epoch` | The steps that hold the first epoch. In a mixture it is null, and each source has its own. |
+    | `planned_steps` | The steps that were replayed. The totals are of these. |
+    | `examples`, `positions`, `fill` | Fill is the share of positions that are not padding, a run's last batch aside. |
+    | `supervised_positions`, `labels` | Positions with a label or a latent frame, and labels, one for each codebook. |
+    | `sources` | Per source: its examples `in_split`, `left_out` and `per_epoch`, and the keys of `pipeline.shares`. |
+    | | `too_long_share` is the share of positions in skipped examples. `repeats_at` and `runs_out_at` are steps. |
+    | `periods` | The stretches of the whole run, each with its `rows`, `length` and the sources' `shares` of positions. |
+    | `imbalance` | By the number of ranks: the attention cost of the slowest over the mean, in the first 100 steps. |
+    | `shapes` | Per batch shape: `rows`, `length`, `steps`, `arrays`, and their `bytes_per_host`. |
+    | `payload_bytes_per_host` | Per step, the stored size of the fields that the layout uses. |
+    | `estimated` | The keys that are estimates. `periods`, `repeats_at` and `runs_out_at` always are. |
     """
     pipeline = opened(config, overrides)
-    planner = pipeline.run.planner
-    if (steps is not None and steps < 1) or len(pipeline.run.header.phases) > 1:
+    run, planner = pipeline.run, pipeline.run.planner
+    if (steps is not None and steps < 1) or len(run.header.phases) > 1:
         raise ConfigError("A plan covers one step or more, from the beginning of a run that has not been changed.")
     for rows, _ in pipeline.shapes:
         Host(0, hosts).check(rows)
-    replay = Replay(pipeline, steps)
+    replay, ahead = Replay(run, steps), course(run)
     taken, estimated = replay.cursor.step, ["supervised_positions", "labels"] * replay.sampled
 
     epochs = replay.epoch_steps
     if not replay.ended:
-        epochs = [each or _epoch_steps(planner, replay.cursor, stream) for stream, each in enumerate(epochs)]
-    if epochs != replay.epoch_steps:
-        estimated.append("steps_per_epoch")
-    total = taken if replay.ended else None
-    if not replay.ended and not planner.endless:
-        total = _total_steps(planner, replay.cursor)
-        estimated.append("steps")
+        epochs = [each or _first_epoch(run, ahead, stream) for stream, each in enumerate(epochs)]
+    estimated += ["steps_per_epoch"] * (epochs != replay.epoch_steps)
+    total = taken if replay.ended else ahead["steps"] and max(ahead["steps"], taken + 1)
+    estimated += ["steps"] * (total is not None and not replay.ended)
+    estimated += ["left_out"] * any(not source.is_small for source in filter(None, planner.sources))
 
     sources = []
-    for number, share in enumerate(reports.shares(planner, replay.cursor)):
-        source = planner.sources[number]
+    for number, share in enumerate(reports.shares(replay.run.planner, replay.cursor)):
         sources.append(
             dataclasses.asdict(share)
-            | {"split": source.config.split, "in_split": source.selection.in_split}
-            | {"too_long_share": source.selection.too_long_share}
-            | {"left_out": pipeline.left_out[number], "per_epoch": source.count}
+            | {"split": run.config.source(number).split}
+            | _selection(planner.sources[number])
             | {"steps_per_epoch": epochs[number if planner.config.mixed else 0]}
+            | {key: ahead[key][number] for key in ("repeats_at", "runs_out_at")}
         )
     shapes = [
-        _shape(pipeline, *shape, hosts, replay.shape_steps[number]) for number, shape in enumerate(planner.shapes)
+        _shape(stage, *shape, hosts, replay.shape_steps[shape]) for shape, stage in pipeline.stages_by_shape().items()
     ]
     return {
         "mode": planner.config.batch.mode,
         "steps": total,
-        "endless": planner.endless,
+        "endless": run.endless,
         "steps_per_epoch": epochs[0] if len(epochs) == 1 else None,
         "planned_steps": taken,
         "examples": sum(source["examples"] for source in sources),
@@ -70,6 +90,7 @@ def plan(
         "supervised_positions": round(replay.supervised),
         "labels": round(replay.labels),
         "sources": sources,
+        "periods": ahead["periods"],
         "imbalance": {str(ranks): ratio for ranks, ratio in replay.imbalance().items()},
         "hosts": hosts,
         "shapes": shapes,
@@ -78,40 +99,34 @@ def plan(
     }
 
 
-def _epoch_costs(planner: Planner, cursor: Cursor) -> list[float]:
-    """Per stream, the steps that an epoch of it adds to the run."""
-    sizes = [stream.size for stream in planner.streams]
-    if not planner.mode.packed and not planner.mode.shapes_follow_data:  # each step has as many examples
-        return [size / planner.cells_per_step for size in sizes]
-    per_step = sum(tally.positions for tally in planner.tallies(cursor)) / cursor.step
-    return [
-        size * float(stream.sample(_SAMPLE).mean()) / per_step
-        for size, stream in zip(sizes, planner.streams, strict=True)
-    ]
+def _first_epoch(run: Run, ahead: dict[str, Any], stream: int) -> int | None:
+    """About the steps that hold a stream's first epoch, or None if it is never completed."""
+    epochs, repeats_at = run.streams[stream].epochs, ahead["repeats_at"][stream]
+    return ahead["runs_out_at"][stream] if epochs == 1 else None if repeats_at is None else repeats_at + 1
 
 
-def _epoch_steps(planner: Planner, cursor: Cursor, stream: int) -> int | None:
-    """In a mixture, at the shares so far."""
-    if len(planner.streams) == 1:
-        return math.ceil(_epoch_costs(planner, cursor)[0])
-    given = planner.tallies(cursor)[stream].examples
-    return math.ceil(cursor.step * planner.sources[stream].count / given) if given else None
+def _selection(source: BoundSource | None) -> dict[str, Any]:
+    """How many of a source's examples take part. For a large one, this is scaled up from some evenly spread pages."""
+    if source is None:
+        return {"in_split": 0, "too_long_share": 0.0, "left_out": {}, "per_epoch": 0}
+    selection = source.selection
+    if source.is_small or selection.keeps_all:
+        left_out, share = dict(selection.left_out), selection.too_long_share
+    else:
+        pages = selection.pages(None)
+        sample = spread(pages, _SAMPLE_PAGES)
+        counts, scale = source.pool(sample).counts, record_count(pages) / record_count(sample)
+        left_out, share = {key: round(count * scale) for key, count in reported(counts).items()}, too_long_share(counts)
+    return {
+        "in_split": selection.in_split,
+        "too_long_share": share,
+        "left_out": left_out,
+        "per_epoch": source.estimated_count,
+    }
 
 
-def _total_steps(planner: Planner, cursor: Cursor) -> int | None:
-    """None where a schedule ends a source before its epochs do."""
-    total = 0.0
-    for number, cost in enumerate(_epoch_costs(planner, cursor)):
-        source = planner.config.source(number)
-        if source.weight_at(2**63) != 0:
-            total += cost * (source.epochs or 0)
-        elif isinstance(source.weight, dict):
-            return None
-    return max(math.ceil(total), cursor.step + 1)
-
-
-def _shape(pipeline: Pipeline, rows: int, length: int, hosts: int, steps: int) -> dict[str, Any]:
-    description = pipeline.description
+def _shape(run: Run, rows: int, length: int, hosts: int, steps: int) -> dict[str, Any]:
+    description = batcher_of(run).description
     shapes, dtypes = description.shapes(rows, length), {name: each.dtype for name, each in description.arrays.items()}
     return {
         "rows": rows,

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxdata.configuration import ConfigLike
 from jaxdata.errors import ConfigError
+from jaxdata.history.run import Run
 from jaxdata.layouts import IGNORED
 from jaxdata.pipeline.batcher import Batcher, Loaded
 from jaxdata.pipeline.batchers import batcher_of
@@ -28,7 +29,11 @@ def opened(config: Pipeline | ConfigLike, overrides: Iterable[str]) -> Pipeline:
 def step(config: Pipeline | ConfigLike, number: int, overrides: Iterable[str] = ()) -> dict[str, Any]:
     """Each row of a global batch: its examples, their parts, and the stretches that have a label.
 
-    It replays the plan up to the step. docs/inspecting.md lists the keys.
+    It replays the plan up to the step.
+
+    Each of the `rows` has `supervised`, a list of `[start, end)` stretches, and `segments`. A segment has the keys of
+    `pipeline.segments`, its `start`, its `parts` and the lengths of its `sides`. `labels_known` is false once the step's
+    records have been deleted: a chat is then shown with loss on all its tokens.
     """
     pipeline = opened(config, overrides)
     run, planned = pipeline.planned_in_phase(number)
@@ -49,9 +54,10 @@ def step(config: Pipeline | ConfigLike, number: int, overrides: Iterable[str] = 
         edges = np.flatnonzero(np.diff(labels > 0, prepend=False, append=False))
         rows.append({"segments": found, "supervised": edges.reshape(-1, 2).tolist()})
         first += count
-    sources = [str(source.snapshot) for source in planner.sources]
-    has_masks = any(field.has_loss for source in planner.sources for field in source.layout.fields.values())
-    labels_known = not (has_masks and any(source.snapshot.manifest.index_only for source in planner.sources))
+    sources = [str(source.snapshot) if source else "" for source in planner.sources]
+    present = list(filter(None, planner.sources))
+    has_masks = any(field.has_loss for source in present for field in source.layout.fields.values())
+    labels_known = not (has_masks and any(source.snapshot.manifest.index_only for source in present))
     return {
         "step": planned.number,
         "length": planned.length,
@@ -61,9 +67,9 @@ def step(config: Pipeline | ConfigLike, number: int, overrides: Iterable[str] = 
     }
 
 
-def label_counts(pipeline: Pipeline, placed: Segments, length: int) -> Iterator[np.ndarray]:
+def label_counts(run: Run, placed: Segments, length: int) -> Iterator[np.ndarray]:
     """`[rows, length]`, some rows at a time: the labels at each position. A latent frame counts as one."""
-    batcher = batcher_of(pipeline.run, transformed=False)
+    batcher = batcher_of(run, transformed=False)
     return _label_counts(batcher, batcher.sketch(*placed), length)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from jaxdata.configuration import differences
 from jaxdata.history.header import Header
+from jaxdata.history.sightings import Search
 from jaxdata.pipeline.pipeline import Pipeline
 
 
@@ -18,6 +19,31 @@ def history(pipeline: Pipeline) -> dict[str, Any]:
     ]
     shares = [dataclasses.asdict(share) for share in pipeline.shares(pipeline.first_step)]
     return {"step": pipeline.first_step, "phases": listed, "sources": shares}
+
+
+def sightings(pipeline: Pipeline, id: str, seconds: float = 5) -> dict[str, Any]:
+    """Whether and when a run has seen an example, up to the pipeline's first step.
+
+    ```python
+    found = views.sightings(pipeline.resume(state), "doc-17")
+    ```
+
+    Each of the `sightings` has a `step`, a `source`, an `epoch` and a `role`. The plan is replayed for `seconds` at
+    most. Beyond that, whether the example was a target in each epoch is still certain, but its step is an estimate, and
+    `exact` is false. `complete` is then false too if it may also have been a reference or context, or if there were too
+    many epochs to list. `known` says whether any of the datasets has the id. `untold` lists the `[first, end)` steps
+    of which nothing can be told, because their data is gone.
+    """
+    search = Search(pipeline.run, pipeline.first_cursor, id, seconds)
+    return {
+        "id": id,
+        "step": pipeline.first_step,
+        "known": search.is_known,
+        "seen": bool(search.found),
+        "sightings": [each._asdict() for each in search.found],
+        "complete": search.is_complete,
+        "untold": sorted(map(list, search.untold)),
+    }
 
 
 def _changed(before: Header | None, now: Header | None) -> list[str]:

@@ -25,4 +25,4 @@ def examples_of_row(pipeline: Pipeline, step: int, row: int) -> list[tuple[dict[
     batcher = Batcher(run.planner, run.statistics, transform=keep, sounds=run.sounds)
     for place in range(examples.size):  # one at a time, since a read of several goes source by source
         batcher.load_examples(examples.take(np.array([place])), np.array([1]))
-    return list(zip(read, (run.planner.sources[number].layout for number in examples.source), strict=True))
+    return list(zip(read, (run.newest(number).layout for number in examples.source.tolist()), strict=True))
