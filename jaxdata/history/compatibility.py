@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata.errors import ConfigError
-from jaxdata.fields import Codes, Field
+from jaxdata.fields import CodesField, Field
 from jaxdata.plan.config import PipelineConfig
 from jaxdata.plan.lineage import lineage, same_records
 from jaxdata.plan.mixture import for_each
@@ -159,13 +159,13 @@ def _audio_fields(source: BoundSource, kind: type[Field]) -> dict[str, Field]:
     layout = source.layout.layout
     takes_first = any(getattr(each, "first_codebooks", None) for each in (layout, *layout.all_parts()))
     fields = {name: field for name, field in source.layout.fields.items() if type(field) is kind}
-    if kind is Codes and takes_first:
+    if kind is CodesField and takes_first:
         return {name: field.model_copy(update={"width": None}) for name, field in fields.items()}
     return fields
 
 
 def _audio_traits(field: Field) -> dict[str, Any]:
-    width = "number of codebooks" if isinstance(field, Codes) else "latent dim"
+    width = "number of codebooks" if isinstance(field, CodesField) else "latent dim"
     return {"codec": field.codec, width: field.width, "codebook size": field.size, "frame rate": field.frame_rate}
 
 

@@ -45,7 +45,9 @@ class Search:
         self.is_complete = True
         """Every step was replayed, or the run has no references, context or many epochs that could be missed."""
         self.untold: list[tuple[int, int]] = []
-        """The stretches of steps of which nothing can be told, as their data is gone or the state does not have them."""
+        """The stretches of steps of which nothing can be told, as their data is gone or the state lacks them."""
+        self._overlaps = False
+        """An estimate has begun before its phase did, so it may repeat what the phase before has shown."""
         found, phases, following = [], run.header.phases, None
         for number in reversed(range(len(phases))):
             phase = run if number == len(phases) - 1 else run.of_phase(number)
@@ -58,7 +60,7 @@ class Search:
             following = phase.header
         skipped = [range(phase.first_step - phase.skipped, phase.first_step) for phase in phases]
         exact = {(each.source, each.epoch) for each in found if each.exact and each.role == "target"}
-        found = [each for each in found if each.exact or (each.source, each.epoch) not in exact]
+        found = [each for each in found if each.exact or not self._overlaps or (each.source, each.epoch) not in exact]
         self.found = sorted({each for each in found if not any(each.step in steps for steps in skipped)})
 
     def _in_phase(self, run: Run, end: Cursor, steps: range) -> list[Sighting]:
@@ -101,6 +103,7 @@ class Search:
             found += _in_window(run, last, records, steps) if last else []
         except DataError:
             pass
+        self._overlaps |= replayed is None
         first_step, last_step = (
             replayed.step if replayed else steps.start,
             end.window.first_cell // run.planner.cells_per_step,

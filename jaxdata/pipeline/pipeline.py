@@ -30,6 +30,8 @@ from jaxdata.plan.window import Step
 if TYPE_CHECKING:
     from jax.sharding import NamedSharding
 
+    from jaxdata.pipeline.prompts import Prompts
+
 
 class Pipeline:
     """A run's batches. Each is a function of the data, the config and the step, and of nothing else.
@@ -53,10 +55,16 @@ class Pipeline:
         transform: Transform | None = None,
         state: dict[str, Any] | None = None,
     ) -> "Pipeline":
-        """From a dict or a YAML file, with `key=value` overrides. `statistics` replace those of the sources.
+        """Opens the run that a dict or a YAML file describes, with `key=value` overrides.
 
-        `transform(example, rng)` may change an example's values before its layout, but none of its lengths.
-        With `state`, it is the run that saved it, as from `resume`, and is spared the checks of a new run.
+        ```python
+        pipeline = jaxdata.Pipeline.from_config("run.yaml", ["batch.rows=64"])
+        ```
+
+        `statistics` replace the latent statistics of the sources. `transform(example, rng)` may change an example's
+        values before its layout. To change lengths it needs a method `lengths`, and `jaxdata.InProcesses` runs it on
+        all cores. With `state`, the result is the run that saved it, as from `resume`. That is the quickest way to
+        resume, since it opens none of the data with which the run began.
         """
         sources = _open(config, overrides, transform)
         if state is not None:
@@ -125,6 +133,38 @@ class Pipeline:
 
         placement = Placement(sharding, microbatches, self.shapes_ahead, self.description.sequences)
         return self.batches(Options(placement.host_rows, threads, prefetch, placement.put, job=placement.job))
+
+    def prompts(
+        self,
+        repeats: int = 1,
+        keep: Sequence[str] = (),
+        *,
+        source: Any = None,
+        length: int | None = None,
+        host_index: int | None = None,
+        host_count: int | None = None,
+    ) -> "Prompts":
+        """Batches to generate from, for evaluation and GRPO. They resume on any number of hosts, as all batches do.
+
+        ```python
+        for batch in pipeline.prompts(repeats=4, keep=["answer"]):
+            generated = generate(batch["input_ids"], batch["attention_mask"])
+            rewards = map(reward, pipeline.layout.decode(generated), batch["answer"])
+        ```
+
+        A batch has `batch.rows` rows, in which each prompt comes `repeats` times in a row. It holds the arrays of
+        `layout.prompt`, padded on the left to `length` (by default `batch.length`), with `attention_mask` and
+        `positions`. `id` and each field in `keep` are lists, with texts as strings and classes by name. Spare rows of
+        the last batch are padding, and have None in these lists.
+
+        The prompts are this config's examples, with their references and context, and without dropout, `augment` or
+        `stages`. `source` takes them from elsewhere: a path, or a dict of `path`, `split`, `filter`, `subset` and
+        `epochs`. That data needs no target, and its drawn references come from this pipeline's first source.
+        """
+        from jaxdata.distributed import place_in_job
+        from jaxdata.pipeline.prompts import Prompts
+
+        return Prompts(self, repeats, keep, source, length, *place_in_job(host_index, host_count))
 
     def batches(self, options: Options) -> Batches:
         """What `host_batches`, `device_batches` and the torch loader are built on."""

@@ -7,12 +7,17 @@ import itertools
 import json
 import pickle
 import shutil
+import sys
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+import converters
 import jaxdata
+from jaxdata.history.state import Encoder
+from jaxdata.plan.cursor import Cursor
 from tests.fixtures import SPEECH, clips, derive, write
 from tests.runs import all_segments, assert_same, pipeline, saved, state_at
 
@@ -121,6 +126,118 @@ def test_a_looser_filter_is_refused(speech):
     for filter in ({}, {"group": {"not": "clip-speaker-1"}}):
         with pytest.raises(jaxdata.StateError, match=r"looser.*'clip-0'"):
             pipeline(speech[0], filter=filter).change(state)
+
+
+def converted(folder, **keys):
+    rows = [
+        {"id": f"e{i}", "who": ["george", "ann", "bob"][i % 3], "text": "x" * (1 + i % 7), "score": i % 10}
+        for i in range(60)
+    ]
+    fields = {"text": {"kind": "text", "tokenizer": "bytes", "eos": 0}, "who": "category", "score": "number"}
+    converters.convert({"source": rows, "output": folder / "v1", "id": "id", "fields": fields} | keys)
+    return str(folder / "v1")
+
+
+def with_column(source, column, values):
+    table = Path(source).with_name(f"{column}.csv")
+    table.write_text(f"id,{column}\n" + "".join(f"e{i},{value}\n" for i, value in enumerate(values)))
+    converters.convert({"source": source, "output": f"{source}-{column}", "join": table})
+    return f"{source}-{column}"
+
+
+def test_new_names_for_the_speakers_undo_no_removal(tmp_path):
+    old, config = converted(tmp_path, group="who"), {"layout": "text", "filter": {"group": {"not": ["george"]}}}
+    state = pipeline(old, **config).change(state_at(pipeline(old, layout="text"), 0)).first_state
+    renamed = with_column(old, "group", [f"voice-{i % 3}" for i in range(60)])
+    with pytest.raises(jaxdata.StateError, match="bring back example 'e0'"):
+        pipeline(renamed, **config).change(state)
+    moved = pipeline(renamed, layout="text", filter={"group": {"not": ["voice-0"]}}).change(state)
+    assert sorted(int(each.id[1:]) for each in all_segments(moved)) == [i for i in range(60) if i % 3]
+
+
+def test_new_scores_may_cross_a_bound_that_held_from_the_start_and_no_other(tmp_path):
+    old, config = converted(tmp_path), {"layout": "text", "filter": {"score": {"min": 5}}, "epochs": 2}
+    rescored = pipeline(with_column(old, "score", [9] * 60), **config)
+    moved = rescored.change(pipeline(old, **config).first_state)
+    assert len(all_segments(moved)) == 120
+    tightened = pipeline(old, **config).change(pipeline(old, layout="text", epochs=2).first_state)
+    with pytest.raises(jaxdata.StateError, match="bring back"):
+        rescored.change(tightened.first_state)
+
+
+def test_a_second_source_brings_no_removed_example_back(speech):
+    first, without = {"path": speech[0], "weight": 1}, {"path": speech[0], "weight": 1, "filter": WITHOUT_SPEAKER}
+    state = pipeline(without).change(state_at(pipeline(first), 2)).first_state
+    with pytest.raises(jaxdata.StateError, match="bring back example 'clip-0'"):
+        pipeline(without, first).change(state)
+    assert pipeline(without, without).change(state).num_steps
+    assert pipeline(without, first).change(pipeline(without).first_state).num_steps  # nobody was removed from this run
+
+
+@pytest.mark.parametrize("meaning", ["tokenizer", "classes"])
+def test_numbers_keep_their_meaning_unless_the_change_is_allowed(tmp_path, meaning):
+    old, layout = converted(tmp_path), {"parts": [{"text": "text"}], "values": ["who"]}
+    if meaning == "classes":
+        new = with_column(old, "who", ["zyx"[i % 3] for i in range(60)])
+    else:
+        from tokenizers import Tokenizer, models
+
+        new, file = f"{old}-words", str(tmp_path / "tokenizer.json")
+        Tokenizer(models.BPE({"x": 0, "xx": 1}, [("x", "x")])).save(file)
+        converters.convert({"source": old, "output": new, "tokenizer": file})
+    state = pipeline(old, layout=layout).first_state
+    with pytest.raises(jaxdata.StateError, match=rf'mean something else.*allow=\["{meaning}"\]'):
+        pipeline(new, layout=layout).change(state)
+    assert len(all_segments(pipeline(new, layout=layout).change(state, allow=[meaning]))) == 60
+
+
+def test_a_transform_is_neither_lost_nor_gained_in_silence(speech):
+    plain = pipeline(speech[0])
+    transformed = jaxdata.Pipeline.from_config(
+        plain.config.model_dump(exclude_unset=True), transform=lambda each, _: each
+    )
+    for load in (plain.resume, plain.change):
+        with pytest.raises(jaxdata.StateError, match="this pipeline has none"):
+            load(transformed.first_state)
+    with pytest.raises(jaxdata.StateError, match="transform"):
+        transformed.resume(plain.first_state)
+    assert plain.resume(plain.change(transformed.first_state, allow=["transform"]).first_state).num_steps
+    assert transformed.resume(transformed.change(plain.first_state).first_state).num_steps
+
+
+@pytest.mark.parametrize("how", ["derived", "converted again"])
+def test_a_dataset_is_not_mixed_with_a_copy_that_was_split_anew(tmp_path, how):
+    whole, split = converted(tmp_path), {"split": {"val": 0.2}}
+    if how == "derived":
+        copy = converters.convert({"source": whole, "output": tmp_path / "v2"} | split).output
+    else:
+        copy = converted(tmp_path / "again", **split)
+    with pytest.raises(jaxdata.ConfigError, match=r"in split 'train' of .*v1 and in split 'val'"):
+        pipeline({"path": whole, "weight": 1}, {"path": copy, "weight": 1}, layout="text")
+
+
+def test_a_state_grows_evenly_with_a_list_of_removed_ids(tmp_path):
+    path, order, sizes = documents(tmp_path, 1200, 3), np.random.RandomState(0).permutation(1200), []
+    run = pipeline(path, layout="text", mode="pad", rows=512, epochs=None)
+    for count in range(30, 600, 30):
+        filter = {"id": {"not": sorted(map(str, order[:count]))}}
+        state = state_at(run, run.first_step + 2)
+        run = pipeline(path, layout="text", mode="pad", rows=512, epochs=None, filter=filter).change(state)
+        sizes.append(len(json.dumps(run.first_state)))
+    assert sizes[-1] - sizes[-7] < 1.3 * (sizes[7] - sizes[1])
+
+
+def test_a_state_names_no_code_that_is_then_imported(speech, monkeypatch):
+    sources = [{"name": name, "path": speech[0], "weight": 1} for name in "ab"]
+    run = pipeline(*sources).run
+    settings = copy.deepcopy(run.header.settings)
+    settings["sources"][1]["layout"] = {"name": "this:d"}
+    state = Encoder(run.header.replace(settings=settings))(Cursor(1, run.planner.first.window))
+    monkeypatch.delitem(sys.modules, "this", raising=False)
+    for load in (pipeline(*sources).resume, pipeline(sources[0]).change):
+        with pytest.raises(jaxdata.Error):
+            load(state)
+    assert "this" not in sys.modules
 
 
 @pytest.mark.parametrize("keeps_filter", [False, True])

@@ -43,7 +43,7 @@ def plan(
     | `supervised_positions`, `labels` | Positions with a label or a latent frame, and labels, one for each codebook. |
     | `sources` | Per source: its examples `in_split`, `left_out` and `per_epoch`, and the keys of `pipeline.shares`. |
     | | `too_long_share` is the share of positions in skipped examples. `repeats_at` and `runs_out_at` are steps. |
-    | `periods` | The stretches of the whole run, each with its `rows`, `length` and the sources' `shares` of positions. |
+    | `periods` | The stretches of the whole run, with `rows`, `length` and the sources' `shares` of positions. |
     | `imbalance` | By the number of ranks: the attention cost of the slowest over the mean, in the first 100 steps. |
     | `shapes` | Per batch shape: `rows`, `length`, `steps`, `arrays`, and their `bytes_per_host`. |
     | `payload_bytes_per_host` | Per step, the stored size of the fields that the layout uses. |

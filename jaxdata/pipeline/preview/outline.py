@@ -32,8 +32,8 @@ def step(config: Pipeline | ConfigLike, number: int, overrides: Iterable[str] = 
     It replays the plan up to the step.
 
     Each of the `rows` has `supervised`, a list of `[start, end)` stretches, and `segments`. A segment has the keys of
-    `pipeline.segments`, its `start`, its `parts` and the lengths of its `sides`. `labels_known` is false once the step's
-    records have been deleted: a chat is then shown with loss on all its tokens.
+    `pipeline.segments`, its `start`, its `parts` and the lengths of its `sides`. `labels_known` is false once the
+    step's records have been deleted: a chat is then shown with loss on all its tokens.
     """
     pipeline = opened(config, overrides)
     run, planned = pipeline.planned_in_phase(number)
