@@ -17,6 +17,7 @@ from converters.fields.spec import FieldSpec, Keys
 from converters.fields.tokens import INPUT_IDS
 from converters.reading.reader import Reader, Unit
 from converters.reading.rows import Rows
+from converters.reading.splits import split_of_folders
 from converters.recipes.infer import split_column
 from converters.recipes.recipe import Recipe
 from converters.recipes.request import is_from_audio, requested_keys, with_audio, with_inferred
@@ -89,12 +90,14 @@ class _Resolver:
         return (split, own) if split else (own, None)
 
     def _split_column(self) -> str | None:
+        """A column `split` with the usual names of splits, which counts even where the config names its fields."""
         if not type(self._reader).__module__.startswith("converters.") or self._reader.defaults().get("fields"):
             return None  # a user's own reader may fail on a column that it lacks, and a corpus names its splits itself
         wanted = ("split", "json.split")
         first = first_batches(batches_of(self._reader, self._units, wanted), _GLANCE_ROWS)
         has_column = any(rows.find(column) is not None for rows in first for column in wanted)
-        return split_column(self.sample()) if has_column else None
+        column = split_column(self.sample()) if has_column else None
+        return column if column and split_of_folders(self.sample().values(column)) else None
 
     def _specs(self, keys: Mapping[str, Any]) -> dict[str, FieldSpec]:
         fields = {name: field for name, field in keys["fields"].items() if field is not None}
