@@ -108,6 +108,7 @@ def _check_cursor(run: Run, cursor: Cursor) -> None:
             if source is not None and not stream.holds(place):
                 raise states.damaged(f"the data has no position {place.position} in epoch {place.epoch}")
     run.check_data_exists(cursor)
+    run.known = cursor
 
 
 def _refuse_derived_data(sources: OpenSources, header: Header, pairs: Mapping[int, int]) -> None:

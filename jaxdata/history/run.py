@@ -39,6 +39,8 @@ class Run:
         """The config that holds in this phase. Sources that have been dropped come after the others."""
         self.carried: dict[int, PlannedExamples | None] = {}
         """The examples that come first in each stream, as far as they have been worked out."""
+        self.known: Cursor | None = None
+        """The cursor at which the phase was last begun or resumed. A replay can start there."""
         self.batchers: dict[Any, Any] = {}
         """Where the pipeline keeps what it makes for this phase."""
         self._bound: dict[tuple[int, int, int | None], BoundVersion] = {}
@@ -172,6 +174,7 @@ class Run:
             run = self._next_phase(header.replace(shapes=run.planner.shapes), history, cursor, config)
         start = Handover(leftovers, run).start()
         run.check_data_exists(start)
+        run.known = start
         return run, start
 
     def going_on(self, header: Header, history: History, cursor: Cursor, config: PipelineConfig, skipped: int) -> "Run":
@@ -304,11 +307,6 @@ class Run:
         if carried is None:
             raise states.damaged(f"step {self.header.phases[-1].first_step} left no examples over for this phase")
         return carried
-
-    def restored(self, state: Any) -> "tuple[Run, Cursor]":
-        from jaxdata.history.resuming import restored
-
-        return restored(self, state)
 
 
 class _PhasePlanner(Planner):

@@ -19,7 +19,7 @@ class Timeline:
 
     def __init__(self, run: Run, known: Cursor | None = None) -> None:
         self.run = run
-        self._passed = [known or run.earliest]
+        self._passed = [known or run.known or run.earliest]
         self._earlier_phases: dict[int, Timeline] = {}
 
     @cached
@@ -37,6 +37,8 @@ class Timeline:
     def cursor_at(self, step: int) -> tuple[Run, Cursor]:
         """At this step, or after the run's last."""
         step = operator.index(step)
+        if self.run.known and self.run.known.step > self._passed[-1].step:
+            self._passed.append(self.run.known)
         if step < self._passed[0].step:
             if step < self.run.header.phases[-1].first_step or step < self.run.earliest.step:
                 return self._timeline_before(step).cursor_at(step)

@@ -184,7 +184,7 @@ def test_numbers_keep_their_meaning_unless_the_change_is_allowed(tmp_path, meani
 
         new, file = f"{old}-words", str(tmp_path / "tokenizer.json")
         Tokenizer(models.BPE({"x": 0, "xx": 1}, [("x", "x")])).save(file)
-        converters.convert({"source": old, "output": new, "tokenizer": file})
+        converters.convert({"source": old, "output": new, "fields": {"text": {"tokenizer": file, "eos": 0}}})
     state = pipeline(old, layout=layout).first_state
     with pytest.raises(jaxdata.StateError, match=rf'mean something else.*allow=\["{meaning}"\]'):
         pipeline(new, layout=layout).change(state)
