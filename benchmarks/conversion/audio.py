@@ -28,8 +28,8 @@ from tests.converters.audio.sounds import audio_file, ffmpeg_file, save_random_m
 _RATE, _HOP, _PER_GROUP = 24_000, 1920, 500
 _DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 _PER_RECORDING, _COPIES = 150, 8
-_FORMATS = {"flac": 16_000, "mp3": 48_000, "opus": 16_000}
-"""At the rates of LibriSpeech, Common Voice and GigaSpeech."""
+_FORMATS = {"flac": 16_000, "wav": 22_050, "mp3": 48_000, "opus": 16_000}
+"""At the rates of LibriSpeech, LJSpeech, Common Voice and GigaSpeech."""
 
 
 class Idle:
@@ -60,8 +60,8 @@ def durations(count: int) -> np.ndarray:
 
 
 def _encoded(samples: np.ndarray, format: str) -> bytes:
-    if format == "flac":
-        return audio_file(samples, _FORMATS[format], "FLAC")
+    if format in ("flac", "wav"):
+        return audio_file(samples, _FORMATS[format], format.upper())
     container, codec, bit_rate = ("mp3", "libmp3lame", 64_000) if format == "mp3" else ("ogg", "libopus", 32_000)
     return ffmpeg_file(samples, _FORMATS[format], container, codec, bit_rate=bit_rate)
 

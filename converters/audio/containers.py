@@ -225,7 +225,17 @@ def _mp3_frame_bytes(header: bytes) -> int:
     return (144_000 if is_mpeg1 else 72_000) * _MP3_KILOBITS[is_mpeg1][bit_rate] // hertz + padding
 
 
+def sound_flac_frames(descriptor: int) -> range | None:
+    """The bytes of a FLAC file's frames, or None if their checksums do not match."""
+    return _sound_flac_frames(_Bytes(descriptor))
+
+
 def _flac(file: _Bytes) -> None:
+    if _sound_flac_frames(file) is None:
+        raise BadRow("bad_audio", "the file is cut or damaged: the checksums of its FLAC frames do not match")
+
+
+def _sound_flac_frames(file: _Bytes) -> range | None:
     """Each frame ends in its own CRC, so the CRC of all frames together is zero. FFmpeg's filter checks none."""
     position, is_last = file.after_tags() + 4, False
     while not is_last and len(block := file.read(position, 4)) == 4:
@@ -234,8 +244,7 @@ def _flac(file: _Bytes) -> None:
     for start in range(position, end, _CRC_PERIOD):
         piece = np.frombuffer(file.read(start, min(_CRC_PERIOD, end - start)), np.uint8)
         folded[: len(piece)] ^= piece
-    if _crc16(folded, _crc16_table()):
-        raise BadRow("bad_audio", "the file is cut or damaged: the checksums of its FLAC frames do not match")
+    return None if _crc16(folded, _crc16_table()) else range(position, end)
 
 
 @functools.cache

@@ -11,6 +11,7 @@ from typing import Any, BinaryIO, cast
 
 import numpy as np
 
+from converters.audio import short_files
 from converters.audio.clip import Channel, Clip
 from converters.audio.ffmpeg import FileRecording
 from converters.audio.levels import Levels, Meter
@@ -63,11 +64,12 @@ def _open_path(path: str) -> BinaryIO:
 
 
 def _open_file(file: BinaryIO) -> Recording:
-    try:
-        return FileRecording(file)
-    except BaseException:
-        file.close()
-        raise
+    with contextlib.ExitStack() as closing:
+        closing.enter_context(file)
+        if not (recording := short_files.decoded(file.fileno())):
+            recording = FileRecording(file)
+            closing.pop_all()
+    return recording
 
 
 def check_times(clip: Clip) -> None:

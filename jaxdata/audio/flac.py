@@ -3,6 +3,7 @@
 FFmpeg writes the frames. A kernel reads them, because training threads need a decoder that never takes the GIL,
 and PyAV takes it three times for each frame. The kernel reads what `BlockEncoder` writes: 16 or 24 bits, and
 predictors up to order 8. The store has checked the bytes already, so the frames' own checksums are skipped.
+Most FLAC files keep to those limits too, so a conversion reads its short clips with the same kernels.
 """
 
 from collections.abc import Callable
@@ -31,6 +32,9 @@ _ENCODER_OPTIONS = {
     "max_prediction_order": str(_ORDER),
     "lpc_type": "cholesky",  # with FFmpeg's default, speech takes a little more space than libFLAC gives it
 }
+_SYNC = 0x7FFC
+_LONGEST_FRAME = 4608
+"""Samples. Encoders keep to this at sample rates of up to 48 kHz."""
 _PEEKED_BITS = 57
 _DAMAGED = -1
 """In place of a position in bits."""
@@ -95,13 +99,37 @@ def decode_blocks(data: np.ndarray, offsets: np.ndarray, remaining: int, skip: i
             for channel in range(channels):
                 _scale(floats[channel * count + first :], np.float32(1), output[channel, place + first : place + end])
         else:
-            bits = _frame(data[start : stop + PADDING], values, count, weights)
-            if bits == _DAMAGED:
+            frame = data[start : stop + PADDING]
+            if _frame(frame, values, count, weights) != stop - start:
                 return False
-            unit = np.float32(1 / (1 << (bits - 1)))
+            unit = np.float32(1 / (1 << (_bits(frame) - 1)))
             for channel in range(channels):
                 _scale(values[channel, _ORDER + first :], unit, output[channel, place + first : place + end])
     return True
+
+
+@kernel
+def decode_frames(data: np.ndarray, output: np.ndarray) -> bool:
+    """Fills `output`, `[channels, samples]`, from a FLAC file's frames, which `PADDING` bytes follow.
+
+    Returns False if they do not hold just those samples, or use more of the format than this decoder reads.
+    """
+    channels, wanted = output.shape
+    values, weights = np.zeros((channels, _ORDER + _LONGEST_FRAME), np.int64), np.zeros(_ORDER, np.int64)
+    start = done = 0
+    while start < len(data) - PADDING:
+        frame = data[start:]
+        count = _frame_samples(frame)
+        if _unsigned(frame, 0, 15) != _SYNC or not 0 < count <= min(wanted - done, _LONGEST_FRAME):
+            return False
+        size = _frame(frame, values, count, weights)
+        if size == _DAMAGED:
+            return False
+        unit = np.float32(1 / (1 << (_bits(frame) - 1)))
+        for channel in range(channels):
+            _scale(values[channel, _ORDER:], unit, output[channel, done : done + count])
+        start, done = start + size, done + count
+    return done == wanted and start == len(data) - PADDING
 
 
 @bare_kernel
@@ -111,14 +139,34 @@ def _scale(values: np.ndarray, unit: np.float32, output: np.ndarray) -> None:
 
 
 @bare_kernel
+def _bits(frame: np.ndarray) -> int:
+    """The bits of a sample, or 0 if they are neither 16 nor 24."""
+    code = _unsigned(frame, 28, 3)
+    return 16 if code == 4 else 24 if code == 6 else 0
+
+
+@bare_kernel
+def _after_number(frame: np.ndarray) -> int:
+    """The position after the frame's number, which is coded as in UTF-8."""
+    return 8 * (4 + max(1, _signed_word(leading_zeros(~_peek(frame, 32)))))
+
+
+@bare_kernel
+def _frame_samples(frame: np.ndarray) -> int:
+    code = _unsigned(frame, 16, 4)
+    if code == 6 or code == 7:
+        return _unsigned(frame, _after_number(frame), 8 * (code - 5)) + 1
+    return 256 << (code - 8) if code >= 8 else 576 << (code - 2) if code >= 2 else 192 * code
+
+
+@bare_kernel
 def _frame(data: np.ndarray, values: np.ndarray, count: int, weights: np.ndarray) -> int:
-    """Decodes one frame into `values`, and returns its bits per sample."""
-    size_code, coupling = _unsigned(data, 16, 4), _unsigned(data, 24, 4)
-    bits = 16 if _unsigned(data, 28, 3) == 4 else 24
-    number_bytes = max(1, _signed_word(leading_zeros(~_peek(data, 32))))  # the frame's number is coded as in UTF-8
+    """Decodes the frame that `data` begins with into `values`, and returns its bytes."""
+    size_code, rate_code, coupling = _unsigned(data, 16, 4), _unsigned(data, 20, 4), _unsigned(data, 24, 4)
     size_bytes = size_code - 5 if size_code in (6, 7) else 0
-    position = 8 * (4 + number_bytes + size_bytes + 1)
-    if len(values) != (coupling + 1 if coupling < _LEFT_SIDE else 2):
+    rate_bytes = 0 if rate_code < 12 else 1 if rate_code == 12 else 2
+    position, bits = _after_number(data) + 8 * (size_bytes + rate_bytes + 1), _bits(data)
+    if not bits or coupling > _MID_SIDE or len(values) != (coupling + 1 if coupling < _LEFT_SIDE else 2):
         return _DAMAGED
     for channel in range(len(values)):
         is_side = coupling >= _LEFT_SIDE and channel == (0 if coupling == _SIDE_RIGHT else 1)
@@ -128,7 +176,7 @@ def _frame(data: np.ndarray, values: np.ndarray, count: int, weights: np.ndarray
     if coupling >= _LEFT_SIDE:
         _uncouple(coupling, values[0], values[1])
     checksum_bytes = 2
-    return bits if (position + 7) // 8 + checksum_bytes + PADDING == len(data) else _DAMAGED
+    return (position + 7) // 8 + checksum_bytes
 
 
 @bare_kernel
@@ -186,6 +234,8 @@ def _residual(data: np.ndarray, position: int, values: np.ndarray, order: int, w
     position += 6
     for partition in range(partitions):
         parameter = _unsigned(data, position, parameter_bits)
+        if parameter == (1 << parameter_bits) - 1:  # an escape to errors without a code, which encoders hardly use
+            return _DAMAGED
         errors = values[_ORDER + max(order, partition * size) : _ORDER + (partition + 1) * size]
         position = _rice(data, position + parameter_bits, parameter, errors)
     _predict(values[order:], weights, shift)

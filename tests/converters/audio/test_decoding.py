@@ -15,9 +15,10 @@ import pytest
 import scipy.signal
 import soundfile
 
-from converters.audio import Clip, decoding, is_audio, segments
+from converters.audio import Clip, decoding, is_audio, segments, short_files
 from converters.audio.fields import AudioFields
 from converters.audio.levels import measure
+from converters.audio.recording import ArrayRecording
 from converters.config import FieldSpec
 from converters.reading.rows import Rows
 from jaxdata import ConfigError
@@ -67,6 +68,7 @@ def small_chunks(monkeypatch):
     """A few seconds of audio then behave as hours do."""
     for module in ("ffmpeg", "recording"):
         monkeypatch.setattr(f"converters.audio.{module}.CHUNK_SAMPLES", 10_000)
+    monkeypatch.setattr(short_files, "MAX_VALUES", 0)
     monkeypatch.setattr("converters.audio.recording._HELD_VALUES", 30_000)
     monkeypatch.setattr("converters.audio.waiting.GROUP_BYTES", 50_000)
     monkeypatch.setattr(decoding, "_SEGMENTS_PER_THREAD", 3)
@@ -86,6 +88,23 @@ def test_lossless_files_give_the_bits_of_libsndfile_and_scipy(format, subtype):
         data = audio_file(np.stack([sound(5001, seed) for seed in range(channels)], 1), rate, format, subtype)
         mono = soundfile.read(io.BytesIO(data), dtype="float32", always_2d=True)[0].mean(axis=1)
         np.testing.assert_array_equal(decode([data])[0][:, 0], scipy.signal.resample_poly(mono, 16000, rate))
+
+
+@pytest.mark.parametrize("rate", [16000, 11025, 12000, 22000, 192_000])
+def test_short_files_are_read_without_ffmpeg_to_the_same_bits(rate, tmp_path):
+    files = [ffmpeg_file(stereo(9000), rate, "flac", "flac"), ffmpeg_file(sound(99), rate, "wav", "pcm_s16le")]
+    for length, subtype, level in ((1, "PCM_16", 0.6), (5000, "PCM_24", 0.6), (200_000, "PCM_16", 0)):
+        soundfile.write(file := io.BytesIO(), stereo(length), rate, subtype, format="FLAC", compression_level=level)
+        files.append(file.getvalue())
+    direct = 0
+    for data in files:
+        (path := tmp_path / "clip").write_bytes(data)
+        recording = segments.open_recording(str(path), 1 << 30)
+        found = np.concatenate(list(recording.read(0, None)), axis=1).T
+        np.testing.assert_array_equal(found, soundfile.read(path, dtype="float32", always_2d=True)[0])
+        direct += isinstance(recording, ArrayRecording)
+        recording.close()
+    assert direct == len(files) or rate > 48000  # there frames may be longer, and predictors of a higher order
 
 
 @pytest.mark.parametrize("name", [*LOSSY, "vorbis"])

@@ -43,7 +43,8 @@ def test_cuts_are_joined_with_their_fields(tmp_path, source, keys):
     for i, example in enumerate(examples.values()):
         np.testing.assert_array_equal(example["codes"], CODES[i].T)
         assert text_of(example["text"]) == f"cut {i}"
-    assert jaxdata.open(tmp_path / "out").snapshot.index["group.start"][:3].tolist() in ([0, 2, 5], [0, 3, 5])
+    groups = jaxdata.open(tmp_path / "out").snapshot.group_hashes(np.arange(5))
+    assert sorted(np.unique(groups, return_counts=True)[1]) == [2, 3]
 
 
 @pytest.mark.parametrize("fields", [{}, {"codes": {"kind": "codes", "codebook_size": 1024, "axes": "codebooks_first"}}])
