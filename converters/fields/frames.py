@@ -38,6 +38,7 @@ class FramesSpec(FromAudioSpec):
     codec_name: str | None = None
     """Records what made the frames, so that a mixture can refuse those of another codec."""
 
+    holds_frames = True
     wrong_width: ClassVar[str]
     """The reason for which a row of another width is rejected."""
 
@@ -46,6 +47,10 @@ class FramesSpec(FromAudioSpec):
         if self.channel is not None and self.codec is None:
             raise ValueError("`channel` picks from a recording, so the field needs a `codec`")
         return self
+
+    @classmethod
+    def takes_audio(cls, keys: Keys) -> bool:
+        return bool(keys.get("codec"))
 
     @property
     def from_audio(self) -> bool:

@@ -30,9 +30,18 @@ class OwnKindSpec(FieldSpec):
     def _refuse_unknown_keys(cls, data: Any) -> Any:
         return data  # the kind's own `Options` check them
 
+    def idle_keys(self) -> dict[str, str]:
+        """The kind's own `Options` may have a `sample_rate`."""
+        return {key: why for key, why in super().idle_keys().items() if key != "sample_rate"}
+
     def _kind_and_options(self, name: str) -> tuple[type[Field], Any]:
         kind = KINDS.get(self.kind) or load_plugin(self.kind, f"fields.{name}.kind", Field)
-        return kind, validate(kind.Options, self.model_extra, f"fields.{name}")
+        shared = (
+            self.model_dump(include={"sample_rate"}, exclude_none=True)
+            if "sample_rate" in kind.Options.model_fields
+            else {}
+        )
+        return kind, validate(kind.Options, shared | (self.model_extra or {}), f"fields.{name}")
 
     def describe(self, name: str, tokenizer: "LoadedTokenizer | None") -> Keys:
         kind, options = self._kind_and_options(name)

@@ -19,12 +19,20 @@ if TYPE_CHECKING:
 class NumberSpec(FieldSpec):
     """`kind: number` stores an int64 or a float64 in the index, where filters can test it. A boolean is 0 or 1."""
 
+    is_label = True
+
     def maker(self, target: Target) -> Maker:
         return lambda rows: scalars.numbers(rows.column(self.columns(target.name)[0]), rows, target.name)
 
 
 class StringSpec(FieldSpec):
     """`kind: string` stores text as it is. Numbers, booleans and dates are written out."""
+
+    is_label = True
+
+    @classmethod
+    def refined_kind(cls, keys: Keys) -> str | None:
+        return "text" if "tokenizer" in keys else None
 
     def maker(self, target: Target) -> Maker:
         return lambda rows: scalars.labels(rows.column(self.columns(target.name)[0]), rows, target.name)

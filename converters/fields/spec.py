@@ -1,7 +1,7 @@
 """The base class of what a conversion's config says about one field, and of how that field is made."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 Positive = Annotated[int, pydantic.Field(gt=0, le=1 << 31)]
 Keys = dict[str, Any]
 """A field as a config spells it."""
-Made = Ragged | pa.Array
+Made: TypeAlias = Ragged | pa.Array
 """A field's values for a batch, with an entry for each row, whether it is rejected or not."""
 Maker = Callable[[Rows], Made]
 """Makes a field's values, and rejects the rows that cannot give one."""
@@ -73,7 +73,12 @@ class FieldSpec(Strict):
     """The kind has the key `tokenizer`."""
     is_trainable: ClassVar[bool] = False
     """A dataset with only this field can be trained on."""
+    holds_frames: ClassVar[bool] = False
+    """The field holds a codec's frames."""
+    is_label: ClassVar[bool] = False
+    """The field holds a name or a number that describes its example, such as a speaker or a score."""
     takes_several_columns: ClassVar[bool] = False
+    """`from` may be a list."""
     deliberate: ClassVar[frozenset[str]] = frozenset()
     """The reasons for rejection that the user asked for, which `max_rejected` does not count."""
 
@@ -87,11 +92,15 @@ class FieldSpec(Strict):
             raise ValueError("a field that is made from audio takes no `function`")
         return self
 
-    def __getattr__(self, key: str) -> Any:
-        """For the callers that still ask any spec for the keys of one kind."""
-        if key in ("codec", "tools", "language_from", "eos", "defaults"):
-            return {} if key == "defaults" else None
-        return super().__getattr__(key)  # type: ignore[misc]
+    @classmethod
+    def refined_kind(cls, keys: Keys) -> str | None:
+        """The kind that an inferred field of this kind turns out to have, once the user gives it these keys."""
+        return None
+
+    @classmethod
+    def takes_audio(cls, keys: Keys) -> bool:
+        """Like `from_audio`, for keys that are not complete yet."""
+        return False
 
     # What the field reads
 

@@ -165,8 +165,3 @@ def _written(cell: Any, rows: Rows, row: int, column: str) -> str | None:
     except ValueError as error:
         rows.reject(row, "bad_encoding" if isinstance(error, UnicodeError) else "wrong_type", f"{column}: {error}")
         return None
-
-
-def columns(name: str, spec: TextSpec) -> dict[str, bool]:
-    """The earlier spelling of `spec.reads`."""
-    return spec.reads(name)

@@ -52,6 +52,11 @@ class TokensSpec(VocabularySpec):
     attention_mask: str | Literal[False] | None = None
     """The column in which 0 marks padding, which is not stored."""
 
+    @classmethod
+    def refined_kind(cls, keys: Keys) -> str | None:
+        """A flat list of integers does not tell whether it holds tokens or codes."""
+        return "codes" if keys.keys() & {"codebooks", "codebook_size"} else None
+
     @property
     def has_loss(self) -> bool:
         return bool(self.labels or self.loss_mask)

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import pydantic
 
 from converters.audio.fields import records_column
-from converters.fields.spec import FieldSpec, Maker, Target
+from converters.fields.spec import FieldSpec, Keys, Maker, Target
 from converters.reading.rows import cells
 
 _ChannelNumber = Annotated[int, pydantic.Field(ge=0)]
@@ -24,6 +24,10 @@ class FromAudioSpec(FieldSpec):
 
 class AudioSpec(FromAudioSpec):
     """`kind: audio` stores the waveform, which is read back as float32 samples."""
+
+    @classmethod
+    def takes_audio(cls, keys: Keys) -> bool:
+        return True
 
     @property
     def from_audio(self) -> bool:

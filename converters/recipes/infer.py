@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from converters.audio import Clip, is_audio
-from converters.fields.kinds import field_spec
+from converters.fields.kinds import field_spec, spec_class
 from converters.fields.tokens import INPUT_IDS, masks_in
 from converters.reading import roles
 from converters.recipes.conversations import chat_fields, words_column
@@ -58,9 +58,9 @@ def infer(sample: Sample, tokenizer: str | None, encodes_audio: bool) -> Inferre
             fields["stated_duration"] = {"from": "duration"} | fields.pop("duration")
         # A missing score or accent must not cost a clip, though the sample may show none.
         for name, keys in fields.items():
-            if name not in ("text", "conversation", "turn") and keys["kind"] in ("string", "number"):
+            if name not in ("text", "conversation", "turn") and spec_class(keys["kind"]).is_label:
                 keys["optional"] = True
-    labels = {name: keys.get("from", name) for name, keys in fields.items() if keys["kind"] in ("string", "number")}
+    labels = {name: keys.get("from", name) for name, keys in fields.items() if spec_class(keys["kind"]).is_label}
     speaker = roles.find(roles.SPEAKER, labels) if encodes_audio else None
     return Inferred(fields, left_out, id_column, speaker and labels[speaker])
 
@@ -69,7 +69,7 @@ def _whole_fields(
     sample: Sample, specs: Mapping[str, Keys], tokenizer: str | None, encodes_audio: bool
 ) -> tuple[dict[str, Keys], list[str]]:
     """The fields that no column's values tell by themselves, and the columns that they and masks use up."""
-    used = list(masks_in(sample).values()) if specs.get(INPUT_IDS, {}).get("kind") == "tokens" else []
+    used = list(masks_in(sample).values()) if INPUT_IDS in specs else []
     has_codes = encodes_audio or any(keys["kind"] == "codes" for keys in specs.values())
     if tokenizer and not has_codes and (chats := chat_fields(sample)):
         return chats, [*used, *_columns_of(chats)]
@@ -163,7 +163,7 @@ def _named(specs: Mapping[str, Keys]) -> dict[str, Keys]:
     short = {column: _EXTENSION.sub("", column).rpartition(".")[2] for column in specs}
     kinds = Counter(keys["kind"] for keys in specs.values())
     for column, keys in specs.items():
-        if keys["kind"] in ("codes", "latents") and kinds[keys["kind"]] == 1:
+        if spec_class(keys["kind"]).holds_frames and kinds[keys["kind"]] == 1:
             short[column] = keys["kind"]
     taken = Counter(short.values())
     fields = {}

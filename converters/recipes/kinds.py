@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from converters.fields.arrays import FLAT, Arrays, gather
+from converters.fields.kinds import spec_class
 from converters.fields.scalars import is_written_null, parse_number
 from converters.fields.spec import Keys
 from converters.formats.members import PICKLE_SUFFIXES, container_of
@@ -54,7 +55,7 @@ def kind_of(column: str, sample: Sample) -> Keys | LeftOut:
         found = _kind_of_arrays(column, values, sample.untyped)
     if (
         isinstance(found, dict)
-        and found["kind"] not in ("codes", "latents")
+        and not spec_class(found["kind"]).holds_frames
         and (sorts["null"] or sample.has_nulls(column))
     ):
         found["optional"] = True

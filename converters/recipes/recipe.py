@@ -87,7 +87,7 @@ class Recipe:
 
     def written(self) -> dict[str, Any]:
         """The recipe as a config would spell it."""
-        keys = {"id": self.id, "group": self.group, "split": self.split}
+        keys: dict[str, Any] = {"id": self.id, "group": self.group, "split": self.split}
         others = {"groups_cross_splits": self.groups_cross_splits, "turns": self.turns}
         keys |= {key: value for key, value in others.items() if value} | ({} if self.raw_text else {"raw_text": False})
         return keys | {"fields": {name: spec.written() for name, spec in self.specs.items()}}
@@ -123,7 +123,9 @@ class Recipe:
         @functools.cache
         def encoder_of(file: str) -> Encoder:
             """Fields with one tokenizer share its encoder."""
-            return Encoder(self.loaded.pop(file, None) or Tokenizer.from_buffer(self.tokenizers[file]))
+            return Encoder(
+                self.loaded.pop(file) if file in self.loaded else Tokenizer.from_buffer(self.tokenizers[file])
+            )
 
         makers = {}
         for name, field in self.fields.items():
@@ -136,7 +138,10 @@ class Recipe:
     def texts(self) -> dict[str, TextMaker]:
         """The makers of the text fields that are made straight from the source's columns."""
         makers = {name: maker for name, maker in self._makers.items() if isinstance(maker, TextMaker)}
-        return {name: maker for name, maker in makers.items() if not self.specs[name].function}
+        computed = {name for name, spec in self.specs.items() if spec.function}
+        return {
+            name: each for name, each in makers.items() if computed.isdisjoint([name, *self.specs[name].reads(name)])
+        }
 
     def read(self, reader: Reader, unit: Unit, sample: bool = False) -> Iterator[Rows]:
         """A unit's batches with all columns that the fields need. With `sample`, the caller may stop early."""

@@ -8,6 +8,7 @@ from converters.audio import SUFFIXES
 from converters.config import Config
 from converters.fields.kinds import spec_class
 from converters.fields.spec import Keys
+from converters.fields.timed_words import WordsSpec
 from converters.formats.tar import ANY_AUDIO
 from converters.reading import roles
 from converters.reading.reader import Reader
@@ -49,10 +50,7 @@ def merged(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, A
     for name, keys in given.items():
         base = dict(fields.get(name) or {})
         if keys is not None and base:
-            if base["kind"] == "string" and "tokenizer" in keys:
-                base["kind"] = "text"
-            if base["kind"] == "tokens" and keys.keys() & {"codebooks", "codebook_size"}:
-                base["kind"] = "codes"  # a flat list does not tell which it is
+            base["kind"] = spec_class(base["kind"]).refined_kind(keys) or base["kind"]
             if keys.get("kind", base["kind"]) != base["kind"]:
                 base = {key: base[key] for key in ("from", "optional") if key in base}
             if "from" in keys or "template" in keys:
@@ -73,7 +71,7 @@ def with_inferred(keys: Mapping[str, Any], sample: Sample) -> tuple[dict[str, An
         if field is not None and "kind" not in field:
             problem = f"fields.{name}: it has no `kind`, and is not inferred. {suggest(name, found.fields)}"
             raise ConfigError(" ".join([problem, *notes]))
-    if (words := fields.get("words")) and words["kind"] == "words":
+    if (words := fields.get("words")) and spec_class(words["kind"]) is WordsSpec:
         fields = _with_both_channels(fields, words.get("from", "words"), sample)
     if not encodes_audio and "codes" not in fields and not any(keys and "audios" in keys for keys in fields.values()):
         notes += _unused_audio(sample, fields)
@@ -100,7 +98,8 @@ def _with_both_channels(fields: dict[str, Any], words_column: str, sample: Sampl
 
 
 def is_from_audio(field: Keys | None) -> bool:
-    return field is not None and bool(field.get("codec") or field.get("kind") == "audio")
+    """A field with a `codec` and no kind is one of codes."""
+    return field is not None and spec_class(field.get("kind", "codes")).takes_audio(field)
 
 
 def with_audio(keys: Mapping[str, Any], sample: Sample) -> dict[str, Any]:
@@ -134,7 +133,7 @@ def _the_audio(name: str, columns: list[str], sample: Sample) -> str:
 def _beside(given: Mapping[str, Keys | None], inferred: dict[str, Keys], notes: list[str]) -> dict[str, Keys]:
     """The inferred fields, without those whose place a field of the user's takes."""
     whole = {name: keys for name, keys in given.items() if keys and "kind" in keys}
-    frames = [keys.get("from", name) for name, keys in whole.items() if keys["kind"] in ("codes", "latents")]
+    frames = [keys.get("from", name) for name, keys in whole.items() if spec_class(keys["kind"]).holds_frames]
     taken = {column for each in frames for column in ([each] if isinstance(each, str) else each)}
     kept = {}
     for name, keys in inferred.items():
@@ -155,7 +154,7 @@ def _unused_audio(sample: Sample, fields: Mapping[str, Keys | None]) -> list[str
         )
     if columns := audio_columns(sample):
         return [f"{column} is left out: it is audio. {remedy}" for column in columns]
-    has_frames = any(keys and keys["kind"] in ("codes", "latents") for keys in fields.values())
+    has_frames = any(keys and spec_class(keys["kind"]).holds_frames for keys in fields.values())
     return [] if has_frames else [f"{column} names a file of audio. {remedy}" for column in path_columns(sample)]
 
 

@@ -10,7 +10,6 @@ from tokenizers.models import Unigram
 
 from converters.audio.fields import AudioFields
 from converters.fields import functions
-from converters.fields.frames import FramesSpec
 from converters.fields.kinds import field_spec, spec_class
 from converters.fields.plain_arrays import length_column
 from converters.fields.spec import FieldSpec, Keys
@@ -106,7 +105,7 @@ class _Resolver:
         specs, takers = {}, _takers_of_tokenizer(fields) if keys.get("tokenizer") else []
         for name, given in fields.items():
             implied = {"tokenizer": keys["tokenizer"]} if name in takers else {}
-            if issubclass(spec_class(given.get("kind")), FramesSpec) and not is_from_audio(given):
+            if spec_class(given.get("kind")).holds_frames and not is_from_audio(given):
                 implied = self._reader.frame_keys(column) if isinstance(column := given.get("from", name), str) else {}
             specs[name] = field_spec(name, implied | given)
         if self.appending:

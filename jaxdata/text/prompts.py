@@ -7,6 +7,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from jaxdata.errors import DataError
+from jaxdata.store.format.notes import notes_of
 from jaxdata.text.encoder import Encoder
 from jaxdata.text.templates import TextForm, TextRenderer, written
 
@@ -27,8 +28,7 @@ def prompt_encoder(snapshot: "Snapshot", field: str) -> Callable[[str | Mapping[
     tokenizer = snapshot.tokenizer(field)
     assert tokenizer is not None
     encoder = Encoder(Tokenizer.from_str(tokenizer.to_str()), fast=False)
-    notes = snapshot.manifest.conversion
-    keys = (notes.get("specs") or notes.get("config", {}).get("fields") or {}).get(field) or {}
+    keys = notes_of(snapshot.manifest).spec(field)
     form = TextForm(**{key: value for key, value in keys.items() if key in TextForm.model_fields})
     if snapshot.fields[field].has_loss:
         form = TextForm(allow_special=tuple(encoder.specials))
@@ -53,3 +53,8 @@ def prompt_encoder(snapshot: "Snapshot", field: str) -> Callable[[str | Mapping[
         return encoder.encode(render(columns, 1), refuse).values
 
     return encode
+
+
+def holds_only_prompts(snapshot: "Snapshot", field: str) -> bool:
+    """Whether a field was converted from prompts without replies, so that none of its tokens has loss."""
+    return bool(notes_of(snapshot.manifest).spec(field).get("prompt_only"))

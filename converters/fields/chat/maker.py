@@ -104,7 +104,7 @@ class ChatMaker:
             raise BadRow("wrong_clips", f"it has {clips} clips of audio, and the field's `clips` is {spec.clips}")
         if clips and any(type(each) is Reply and Audio in map(type, parts_of(each)) for each in chat):
             raise BadRow("wrong_clips", "a reply holds audio, and only its text could have loss")
-        tools = self._guarded(tools_of(values[spec.tools])) if spec.tools else None
+        tools = self._guarded(tools_of(values[spec.tools], spec.tools)) if spec.tools else None
         messages = [self._guarded(self._without_stop(each)) for each in chat]
         text = self._template(tools is not None).render(messages, tools, spec.prompt_only)
         return text if spec.prompt_only else require_borders(text)

@@ -99,9 +99,12 @@ def text_of(message: Message) -> str:
     return content if isinstance(content, str) else "".join(each for each in content if isinstance(each, str))
 
 
-def tools_of(cell: Any) -> Any:
-    """The schemas of the tools, or None if there are none."""
-    return (parsed(cell) if cell else None) or None
+def tools_of(cell: Any, column: str) -> Any:
+    """The schemas of the tools, or None if there are none. OpenAI's older files list bare `functions`."""
+    tools = (parsed(cell) if cell else None) or None
+    if isinstance(tools, list) and column.rpartition(".")[2] == "functions":
+        return [{"type": "function", "function": each} for each in tools]
+    return tools
 
 
 def _message(given: Mapping[str, Any]) -> Message:

@@ -89,7 +89,7 @@ class ChatSpec(VocabularySpec):
         *prompts, last = self.columns(name)
         columns = {column: self.optional or role_of(column) in self.lacking for column in prompts}
         columns |= dict.fromkeys(filter(None, [last, self.versus]), self.optional)
-        return columns | dict.fromkeys(filter(None, [self.tools, self.label, self.audios]), True)
+        return columns | {column: True for column in (self.tools, self.label, self.audios) if column}
 
     def columns_beside(self, name: str, sample: "Callable[[], Sample]", taken: set[str]) -> Keys:
         if self.label is not None or self.prompt_only or self.versus:
