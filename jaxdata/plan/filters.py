@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from jaxdata.errors import ConfigError, suggest
-from jaxdata.fields import Category, Field, Number, audio_field
+from jaxdata.fields import CategoryField, Field, NumberField, audio_field
 from jaxdata.plan.conditions import Condition, Conditions, Value, hash_values, values_of
 from jaxdata.rules import NEWEST, Rules
 from jaxdata.store.reading.snapshot import Snapshot
@@ -52,7 +52,7 @@ class Filter:
     def _name_test(self, name: str, field: Field | None, condition: Condition) -> Test:
         if condition.min is not None or condition.max is not None:
             raise ConfigError(f"filter: {name!r} holds names, so it takes `in` and `not`, not `min` or `max`.")
-        encode = functools.partial(self._class_numbers, name) if isinstance(field, Category) else self._hashes
+        encode = functools.partial(self._class_numbers, name) if isinstance(field, CategoryField) else self._hashes
         lists = {key: np.sort(encode(values_of(listed))) for key, listed in condition.lists.items()}
 
         def test(records: np.ndarray) -> np.ndarray:
@@ -87,11 +87,11 @@ class Filter:
     def _number_test(self, name: str, field: Field | None, condition: Condition) -> Test:
         snapshot = self._snapshot
         fields = [name] if field else self._duration_fields()
-        column = "value" if isinstance(field, Number) else snapshot.fields[fields[0]].count_column
+        column = "value" if isinstance(field, NumberField) else snapshot.fields[fields[0]].count_column
         if field and field.is_waveform and not self._rules.has("waveforms_filter_by_samples"):
             column = "length"
         rate = None if field else snapshot.fields[fields[0]].rate
-        is_float = isinstance(field, Number) and field.dtype != "int64" and self._rules.has("narrow_floats_match")
+        is_float = isinstance(field, NumberField) and field.dtype != "int64" and self._rules.has("narrow_floats_match")
 
         def stored(value: Value) -> int | float:
             number = _as_number(name, value)
@@ -148,7 +148,7 @@ def is_group(snapshot: Snapshot, name: str) -> bool:
 
 def names_records(field: Field) -> bool:
     """Whether a field can say which records belong together."""
-    return bool(field.key_column) or isinstance(field, Number)
+    return bool(field.key_column) or isinstance(field, NumberField)
 
 
 def check_names_records(snapshot: Snapshot, name: str, key: str) -> None:
@@ -182,7 +182,7 @@ def name_keys(snapshot: Snapshot, name: str, records: np.ndarray) -> np.ndarray:
 def present(snapshot: Snapshot, name: str, records: np.ndarray) -> np.ndarray:
     """False where a field is null."""
     field = snapshot.fields[name]
-    if isinstance(field, Category):
+    if isinstance(field, CategoryField):
         return snapshot.column(name, "value")[records] != len(field.classes or ())
     return snapshot.column(name, "present")[records] != 0 if field.optional else np.ones(len(records), bool)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from jaxdata.errors import ConfigError
-from jaxdata.fields import Category
+from jaxdata.fields import CategoryField
 from jaxdata.plan.conditions import Condition, hash_values, values_of
 from jaxdata.plan.filters import is_among, is_group, name_keys, spellings, tested_field
 from jaxdata.plan.lineage import ancestors
@@ -50,7 +50,7 @@ def check_values_exist(name: str, condition: Condition, snapshots: Sequence[Snap
 def _holds_hashes(snapshot: Snapshot, name: str) -> bool:
     """Whether a name means ids, groups or strings. The filter itself refuses a class that is not there."""
     field = tested_field(snapshot, name)
-    return name != "duration" if field is None else bool(field.key_column) and not isinstance(field, Category)
+    return name != "duration" if field is None else bool(field.key_column) and not isinstance(field, CategoryField)
 
 
 def _with_ancestors(snapshot: Snapshot) -> Iterator[Snapshot]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxdata.errors import ConfigError
-from jaxdata.fields import Number
+from jaxdata.fields import NumberField
 from jaxdata.jit import kernel
 from jaxdata.plan.config import Context
 from jaxdata.plan.examples import EarlierTurns, Picks
@@ -21,7 +21,7 @@ def check_context(config: Context, sizes: Sizes) -> None:
     if not sizes.layout.has_turns:
         raise ConfigError("`context` needs a layout with a `repeat` part, such as `csm`.")
     check_names_records(snapshot, config.by, "context.by")
-    if config.order and not isinstance(field := snapshot.field(config.order), Number):
+    if config.order and not isinstance(field := snapshot.field(config.order), NumberField):
         raise ConfigError(
             f"context.order: expected a number field, and {config.order!r} of {snapshot} is {field.kind}."
         )
@@ -74,7 +74,7 @@ class Conversations:
     def _conversations_and_times(self, records: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each record's conversation and time, and whether it has both."""
         snapshot, by, order = self._sizes.snapshot, self._config.by, self._config.order
-        is_number = isinstance(snapshot.fields.get(by), Number)
+        is_number = isinstance(snapshot.fields.get(by), NumberField)
         conversations = snapshot.column(by, "value")[records] if is_number else name_keys(snapshot, by, records)
         known = conversations != 0 if is_group(snapshot, by) else present(snapshot, by, records)
         if order is None:

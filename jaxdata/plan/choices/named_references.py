@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from jaxdata.errors import DataError
-from jaxdata.fields import String
+from jaxdata.fields import StringField
 from jaxdata.layouts.engine.schema import need
 from jaxdata.plan.config import Reference
 from jaxdata.plan.filters import Filter
@@ -24,7 +24,7 @@ class NamedReferences:
         self._filter = filter if rules.has("named_references_filtered") else None
         """Its tests of ids, groups, strings and categories hold for references too."""
         if config.field:
-            need(snapshot, config.field, (String,))
+            need(snapshot, config.field, (StringField,))
 
     def of(self, records: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each example's reference or -1, and whether it goes without the one that it names."""
