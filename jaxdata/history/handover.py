@@ -135,10 +135,10 @@ class Handover:
         if open_pool == pool_of(place):
             following.append(old.span_at(open_pool).draw(after, old.pool_size(open_pool) - after.position, ()))
             after = start_of(new.pool_after(open_pool))
-        tables = [each.examples.widened() for each in following]
+        tables = [each.examples for each in following]
         if place.skip:
             tables[0] = tables[0]._replace(start=tables[0].start + place.skip * (np.arange(tables[0].size) == 0))
-        tables = tables if in_window is None else [in_window.widened(), *tables]
+        tables = tables if in_window is None else [in_window, *tables]
 
         shares = self._surviving(concatenate(tables)) if tables else []
         if open_pool is not None:
@@ -199,11 +199,11 @@ class Handover:
                 source, own = new.bind(number, version).source, of_source[epochs == epoch]
                 if source is None:
                     continue
-                picks, kept = source.surviving(examples.take(own).picks, old.newest(earlier).snapshot)
+                picks, kept = source.surviving(examples.take(own).widened().picks, old.newest(earlier).snapshot)
                 picks, parents = source.recut(picks) if len(kept) else (picks, kept)
                 pool = source.pool_around(picks.record, version.pooling)
                 planned = pool.plan(picks, np.full(len(parents), epoch), new.planner.shapes)
-                shares.append(_Ranked(planned, own[kept][parents] / examples.size))
+                shares.append(_Ranked(planned.compact(), own[kept][parents] / examples.size))
         return shares
 
     def _fitting_now(self, stream: ContinuedStream, pool: PoolKey) -> list[_Ranked]:

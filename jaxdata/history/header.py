@@ -3,14 +3,13 @@
 import functools
 from typing import Any, NamedTuple
 
-import numpy as np
 import pydantic
 
 from jaxdata.configuration import Strict
-from jaxdata.history.packing import pack_integers, pack_json, unpack_integers, unpack_json
+from jaxdata.history.packing import pack_json, unpack_json, unpack_window
 from jaxdata.history.patches import Edit, edited, edits_between
 from jaxdata.history.released import ReleasedCursor
-from jaxdata.plan.cursor import Cursor, Place, Shapes, Tally, WindowStart
+from jaxdata.plan.cursor import Cursor, Shapes
 from jaxdata.plan.pages import Pooling
 
 
@@ -24,7 +23,7 @@ class Phase(Strict):
     skipped: int = 0
     """So many steps just before `first_step` were left out."""
     met: str | None = None
-    """The cursor of the phase before at `first_step`, packed."""
+    """The start of the window in which the phase before stood at `first_step`, packed."""
     goes_on: bool = False
     """The phase has the plan of the one before, and takes its cursor as it is."""
     undo: str | tuple[Edit, ...] | None = None
@@ -35,24 +34,7 @@ class Phase(Strict):
     @property
     def met_at(self) -> Cursor:
         """Where the phase before stood."""
-        streams, number, first_cell, *rest = unpack_integers(self.met or "").tolist()
-        places, tallies = np.split(np.array(rest), [streams * len(Place._fields)])
-        return Cursor(
-            self.first_step,
-            WindowStart(
-                number,
-                first_cell,
-                tuple(Place(*each) for each in places.reshape(-1, streams).T.tolist()),
-                tuple(Tally(*each) for each in tallies.reshape(len(Tally._fields), -1).T.tolist()),
-            ),
-        )
-
-
-def pack_cursor(cursor: Cursor) -> str:
-    """For `Phase.met`."""
-    window = cursor.window
-    columns = [np.array(rows, np.int64).T.ravel() for rows in (window.places, window.tallies)]
-    return pack_integers(np.concatenate([[len(window.places), window.number, window.first_cell], *columns]))
+        return Cursor(self.first_step, unpack_window(self.met or ""))
 
 
 class StatisticsOrigin(Strict):

@@ -10,7 +10,8 @@ from jaxdata.history import state as states
 from jaxdata.history.binding import History
 from jaxdata.history.caching import cached
 from jaxdata.history.handover import Handover, Leftovers
-from jaxdata.history.header import Header, Phase, SavedVersion, pack_cursor
+from jaxdata.history.header import Header, Phase, SavedVersion
+from jaxdata.history.packing import pack_window
 from jaxdata.history.released import ReleasedCursor, ReleasedStart, released_window
 from jaxdata.history.settings import lengths_of, sound_paths
 from jaxdata.history.streams import BoundVersion, ContinuedStream, StreamData
@@ -215,6 +216,11 @@ class Run:
         for name in ("_handover", "_before"):  # they hold the windows of earlier phases
             vars(self).pop(name, None)
 
+    def check_first_pools(self) -> None:
+        """Opens the first pool of each large source, which logs what it leaves out."""
+        drawn = [stream for stream, source in zip(self.streams, self.planner.sources, strict=False) if source]
+        for_each(ContinuedStream.check_first_pool, drawn)
+
     def check_sources(self, start: WindowStart, config: PipelineConfig) -> None:
         """Refuses a window from which, under this config, a mixture would draw from a source that is gone."""
         step = start.first_cell // self.planner.cells_per_step
@@ -227,7 +233,9 @@ class Run:
         self, header: Header, history: History, cursor: Cursor, config: PipelineConfig, **keys: Any
     ) -> "Run":
         batch = config.in_stage(header.stage).batch
-        phase = Phase(first_step=cursor.step, rows=batch.rows, length=batch.length, met=pack_cursor(cursor), **keys)
+        phase = Phase(
+            first_step=cursor.step, rows=batch.rows, length=batch.length, met=pack_window(cursor.window), **keys
+        )
         *earlier, last = self.header.phases
         previous = self.header.replace(phases=(*earlier, last.model_copy(update={"length": self.config.batch.length})))
         released = ReleasedCursor(*cursor) if isinstance(cursor.window, ReleasedStart) else None

@@ -2,22 +2,30 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
 import pydantic
 
 from jaxdata.configuration import describe
 from jaxdata.errors import StateError
 from jaxdata.history.header import Header
+from jaxdata.history.packing import pack_window, unpack_window
 from jaxdata.history.released import ReleasedCursor, ReleasedStart
 from jaxdata.history.versions import PLAN_VERSION
 from jaxdata.plan.cursor import Cursor
 from jaxdata.store.format.manifest import digest
 
+_FEW_SOURCES = 16
+"""The window of a run with more sources is packed."""
+
+
+def _unpacked(window: Any) -> Any:
+    return tuple(unpack_window(window)) if isinstance(window, str) else window
+
 
 class _State(Header):
     step: pydantic.NonNegativeInt
-    window: ReleasedStart
+    window: Annotated[ReleasedStart, pydantic.BeforeValidator(_unpacked)]
 
 
 class Encoder:
@@ -28,7 +36,11 @@ class Encoder:
         self._header_digest = digest(json.loads(self._header))
 
     def __call__(self, cursor: Cursor) -> dict[str, Any]:
-        window = json.loads(json.dumps(dict(zip(ReleasedStart._fields, cursor.window, strict=False))))
+        start = cursor.window
+        if len(start.tallies) > _FEW_SOURCES and not isinstance(start, ReleasedStart):
+            window = pack_window(start)
+        else:
+            window = json.loads(json.dumps(dict(zip(ReleasedStart._fields, start, strict=False))))
         checksum = digest([self._header_digest, cursor.step, window])
         return {"step": cursor.step, "window": window, **json.loads(self._header), "checksum": checksum}
 

@@ -22,6 +22,8 @@ from jaxdata.plan.order import EpochStream
 from jaxdata.plan.pages import Pages, Pooling, pages_between
 from jaxdata.plan.source import BoundSource
 
+_LARGE_POOL = 1 << 16
+
 PoolKey = tuple[int, int]
 """An epoch, and the number of a pool in it."""
 
@@ -178,7 +180,21 @@ class ContinuedStream:
         return self._newest.sample(count)
 
     def check(self) -> None:
-        self._newest.check()
+        """A pipeline is often made only to resume, so a large first pool is not opened before it is needed."""
+        if not self._has_large_pools:
+            self._newest.check()
+        for source in self._newest.sources if self._has_large_pools else ():
+            source.selection.check_longest()
+
+    def check_first_pool(self) -> None:
+        """The rest of `check`, for a run that does begin at step 0."""
+        if self._has_large_pools:
+            self._newest.check()
+
+    @property
+    def _has_large_pools(self) -> bool:
+        pooling, examples = self._newest.pooling, sum(source.selection.in_split for source in self._newest.sources)
+        return pooling is not None and examples > pooling.examples >= _LARGE_POOL
 
     def holds(self, place: Place) -> bool:
         """Whether a run can stand at this place."""

@@ -287,6 +287,9 @@ class Pipeline:
 
     def _follow(self, run: Run) -> None:
         """An iterator has begun this run, or has been restored to it."""
+        if run.known is None and len(run.header.phases) == 1:
+            run.known = run.planner.first
+            run.check_first_pools()
         if run is not self._timeline.run:
             self._timeline = self._own_timeline if run is self.run else Timeline(run)
             self.__dict__.pop("layouts", None)

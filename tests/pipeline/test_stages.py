@@ -191,8 +191,9 @@ def test_a_change_adds_about_a_kilobyte_to_the_state_of_200_sources(paths):
         return pipeline(*sources[::-1], layout=LAYOUT, rows=64, length=64, epochs=None)
 
     before = state_at(mixture(0), 40)
-    after = mixture(1).change(before).first_state
-    assert len(json.dumps(after)) - len(json.dumps(before)) < 1500
+    after = mixture(1).change(before)
+    assert len(json.dumps(after.first_state)) - len(json.dumps(before)) < 1500
+    assert_same(next(iter(after.resume(after.first_state).host_batches())), after.batch_at(40))
 
 
 def test_many_changes_within_one_window_lose_nothing(paths):
