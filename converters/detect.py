@@ -6,7 +6,7 @@ from typing import Any
 
 from converters.corpora import token_files
 from converters.corpora.codec_cache import CodecCache
-from converters.corpora.huggingface import HuggingFace
+from converters.corpora.huggingface import HuggingFaceReader
 from converters.corpora.indexed_manifest import IndexedManifest
 from converters.corpora.kani import Kani
 from converters.corpora.latent_dir import LatentDir
@@ -22,9 +22,9 @@ from converters.reading.reader import Reader, Source
 from jaxdata.errors import ConfigError, suggest
 from jaxdata.plugins import is_plugin, load_plugin
 
-CORPORA = (Export, Kani, HuggingFace, IndexedManifest, TokenShards, CodecCache, LatentDir)
+CORPORA = (Export, Kani, HuggingFaceReader, IndexedManifest, TokenShards, CodecCache, LatentDir)
 """Each is known by one file in its folder. Such folders hold tars and JSON, so they are tried before all others."""
-_GENERAL = (Shards, IterableReader, HuggingFace, SpeechCorpus)
+_GENERAL = (Shards, IterableReader, HuggingFaceReader, SpeechCorpus)
 """Their rows may hold anything, such as the turns of a conversation."""
 _ALIASES = {
     "webdataset": "tar",

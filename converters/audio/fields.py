@@ -18,8 +18,7 @@ from converters.audio.encoders import CodecEncoder, Encoder, RecordEncoder
 from converters.reading.rows import BadRow, Rows
 from jaxdata.configuration import Strict, validate
 from jaxdata.errors import ConfigError
-from jaxdata.fields import Field
-from jaxdata.store.format.examples import Ragged
+from jaxdata.fields import Field, Ragged
 
 if TYPE_CHECKING:
     from converters.audio.decoding import Decoder
@@ -32,7 +31,7 @@ _BATCHES_PER_THREAD = 3
 """The most that are read ahead, however few recordings they hold."""
 
 
-class _Options(Strict):
+class _CodecOptions(Strict):
     device: str = "auto"
     max_clip_bytes: Annotated[int, pydantic.Field(gt=0)] = MAX_CLIP_BYTES
 
@@ -173,7 +172,7 @@ class AudioFields:
             if (each.codec, each.channel, self.sources[key]) == (spec.codec, spec.channel, self.sources[name])
         ]
         written = {key: value for each in [*mates, spec] for key, value in each.codec_options.items()}
-        options = validate(_Options, written, f"fields.{name}.codec_options")
+        options = validate(_CodecOptions, written, f"fields.{name}.codec_options")
         if spec.codec is None:
             return RecordEncoder(spec.channel)
         codebooks = next((each.codebooks for each in [spec, *mates] if each.codebooks), None)

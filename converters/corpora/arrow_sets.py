@@ -26,16 +26,16 @@ class _Dictionary(Schema):
     splits: list[str]
 
 
-class _File(Schema):
+class _DataFile(Schema):
     filename: str
 
 
-class _State(Schema):
-    data_files: list[_File] = pydantic.Field(alias="_data_files")
+class _SavedState(Schema):
+    data_files: list[_DataFile] = pydantic.Field(alias="_data_files")
     indices: None = pydantic.Field(None, alias="_indices_data_files")
 
 
-class Slice(NamedTuple):
+class RowRange(NamedTuple):
     """Rows `first` to `end` of a file. The first of them is row `number` of its split."""
 
     path: str
@@ -54,7 +54,7 @@ def is_saved(folder: str) -> bool:
     return files.exists(f"{folder}/{DICTIONARY}") or (files.exists(state) and "_data_files" in schemas.keys_of(state))
 
 
-def slices(where: str, name: str | None, split: str | None, revision: str | None = None) -> list[Slice]:
+def slices(where: str, name: str | None, split: str | None, revision: str | None = None) -> list[RowRange]:
     """Of a `save_to_disk` folder, or of what `load_dataset` loads. `split` is as there, and None takes all."""
     by_split = _saved_files(where, split) if is_saved(where) else _loaded_files(where, name, revision)
     terms = [term.strip() for term in split.split("+")] if split and split != "all" else list(by_split)
@@ -76,7 +76,9 @@ def _saved_files(folder: str, split: str | None) -> dict[str, list[str]]:
     found = {}
     for name, home in homes.items():
         state = folders.child(home, STATE, folder)
-        found[name] = [folders.child(home, each.filename, state) for each in schemas.document(_State, state).data_files]
+        found[name] = [
+            folders.child(home, each.filename, state) for each in schemas.document(_SavedState, state).data_files
+        ]
     return found
 
 
@@ -92,7 +94,7 @@ def _loaded_files(where: str, name: str | None, revision: str | None) -> dict[st
     return {str(label): [file["filename"] for file in each.cache_files] for label, each in loaded.items()}
 
 
-def _whole(paths: list[str], split: str) -> Iterator[Slice]:
+def _whole(paths: list[str], split: str) -> Iterator[RowRange]:
     number = 0
     for path in paths:
         first = end = size = 0
@@ -101,14 +103,14 @@ def _whole(paths: list[str], split: str) -> Iterator[Slice]:
                 end, size = end + len(batch), size + batch.get_total_buffer_size()
                 # Only a mapped file lets a reader pass over earlier rows for nothing.
                 if size >= UNIT_BYTES and not is_url(path):
-                    yield Slice(path, split, number + first, first, end, size)
+                    yield RowRange(path, split, number + first, first, end, size)
                     first, size = end, 0
         if end > first:
-            yield Slice(path, split, number + first, first, end, size)
+            yield RowRange(path, split, number + first, first, end, size)
         number += end
 
 
-def _sliced(whole: list[Slice], term: str) -> list[Slice]:
+def _sliced(whole: list[RowRange], term: str) -> list[RowRange]:
     """The rows of a term such as `train[:10%]`."""
     datasets = require("datasets", "datasets")
     count = sum(each.end - each.first for each in whole)
@@ -122,16 +124,16 @@ def _sliced(whole: list[Slice], term: str) -> list[Slice]:
         low, high = max(span.from_ - each.number, 0), min(span.to - each.number, rows)
         if low < high:
             size = each.size * (high - low) // rows
-            found.append(Slice(each.path, each.split, each.number + low, each.first + low, each.first + high, size))
+            found.append(RowRange(each.path, each.split, each.number + low, each.first + low, each.first + high, size))
     return found
 
 
-def column_names(piece: Slice) -> list[str]:
+def column_names(piece: RowRange) -> list[str]:
     with _opened(piece.path) as reader:
         return list(reader.schema.names)
 
 
-def read(piece: Slice, columns: Collection[str] | None) -> Iterator[Rows]:
+def read(piece: RowRange, columns: Collection[str] | None) -> Iterator[Rows]:
     """A row's key is its number in its split."""
     count, place = piece.end - piece.first, 0
     step = max(1, min(BATCH_ROWS, BATCH_BYTES * count // max(piece.size, 1)))

@@ -9,11 +9,11 @@ import pyarrow.compute as pc
 
 from converters.corpora import codec_records, folders, schemas
 from converters.corpora.codec_records import CODEBOOK_SIZE, CODEBOOKS, FRAME_BYTES, RECORDS, STATS, Fault, Records
-from converters.corpora.folders import Span
+from converters.corpora.folders import ByteRange
 from converters.corpora.schemas import Name, Schema
 from converters.reading.reader import Reader, Source, Unit
 from converters.reading.rows import Rows
-from jaxdata.store.format.examples import Ragged
+from jaxdata.fields import Ragged
 
 PAIRS = "pairs.jsonl"
 MARKERS = STATS, RECORDS, PAIRS
@@ -41,7 +41,27 @@ class _Pair(Schema):
 
 
 class CodecCache(Reader):
-    """Everything is checked before the first part is written, so that no stored pair lacks its reference."""
+    """Reads the cache of a Higgs Audio trainer: `tokens/*.codes`, `tokens.jsonl`, `pairs.jsonl` and their stats.
+
+    The codes have 8 codebooks of 1024. The examples are the pairs, in their order and their splits, grouped by
+    `speaker`. If speakers are meant to cross splits, set `groups_cross_splits: true`, or `group: null` to have no
+    groups. An example's id is its target's `record_id`, and further pairs with that target get `<record_id>#2`, `#3`
+    and so on.
+
+    A record that is only a reference is stored in no split, and counts as neither read nor written. So is a record
+    whose own pair was rejected, if another pair needs it. A record in no pair is left out.
+
+    Everything is checked before the first shard is written, so that no stored pair lacks its reference. The
+    conversion stops on a wrong checksum of the index or of any shard, a repeated `record_id`, and a record outside
+    its file. `config_hash` must be there, though the cache holds nothing to compare it with. The report has
+    examples, frames and hours per split. A pair is rejected as:
+
+    - `missing_target` or `missing_reference` if there is no such record;
+    - `no_frames`, `code_out_of_range`, `empty_text` or `token_out_of_range` for such a fault of the target, and
+      `bad_reference` for one of the reference;
+    - `own_reference` if the target is its own reference;
+    - `split_leak` if the target or the reference already belongs to another split.
+    """
 
     name = "codec_cache"
 
@@ -109,8 +129,10 @@ class CodecCache(Reader):
         shards, firsts, frames = (
             records[name].fill_null(0).to_numpy() for name in ("shard", "offset_frames", "frames")
         )
-        runs = folders.adjoining(shards.tolist(), (firsts * FRAME_BYTES).tolist(), (frames * FRAME_BYTES).tolist())
-        codes = np.frombuffer(folders.read_joined([Span(paths[shard], *place) for shard, *place in runs]), "<u2")
+        stripes = folders.adjoining(shards.tolist(), (firsts * FRAME_BYTES).tolist(), (frames * FRAME_BYTES).tolist())
+        codes = np.frombuffer(
+            folders.read_joined([ByteRange(paths[shard], *place) for shard, *place in stripes]), "<u2"
+        )
         table = {name: records[name] for name in ("text_ids", "duration_s", "audio_sha256")}
         table |= {"ref_id": pairs["reference"], "speaker": pairs["speaker"], "split": splits}
         rows = Rows(

@@ -24,7 +24,7 @@ Fault = tuple[str, str]
 """A reason for rejection, and its detail."""
 
 
-class _File(Schema):
+class _CacheFile(Schema):
     file: str
     sha256: str
 
@@ -32,7 +32,7 @@ class _File(Schema):
 class _Stats(Schema):
     config_hash: Name
     index_sha256: str
-    files: list[_File]
+    files: list[_CacheFile]
 
 
 class _Line(Schema):

@@ -90,13 +90,13 @@ def check_digest(path: str, found: str, stated: str, by: str) -> None:
         )
 
 
-class Span(NamedTuple):
+class ByteRange(NamedTuple):
     path: str
     offset: int
     size: int
 
 
-def read_spans(spans: Iterable[Span]) -> dict[Span, memoryview]:
+def read_spans(spans: Iterable[ByteRange]) -> dict[ByteRange, memoryview]:
     """Opens each file once and reads it front to back, however the spans are scattered."""
     by_file = defaultdict(list)
     for span in sorted(set(spans)):
@@ -115,8 +115,8 @@ def read_spans(spans: Iterable[Span]) -> dict[Span, memoryview]:
     return found
 
 
-def _stripes(spans: list[Span]) -> Iterable[tuple[int, int, list[Span]]]:
-    first, end, stripe = spans[0].offset, spans[0].offset, list[Span]()
+def _stripes(spans: list[ByteRange]) -> Iterable[tuple[int, int, list[ByteRange]]]:
+    first, end, stripe = spans[0].offset, spans[0].offset, list[ByteRange]()
     for span in spans:
         if span.offset > end + _GAP_BYTES or end - first > _STRIPE_BYTES:
             yield first, end, stripe
@@ -140,7 +140,7 @@ def adjoining(homes: Iterable[T], firsts: Iterable[int], counts: Iterable[int]) 
         yield home, start, end - start
 
 
-def read_joined(spans: Sequence[Span]) -> np.ndarray:
+def read_joined(spans: Sequence[ByteRange]) -> np.ndarray:
     """The spans' bytes end to end. Long ones are read straight into their places."""
     short = read_spans(span for span in spans if span.size < _LONG_BYTES)
     data, first = np.empty(sum(span.size for span in spans), np.uint8), 0

@@ -16,20 +16,30 @@ from jaxdata.errors import ConfigError
 _HUB = "hf://"
 
 
-class HuggingFace(ListOnceReader):
-    """The dataset's own splits are kept, as the column `__split__`."""
+class HuggingFaceOptions(Strict):
+    """The `options` of the format `huggingface`."""
+
+    name: str | None = None
+    """The dataset's config."""
+    split: str | None = None
+    """As in `load_dataset`, such as `train[:10%]` or `train+test`. By default all splits are read."""
+    revision: str | None = None
+    """A branch, a tag or a commit."""
+
+
+class HuggingFaceReader(ListOnceReader):
+    """Reads a Hugging Face dataset: a `save_to_disk` folder, or `hf://owner/name`.
+
+    A folder is read directly. A name goes through `datasets.load_dataset` and its cache, and needs the `datasets`
+    extra. With `format: huggingface`, the source may be anything else that `load_dataset` takes, such as a
+    repository's folder.
+
+    The dataset's splits keep their names, and a saved `Dataset` is `train` unless `options.split` calls it
+    otherwise. The default id is `<split>/<row number>`.
+    """
 
     name = "huggingface"
-
-    class Options(Strict):
-        """The `options` of the format `huggingface`."""
-
-        name: str | None = None
-        """The dataset's config."""
-        split: str | None = None
-        """As in `load_dataset`, such as `train[:10%]` or `train+test`. By default all splits are read."""
-        revision: str | None = None
-        """A branch, a tag or a commit."""
+    Options = HuggingFaceOptions
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)

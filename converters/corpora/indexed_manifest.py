@@ -30,7 +30,7 @@ BEFORE_REFERENCE = moss_prompt.OPENING
 AFTER_REFERENCE = moss_prompt.request(instruction="{conditioned_prompt}", tokens="{moss_frames}", language="{lang}")
 
 
-class _Manifest(Schema):
+class _MossManifest(Schema):
     records: str
     offsets: str
     samples: Count
@@ -48,7 +48,7 @@ class _Head(Schema):
     dur_s: Any = None
 
 
-class _Entry(NamedTuple):
+class _ManifestEntry(NamedTuple):
     number: int
     line: bytes
     size: int
@@ -58,7 +58,36 @@ class _Entry(NamedTuple):
 
 
 class IndexedManifest(Reader):
-    """Rows that share their target's shard go into one unit, and keep the manifest's order there."""
+    """Reads a corpus of the MOSS speech models: `manifest.json`, `records.jsonl` and `offsets.npy`.
+
+    Its rows hold only locators, which point at a JSON record and at codes of 12 codebooks of 1024. Those lie in
+    uncompressed tars (by `offset` and `size`, or by `member`) or in parquet cells. A locator's path is absolute or
+    starts at the manifest. The id is `uid`. A row's `mode` says what the model is given beside the text: an
+    `instruction`, a `reference` clip, or a `score` of measurements.
+
+    `text` is the whole user turn without a reference, and `text_after_reference` the same from `- Instruction:` on.
+    Both are templates, which `configs/convert/indexed_manifest.yaml` spells out. A template may name any key of the
+    record or the row, and `conditioned_prompt`: the record's `prompt`, then in score mode the sorted `name: value`
+    lines of `conditioning_measurements`. The frame of the turn is MOSS's own. Which key fills which slot is
+    jaxdata's choice.
+
+    Up to 16,384 rows with targets in the same shards make a unit, and keep the manifest's order within it, so a
+    larger corpus is stored grouped by shard.
+
+    The conversion stops if `records_sha256`, `samples`, `modes` or an offset is wrong, or if `target_audio_hours` is
+    over 1% off, rounding aside. It also stops on bad JSON, a repeated `uid`, and a missing or cut shard. The report
+    has examples, frames, reference frames and hours per mode. A row is rejected as:
+
+    - `malformed` for an unknown mode or kind, or a missing or mistyped key;
+    - `bad_locator` if there is no such member or row;
+    - `record_mismatch` if the record has another `uid`, or a `dur_s` more than 0.05 s off;
+    - `frames_mismatch` if `moss_frames`, `full_frames` or `frames_field` disagrees with the codes;
+    - `bad_crop` if the crop reaches past the last frame;
+    - `missing_reference` without a `reference_uid`, evidence or locator, and `own_reference` for its own `uid`;
+    - `bad_reference` unless the reference has 1 to 37 frames after the crop;
+    - `no_measurements` in score mode without `conditioning_measurements`;
+    - `wrong_codebooks` or `code_out_of_range` unless its codes are `[frames, 12]`, from 0 to 1023.
+    """
 
     name = "indexed_manifest"
     bulk = 10
@@ -67,7 +96,7 @@ class IndexedManifest(Reader):
         super().__init__(source)
         self._folder = folders.only_folder(source, self.name, MANIFEST)
         self._path = folders.existing(f"{self._folder}/{MANIFEST}", "source")
-        self._manifest = schemas.document(_Manifest, self._path)
+        self._manifest = schemas.document(_MossManifest, self._path)
         self._records = folders.child(self._folder, self._manifest.records, f"{self._path}, records")
         self._offsets = folders.child(self._folder, self._manifest.offsets, f"{self._path}, offsets")
 
@@ -113,7 +142,7 @@ class IndexedManifest(Reader):
             found.append(Unit(self._manifest.records, (*self.files(), *shards), size, rows.start, (lines, places)))
         return found
 
-    def _entries(self) -> Iterator[_Entry]:
+    def _entries(self) -> Iterator[_ManifestEntry]:
         folders.check_sha256(self._records, self._manifest.records_sha256, self._path)
         uids: dict[str, int] = {}
         modes: collections.Counter[str] = collections.Counter()
@@ -132,7 +161,7 @@ class IndexedManifest(Reader):
                 pointers = []  # `read` rejects it
             size = len(line) + sum(each.size or 4096 for each in pointers)
             named = tuple(each.by_name for each in pointers if each.by_name)
-            yield _Entry(number, line, size, tuple(each.path for each in pointers), named)
+            yield _ManifestEntry(number, line, size, tuple(each.path for each in pointers), named)
         self._check_totals(modes, seconds / 3600)
 
     def _lines(self) -> Iterator[bytes]:

@@ -49,12 +49,31 @@ class _Mix(Strict):
     hf_datasets: Annotated[list[_Set], pydantic.Field(min_length=1)]
 
 
+class KaniOptions(Strict):
+    """The `options` of the format `kani`."""
+
+    seed: Annotated[int, pydantic.Field(ge=0, lt=1 << 32)] = 42
+    """Draws the subset that `max_len` keeps. It is not the one that Kani's own code draws."""
+
+
 class Kani(ListOnceReader):
+    """Reads the Hugging Face sets that a Kani trainer's `dataset_config.yaml` mixes.
+
+    Each `reponame` is a hub name, or a folder beside the file or one level up. The sets are concatenated into
+    `train`, with ids `<number of the set>/<split>/<row number>`. `text` begins with the set's `language_tag` in
+    lower case. The codes are 4 codebooks of 4032, with repeated frames kept: the `kani` layout drops them.
+
+    A row with `encoded_len / 12.5` above `max_duration_sec` is left out as `over_max_duration`. `max_len` then keeps
+    a random subset, in stored order, and the rest is `over_max_len`. Both are listed in `rejects.jsonl`, and neither
+    counts against `max_rejected`.
+
+    Whatever `lenght_statistics` says, the report has `total_samples`, and for `duration_seconds` and
+    `encoded_length` the mean, std, min, max, median and quartiles of what was written.
+    """
+
     name = "kani"
     deliberate = frozenset({"over_max_duration", "over_max_len"})
-
-    class Options(Strict):
-        seed: Annotated[int, pydantic.Field(ge=0, lt=1 << 32)] = 42
+    Options = KaniOptions
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)
@@ -100,7 +119,7 @@ class Kani(ListOnceReader):
         paths = (resolve(each.reponame, folder) for folder in Path(self._path).parents[:2])
         return next((path for path in paths if is_url(path) or os.path.isdir(path)), each.reponame)
 
-    def _chosen(self, each: _Set, pieces: list[arrow_sets.Slice]) -> list[np.ndarray | None]:
+    def _chosen(self, each: _Set, pieces: list[arrow_sets.RowRange]) -> list[np.ndarray | None]:
         """Per piece, the mask of its rows in the subset of `max_len`."""
         if each.max_len is None or not pieces:
             return [None] * len(pieces)

@@ -9,18 +9,42 @@ from typing import Any
 import numpy as np
 
 from converters.corpora import folders, latent_files, schemas
-from converters.corpora.latent_files import INDEX, META, TIMINGS, Emotion, Language, Meta, Segment, Shard, Timing
+from converters.corpora.latent_files import INDEX, META, TIMINGS, Emotion, Language, LatentRow, Meta, Shard, Timing
 from converters.reading import files
 from converters.reading.reader import ListOnceReader, Source, Unit
 from converters.reading.rows import Rows
 from jaxdata.errors import ConfigError, DataError
-from jaxdata.store.format.examples import Ragged
+from jaxdata.fields import Ragged
 
 _Table = dict[str, list[Any]]
 """Rows of an index as `latent_files.segments` gives them, with the line and span of each one's `timing`."""
 
 
 class LatentDir(ListOnceReader):
+    """Reads folders that each have an `index.jsonl` and float16 or float32 `.npy` shards of latents.
+
+    Several folders merge in the order given. The id is `segment_id`, and `group` and `split` are the row's.
+    `frame_hop_ms` in `meta.json` gives the frame rate. Beside `latents`, the fields are:
+
+    - `text`: UTF-8 bytes, or the ids of `tokenizer`, which may be a vocabulary file of characters and inline tags;
+    - `emotion`: angry, disgusted, fearful, happy, neutral, sad or surprised, in id order, or null;
+    - `intensity` from 0 to 1, `rate_bucket` from 0 to 4 and `loudness_bucket` from 0 to 2, or null;
+    - `language`: tr (the default) or en;
+    - `timings`, if a folder has a `timings.jsonl`: `[spans, 3]` of `char_start`, `char_end` and `frame_start`.
+
+    A line of `timings.jsonl` has `segment_id`, `n_tokens`, `num_frames` and `units`, a list of spans. Each span is
+    an object with those three keys, or a list of their values. The spans cover the text's ids and the frames without
+    gaps, and none is empty. `fields: {timings: null}` ignores the timings.
+
+    The conversion stops on bad JSON, a missing or unknown key, a wrong type or value, a repeated id, a missing or
+    cut shard, a row outside its shard, differing dims, and a group in two splits. Folders do not merge if one is
+    given twice, if only some have a `meta.json`, or if those differ in `frame_hop_ms`,
+    `rate_bucket_edges_chars_per_s` or `loudness_bucket_edges_dbfs`.
+
+    A row is rejected for the first of `text_encoding_error`, `empty_text`, `text_longer_than_frames`, `no_timings`,
+    `timings_mismatch` and `non_finite_latents` that applies. The report is per folder and in total.
+    """
+
     name = "latent_dir"
     bulk = 100
 
@@ -97,7 +121,7 @@ class LatentDir(ListOnceReader):
 
     def read(self, unit: Unit, columns: Collection[str] | None) -> Iterator[Rows]:
         index: _Table = unit.detail
-        table: dict[str, Any] = {name: index[name] for name in Segment.model_fields}
+        table: dict[str, Any] = {name: index[name] for name in LatentRow.model_fields}
         frames = latent_files.read_frames(index["shard_file"], index["offset"], index["num_frames"])
         table["latents"] = Ragged(frames, np.array(index["num_frames"]))
         if columns is None or "timings" in columns:

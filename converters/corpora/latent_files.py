@@ -8,7 +8,7 @@ import numpy as np
 import pydantic
 
 from converters.corpora import folders, schemas
-from converters.corpora.folders import Span
+from converters.corpora.folders import ByteRange
 from converters.corpora.schemas import Count, Name, Positive, Schema
 from converters.formats import jsonl
 from converters.formats.members import MAX_VALUE_BYTES, npy_layout
@@ -23,7 +23,7 @@ _UNIT_KEYS = ("char_start", "char_end", "frame_start")
 _unit_values = operator.itemgetter(*_UNIT_KEYS)
 
 
-class Segment(Schema):
+class LatentRow(Schema):
     model_config = pydantic.ConfigDict(extra="forbid")
     segment_id: Name
     shard: str
@@ -76,9 +76,9 @@ class Timing(_Named):
         return None
 
 
-def timing_lines(path: str) -> dict[str, tuple[int, Span]]:
+def timing_lines(path: str) -> dict[str, tuple[int, ByteRange]]:
     """Where each segment's timings lie. They are large, so workers read them for themselves."""
-    found: dict[str, tuple[int, Span]] = {}
+    found: dict[str, tuple[int, ByteRange]] = {}
     with files.naming(path), files.open_file(path) as file:
         jsonl.skip_mark(file)
         start = file.tell()
@@ -86,7 +86,7 @@ def timing_lines(path: str) -> dict[str, tuple[int, Span]]:
             name = schemas.parse(_Named, line, f"{path}, line {number}").segment_id
             if name in found:
                 raise DataError(f"{path}, line {number}: the segment_id {name!r} is in line {found[name][0]} too.")
-            found[name] = number, Span(path, start + offset, len(line))
+            found[name] = number, ByteRange(path, start + offset, len(line))
     return found
 
 
@@ -117,11 +117,13 @@ class Shard(NamedTuple):
     def size(self, frames: int) -> int:
         return frames * self.dim * self.dtype.itemsize
 
-    def spans(self, offset: int, frames: int) -> list[Span]:
+    def spans(self, offset: int, frames: int) -> list[ByteRange]:
         if not self.by_channel:
-            return [Span(self.path, self.start + self.size(offset), self.size(frames))]
+            return [ByteRange(self.path, self.start + self.size(offset), self.size(frames))]
         item = self.dtype.itemsize
-        return [Span(self.path, self.start + (k * self.frames + offset) * item, frames * item) for k in range(self.dim)]
+        return [
+            ByteRange(self.path, self.start + (k * self.frames + offset) * item, frames * item) for k in range(self.dim)
+        ]
 
     def array(self, data: np.ndarray) -> np.ndarray:
         """The frames, from the bytes of their `spans`."""
@@ -129,10 +131,10 @@ class Shard(NamedTuple):
 
 
 def segments(folder: str) -> dict[str, list[Any]]:
-    """The index in columns, checked against its shards. Beside a `Segment`'s keys, they are `line` and `shard_file`."""
+    """The index in columns, checked against its shards: a `LatentRow`'s keys, `line` and `shard_file`."""
     path, shards = f"{folder}/{INDEX}", dict[str, Shard]()
-    table: dict[str, list[Any]] = {name: [] for name in (*Segment.model_fields, "line", "shard_file")}
-    for numbers, some in schemas.columns(Segment, path):
+    table: dict[str, list[Any]] = {name: [] for name in (*LatentRow.model_fields, "line", "shard_file")}
+    for numbers, some in schemas.columns(LatentRow, path):
         for number, name, offset, frames in zip(
             numbers, some["shard"], some["offset"], some["num_frames"], strict=True
         ):
@@ -154,11 +156,11 @@ def segments(folder: str) -> dict[str, list[Any]]:
 
 def read_frames(homes: list[Shard], offsets: list[int], counts: list[int]) -> np.ndarray:
     """The segments' frames end to end."""
-    runs = list(folders.adjoining(homes, offsets, counts))
-    data = folders.read_joined([span for shard, offset, count in runs for span in shard.spans(offset, count)])
-    if len({shard.dtype for shard, _, _ in runs}) == 1 and not any(shard.by_channel for shard, _, _ in runs):
+    stripes = list(folders.adjoining(homes, offsets, counts))
+    data = folders.read_joined([span for shard, offset, count in stripes for span in shard.spans(offset, count)])
+    if len({shard.dtype for shard, _, _ in stripes}) == 1 and not any(shard.by_channel for shard, _, _ in stripes):
         frames = homes[0].array(data)
     else:
-        pieces = np.split(data, np.cumsum([shard.size(count) for shard, _, count in runs[:-1]], dtype=np.int64))
-        frames = np.concatenate([shard.array(piece) for (shard, _, _), piece in zip(runs, pieces, strict=True)])
+        pieces = np.split(data, np.cumsum([shard.size(count) for shard, _, count in stripes[:-1]], dtype=np.int64))
+        frames = np.concatenate([shard.array(piece) for (shard, _, _), piece in zip(stripes, pieces, strict=True)])
     return np.ascontiguousarray(frames, frames.dtype.newbyteorder("="))

@@ -9,7 +9,7 @@ import numpy as np
 import pydantic
 
 from converters.corpora import folders
-from converters.corpora.folders import Span
+from converters.corpora.folders import ByteRange
 from converters.corpora.schemas import Count, Name, Positive, Schema
 from converters.formats import parquet, tar_headers
 from converters.formats.members import MAX_VALUE_BYTES, NPY_MAGIC, load_npy
@@ -94,10 +94,10 @@ class Fetched:
         self._spans = folders.read_spans(spans)
         self._cells = {path: _read_cells(self._paths[path], some) for path, some in tables.items()}
 
-    def _span(self, locator: Locator) -> Span | None:
+    def _span(self, locator: Locator) -> ByteRange | None:
         name = locator.by_name
         place: Any = self._members.get(name) if name else (locator.offset, locator.size)
-        return Span(self._paths[locator.path], *place) if place else None
+        return ByteRange(self._paths[locator.path], *place) if place else None
 
     def bytes(self, locator: Locator) -> bytes:
         if locator.kind == "local_moss_parquet":

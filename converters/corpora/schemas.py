@@ -61,7 +61,7 @@ def columns(model: type[Schema], path: str) -> Iterator[tuple[list[int], dict[st
         yield numbers, {name: [getattr(row, name) for row in rows] for name in model.model_fields}
 
 
-def _batches(path: str) -> Iterator[jsonl.Lines]:
+def _batches(path: str) -> Iterator[jsonl.LineBatch]:
     with files.open_stream(path) as file:
         jsonl.skip_mark(file)
         yield from jsonl.batches(file, path)

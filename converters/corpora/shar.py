@@ -29,7 +29,7 @@ class _Value(Schema):
     cut_id: str
 
 
-class _Entry(NamedTuple):
+class _FieldValue(NamedTuple):
     """What one field's file has for one cut."""
 
     cut_id: str | None
@@ -38,13 +38,25 @@ class _Entry(NamedTuple):
     size: int = 0
 
 
-_ENDED = _Entry(None, None)
+_ENDED = _FieldValue(None, None)
 
 
 class Shar(Reader):
-    """A row has the cut's `duration`, `text`, `speaker` and `language`, its plain custom values, and each field.
+    """Reads Lhotse's Shar: `cuts.NNNNNN.jsonl.gz` beside `<field>.NNNNNN.tar` or `<field>.NNNNNN.jsonl.gz`.
 
-    An array with a time axis is turned to suit its field's `axes`. A config may name the whole cut as `cut`.
+    The id is the cut's, and the group its speaker. A missing shard, or a field that is out of step with the cuts,
+    stops the conversion. A row has these columns:
+
+    - `text`: the supervisions' texts, joined in order of time;
+    - `speaker` and `language`, which are null unless all supervisions agree;
+    - `duration`, and the cut's plain custom values;
+    - each field, such as `codes` or `recording`: audio for a `codec`, or an array whose `temporal_dim` and
+      `frame_shift` give its axes and its frame rate;
+    - `cut`, the whole cut, as in `from: cut.recording.id`.
+
+    A cut with a supervision that reaches past its edge is rejected as `supervision_past_cut` if its text is read,
+    because that text has words that the audio lacks. Arrays that are compressed with lilcom are not read: write such
+    fields with Lhotse's `numpy` writer.
     """
 
     name = "lhotse_shar"
@@ -130,9 +142,9 @@ class Shar(Reader):
         if batch:
             yield _rows(batch, size)
 
-    def _stream(self, field: str, path: str) -> Iterator[_Entry]:
+    def _stream(self, field: str, path: str) -> Iterator[_FieldValue]:
         if not path.endswith(".tar"):
-            return (_Entry(line.cut_id, dict(line).get(field)) for _, line in schemas.records(_Value, path))
+            return (_FieldValue(line.cut_id, dict(line).get(field)) for _, line in schemas.records(_Value, path))
         axes = {
             keys.get("axes") for name, keys in self.source.fields.items() if keys and keys.get("from", name) == field
         }
@@ -169,7 +181,7 @@ def _rows(batch: list[tuple[str, int, dict[str, Any], Any]], size: int) -> Rows:
     return rows
 
 
-def _members(path: str, time_axis: int) -> Iterator[_Entry]:
+def _members(path: str, time_axis: int) -> Iterator[_FieldValue]:
     """Each value in the tar is followed by the JSON that describes it."""
     contents = _contents(path)
     for name, data in contents:
@@ -178,9 +190,9 @@ def _members(path: str, time_axis: int) -> Iterator[_Entry]:
             raise DataError(f"{path}: expected {key}.json after {name}, found {following}.")
         try:
             value = None if suffix == "nodata" else _value(suffix, data, load_json(about), time_axis)
-            yield _Entry(key, value, len(data))
+            yield _FieldValue(key, value, len(data))
         except BadRow as fault:
-            yield _Entry(key, fault)
+            yield _FieldValue(key, fault)
 
 
 def _contents(path: str) -> Iterator[tuple[str, bytes]]:

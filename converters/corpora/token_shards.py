@@ -19,14 +19,14 @@ STRETCH = 1 << 22
 """Tokens per unit. A document is cut only where it covers a whole stretch, so none this long or shorter is."""
 
 
-class _Shard(Schema):
+class _TokenShard(Schema):
     file: str
     token_count: Count
     dtype: str
     checksum: str
 
 
-class _Manifest(Schema):
+class _TokenManifest(Schema):
     format_version: Literal[1]
     tokenizer_identity: Any = None
     vocab_size: Positive
@@ -34,12 +34,21 @@ class _Manifest(Schema):
     insert_eos: bool
     corpus_version: Any = None
     total_tokens: Count
-    shards: list[_Shard]
+    shards: list[_TokenShard]
     eos_id: Count | None = None
 
 
 class TokenShards(Reader):
-    """A unit holds the documents that end in its stretch, and checks the shards that begin there."""
+    """Reads a `manifest.json` of version 1, with bare uint16 or uint32 arrays that form one stream.
+
+    Every token is kept in order. Sizes, dtypes, `total_tokens` and each shard's SHA-256 are checked. The stream is
+    split into documents after each EOS id. That id is `fields.text.eos`, else an `eos_id` in the manifest, else,
+    where `insert_eos` is true, that of the `tokenizer`. Without one, the stream is one document.
+
+    To bound memory, a document of more than 4,194,304 tokens may be stored as several consecutive examples, each of
+    under twice that. An example's id is `document/<place of its first token in the stream>`. A document with an id
+    at or above `vocab_size` is rejected as `token_out_of_range`.
+    """
 
     name = "token_shards"
 
@@ -48,7 +57,7 @@ class TokenShards(Reader):
         self._folder = folders.only_folder(source, self.name, MANIFEST)
         self._path = folders.existing(f"{self._folder}/{MANIFEST}", "source")
         # Workers get the shards with their units.
-        self._manifest = schemas.document(_Manifest, self._path).model_copy(update={"shards": []})
+        self._manifest = schemas.document(_TokenManifest, self._path).model_copy(update={"shards": []})
         self._tokenizer = (source.fields.get("text") or {}).get("tokenizer", source.tokenizer)
         self._eos = self._find_eos()
 
@@ -93,7 +102,7 @@ class TokenShards(Reader):
 
     def _shards(self) -> dict[StreamFile, str]:
         """Each shard's place in the stream, with its checksum."""
-        manifest = schemas.document(_Manifest, self._path)
+        manifest = schemas.document(_TokenManifest, self._path)
         if manifest.dtype == "uint16" and manifest.vocab_size > 65535:
             raise DataError(
                 f"{self._path}: a vocab_size of {manifest.vocab_size} needs the dtype uint32, found uint16."

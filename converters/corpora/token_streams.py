@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from converters.corpora import folders
-from converters.corpora.folders import Span
+from converters.corpora.folders import ByteRange
 from converters.reading.rows import Rows
 from jaxdata.fields import Ragged
 
@@ -60,7 +60,7 @@ class StreamStretch(NamedTuple):
         for file in self.files:
             low, high = max(first, file.first), min(end, file.end)
             if low < high:
-                spans.append(Span(file.path, file.header_bytes + (low - file.first) * width, (high - low) * width))
+                spans.append(ByteRange(file.path, file.header_bytes + (low - file.first) * width, (high - low) * width))
         return folders.read_joined(spans).view(self.dtype)
 
     def _first_token(self) -> int:

@@ -35,10 +35,10 @@ def by_turn(reader: Reader) -> Reader:
     if first is None:
         return reader
     column = source.turns or reader.defaults().get("turns") or find_turns(first_values(first), source.encodes_audio)
-    return Turns(reader, column, first) if column else reader
+    return TurnReader(reader, column, first) if column else reader
 
 
-class Turns(Reader):
+class TurnReader(Reader):
     """A row has its turn's keys, the conversation's plain values, `conversation` and `turn` (its order, from 0)."""
 
     name = "turns"
@@ -150,7 +150,7 @@ class _Turn:
             self.fault = "null_value", "expected the turn's audio, or its start and end in the conversation's"
             return
         try:
-            start, duration = columns.stretch_of(own)
+            start, duration = columns.times_of(own)
         except BadRow as fault:
             self.fault = fault.reason, fault.detail
             return

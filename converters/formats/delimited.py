@@ -24,7 +24,7 @@ _QUOTED = re.compile(r'"(?:[^"]++|"")*+"')
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
-class Options(Strict):
+class CsvOptions(Strict):
     """What a user can state about a delimited file, where the file does not tell."""
 
     delimiter: str | None = pydantic.Field(None, min_length=1, max_length=1)
@@ -77,7 +77,7 @@ def encoding_fault(text: str) -> str | None:
     return match and f"expected UTF-8, found the byte {ord(match[0]) - 0xDC00:#x}; save the file as UTF-8"
 
 
-def dialect_of(path: str, options: Options, has_header: bool = True) -> Dialect:
+def dialect_of(path: str, options: CsvOptions, has_header: bool = True) -> Dialect:
     """How a file is written, where the user's options do not say."""
     first_lines = head(path)
     delimiter = options.delimiter or _delimiter(path, first_lines, has_header)
@@ -220,12 +220,12 @@ def _rows(batch: list[Line], names: Sequence[str], first: int, size: int) -> Row
     return rows
 
 
-def units(path: str, name: str, options: Options) -> list[Unit]:
+def units(path: str, name: str, options: CsvOptions) -> list[Unit]:
     """A quoted cell may hold line ends, so a file cannot be cut without reading it."""
     return [Unit(name, (path,), files.size_of(path), detail=dialect_of(path, options, options.columns is None))]
 
 
-def read(unit: Unit, options: Options) -> Iterator[Rows]:
+def read(unit: Unit, options: CsvOptions) -> Iterator[Rows]:
     path = unit.files[0]
     found = lines(path, unit.detail)
     if options.columns is not None:

@@ -21,12 +21,12 @@ class IterableReader(Reader):
     """A row's paths of audio files are opened, and its times make a segment of the first such file."""
 
     name = "iterable"
-    Options = times.Options
+    Options = times.TimeOptions
 
     def __init__(self, source: Source, records: Iterable[Any]) -> None:
         super().__init__(Source((), source.folder, source.options))
         if not source.encodes_audio:
-            self.refuse_options(times.Options.model_fields, "no field is made from audio")
+            self.refuse_options(times.TimeOptions.model_fields, "no field is made from audio")
         self._batches = _batches(iter(records))
         self._sampled: list[list[Any]] = []
         self._finds_audio, self._audio_columns = source.encodes_audio, source.audio_columns
@@ -72,7 +72,7 @@ class IterableReader(Reader):
         for row, record in enumerate(records):
             if isinstance(clips[row], Clip) and clips[row] == Clip(clips[row].source) and columns.is_segment(record):
                 try:
-                    clips[row] = Clip(clips[row].source, *columns.stretch_of(record))
+                    clips[row] = Clip(clips[row].source, *columns.times_of(record))
                 except BadRow as fault:
                     rows.reject(row, fault.reason, fault.detail)
 

@@ -21,7 +21,7 @@ _DOCUMENT = re.compile(rb"\s*(\[\s*(\{|\]|$)|\{[ \t]*\r?\n)")
 """How an array of objects begins, or one object spread over lines."""
 
 
-class Lines(NamedTuple):
+class LineBatch(NamedTuple):
     numbers: list[int]
     offsets: list[int]
     """From where the reading began."""
@@ -64,7 +64,7 @@ def read(unit: Unit, columns: Collection[str] | None) -> Iterator[Rows]:
             row += len(lines)
 
 
-def batches(file: BinaryIO, path: str, before: int = 0, size: int | None = None) -> Iterator[Lines]:
+def batches(file: BinaryIO, path: str, before: int = 0, size: int | None = None) -> Iterator[LineBatch]:
     """The lines that are not blank in a file's next `size` bytes, numbered from `before` + 1."""
     done, size = 0, sys.maxsize if size is None else size
     while done < size and (block := _block(file, min(size - done, _BLOCK_BYTES), path, before)):
@@ -78,7 +78,7 @@ def batches(file: BinaryIO, path: str, before: int = 0, size: int | None = None)
                 filled = [not line.isspace() for line in lines]
                 columns = [list(itertools.compress(column, filled)) for column in columns]
             for first in range(0, len(columns[0]), BATCH_ROWS):
-                yield Lines(*(column[first : first + BATCH_ROWS] for column in columns))
+                yield LineBatch(*(column[first : first + BATCH_ROWS] for column in columns))
             before += len(lines)
         done += len(block)
 

@@ -14,7 +14,16 @@ from converters.reading.rows import SPLIT, Rows
 from converters.reading.splits import TRAIN, named_splits
 from jaxdata.errors import ConfigError
 
-_OPTIONS = {"csv": tuple(delimited.Options.model_fields), "tar": ("dotted_keys",), "text": ("separator",)}
+_OPTIONS = {"csv": tuple(delimited.CsvOptions.model_fields), "tar": ("dotted_keys",), "text": ("separator",)}
+
+
+class ShardOptions(delimited.CsvOptions):
+    """The `options` of plain shards. Each is for the files of one format."""
+
+    dotted_keys: bool = False
+    """For tars: whether a sample's key may hold dots, as in `22.05.npy`. By default it ends at the first dot."""
+    separator: Annotated[str, pydantic.Field(min_length=1)] | Literal[False] | None = None
+    """For text files: the text between documents. The default is `<|endoftext|>`, and false keeps files whole."""
 
 
 class Shards(Reader):
@@ -22,14 +31,7 @@ class Shards(Reader):
 
     name = "shards"
     sized = True
-
-    class Options(delimited.Options):
-        """The `options` of plain shards. Each is for the files of one format."""
-
-        dotted_keys: bool = False
-        """For tars: whether a sample's key may hold dots, as in `22.05.npy`. By default it ends at the first dot."""
-        separator: Annotated[str, pydantic.Field(min_length=1)] | Literal[False] | None = None
-        """For text files: the text between documents. The default is `<|endoftext|>`, and false keeps files whole."""
+    Options = ShardOptions
 
     def __init__(self, source: Source, format: str | None = None) -> None:
         super().__init__(source)

@@ -45,7 +45,7 @@ def read(
         stream = stack.enter_context(files.open_stream(path))
         in_place = stream.seekable() and not is_url(path)
         store: Any = stream if in_place else stack.enter_context(tempfile.TemporaryFile())
-        index, done = _Index(path, columns, dotted_keys), 0
+        index, done = _TarIndex(path, columns, dotted_keys), 0
         for _ in index.scan(stream, None if in_place else store):
             if sample and not done and index.adjacent:
                 yield from index.batches(store, 0, BATCH_ROWS, unit.size)
@@ -53,7 +53,7 @@ def read(
         yield from index.batches(store, done, len(index.keys), unit.size)
 
 
-class _Index:
+class _TarIndex:
     """Where each wanted member of an archive lies, by its sample and its suffix."""
 
     def __init__(self, path: str, columns: Collection[str] | None, dotted_keys: bool) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaxdata.store.format.examples import Ragged
+from jaxdata.fields import Ragged
 
 Column: TypeAlias = pa.Array | list[Any] | Ragged
 """A list holds None, numbers, strings, bytes, arrays, or lists and mappings of these."""

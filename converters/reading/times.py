@@ -30,7 +30,7 @@ _ROUNDING = 0.02
 _NOT_SEGMENTS = "If each row is a whole file, set options.segments=false"
 
 
-class Options(Strict):
+class TimeOptions(Strict):
     """What a user can state about the times in a list of audio files."""
 
     segments: bool = True
@@ -41,7 +41,7 @@ class Options(Strict):
     samples. By default they are seconds, or milliseconds in a column such as `start_ms`."""
 
 
-class Stretch(NamedTuple):
+class SegmentTimes(NamedTuple):
     """Some of a recording, in seconds."""
 
     offset: float
@@ -49,11 +49,11 @@ class Stretch(NamedTuple):
     """None reaches to the end."""
 
 
-def stretch(start: Any, duration: Any = None, end: Any = None) -> Stretch:
+def segment_times(start: Any, duration: Any = None, end: Any = None) -> SegmentTimes:
     """From cells that hold seconds. An end of -1 is that of the recording, as in Kaldi. Raises `BadRow`.
 
-    >>> stretch("1.5", end=4)
-    Stretch(offset=1.5, duration=2.5)
+    >>> segment_times("1.5", end=4)
+    SegmentTimes(offset=1.5, duration=2.5)
     """
     offset = _seconds(start, "its start")
     length = None if duration is None else _seconds(duration, "its duration")
@@ -69,7 +69,7 @@ def stretch(start: Any, duration: Any = None, end: Any = None) -> Stretch:
             length = to_end
     if length is not None and length <= 0:
         raise BadRow("bad_segment", f"it starts at {offset:g} s, and lasts {length:g} s")
-    return Stretch(offset, length)
+    return SegmentTimes(offset, length)
 
 
 class _Column(NamedTuple):
@@ -90,8 +90,8 @@ class TimeColumns(NamedTuple):
     """The columns of a source that hold its rows' times.
 
     >>> row = {"path": "a.wav", "start_ms": 500, "end_ms": 2000}
-    >>> TimeColumns.among([row]).stretch_of(row)
-    Stretch(offset=0.5, duration=1.5)
+    >>> TimeColumns.among([row]).times_of(row)
+    SegmentTimes(offset=0.5, duration=1.5)
     """
 
     start: _Column | None
@@ -110,12 +110,12 @@ class TimeColumns(NamedTuple):
         """Whether the row has a start or an end. A duration alone only describes a file."""
         return any(column and column.seconds(values) is not None for column in (self.start, self.end))
 
-    def stretch_of(self, values: Mapping[str, Any]) -> Stretch:
+    def times_of(self, values: Mapping[str, Any]) -> SegmentTimes:
         """Raises `BadRow`. Only an `offset` may be left out, as NeMo does for the first segment of a recording."""
         start, duration, end = (column and column.seconds(values) for column in self)
         if start is None and (self.start is None or self.start.word != "offset"):
             raise BadRow("bad_segment", f"it has no start. {_NOT_SEGMENTS}")
-        return stretch(0 if start is None else start, duration, end)
+        return segment_times(0 if start is None else start, duration, end)
 
 
 def is_time(column: str) -> bool:

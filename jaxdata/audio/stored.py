@@ -2,9 +2,16 @@
 
     header | setup | table | blocks | 8 zero bytes
 
+The header has 20 bytes: `JDA1`, the sample rate (uint32), the samples (uint64), the channels (uint16) and the size of a
+lossy decoder's setup (uint16), all little-endian.
+
 The table holds where each block begins, and where the last one ends, as uint32 offsets in the record. A record
 without a setup has the lossless blocks of `flac`. One with a setup has those of `packets`. A clip is brought to
-the field's sample rate when it is read, so storing it loses nothing.
+the field's sample rate when it is read, so resampling loses nothing.
+
+Lossless blocks are decoded without the GIL. Packets go through FFmpeg one by one, which is slower. A whole clip reads
+back exactly. A crop starts its decoder half a second early, which is exact for MP3 and Vorbis. In Opus it leaves a
+difference far below the codec's own error, and in AAC the bands that are filled with noise get other noise.
 """
 
 import struct

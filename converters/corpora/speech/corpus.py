@@ -6,7 +6,7 @@ from typing import Any
 from converters.audio import Clip
 from converters.corpora.speech import lhotse, lists, tarred
 from converters.corpora.speech.folder import CorpusFiles
-from converters.corpora.speech.options import Options
+from converters.corpora.speech.options import SpeechOptions
 from converters.corpora.speech.utterances import Utterance, assign_ids, by_recording, without_repeats
 from converters.formats import delimited
 from converters.reading import files, roles
@@ -29,16 +29,55 @@ _Recording = tuple[list[Utterance], str | bytes | None]
 
 
 class SpeechCorpus(Reader):
-    """A row has the columns of its list, and its clip as `audio`."""
+    """Reads audio files with their transcripts. A row has the columns of its list, and its clip as `audio`.
+
+    **Where the audio is found.** All paths of a list are read in the same way, with backslashes as slashes. About a
+    dozen of them are tried in these places, and the first place that has most is taken:
+
+    - beside the list, or in `wavs/`, `clips/`, `wav/` or `audio/` there;
+    - the same, one and two folders above the list, and in the current folder, as Kaldi and VITS recipes write them;
+    - beside the list, without the folder that all the paths begin with, which finds a corpus that has moved;
+    - anywhere in the source, by the file's name, if no other file has that name.
+
+    A list may hold URLs, and a list at a URL never opens a local file. No command is ever run. Of Kaldi's `flac -c
+    -d -s FILE |` and `sph2pipe -f wav FILE |`, which only decode, the file is read.
+
+    **Segments.** A `duration` without a start only describes the file, unless other rows are segments of it. Only an
+    `offset` may be left out for the first segment. All segments of a recording are converted together, and stored at
+    the place of the first. A list that has several transcripts for its files and no starts is refused. Times in the
+    `.json` beside a clip, or in a shard that embeds its clips, only say where the clip came from.
+
+    **Splits.** A clip's split comes from its `split` column, else from the name of its list, else from a folder in
+    its path. A speaker may be in several of a corpus's own splits. Common Voice's `invalidated.tsv` and `other.tsv`
+    are read only if the source names them. Of VCTK's two takes, the one named `_mic1` is read.
+
+    **Ids and speakers.** An example's id is the first of these that no two clips share: the list's `id`, the audio
+    file's name, its path, or the list's name with the line number. An id from a file's name has the segment's start
+    after it, as in `17@312.4`. Without a list, a speaker is a folder whose name is also in the file's, as in
+    `p225/p225_001.wav`. For `.lab` transcripts it is the file's folder, as the Montreal Forced Aligner has it.
+
+    **Rejections.** A row is rejected as:
+
+    - `null_value` without a transcript or a path, and `markup` if its transcript holds times or labels;
+    - `audio_missing` if there is no such file, tar member or recording;
+    - `audio_command` for a command, and `audio_not_allowed` for a local path in a list at a URL;
+    - `bad_segment` if a time is missing or no number, or its times disagree or leave no length;
+    - `repeated_clip` if an earlier row of its list has its audio and text, or a held-out split has its audio;
+    - `supervision_past_cut` if a Lhotse supervision reaches past its cut;
+    - `unsupported_cut` if a Lhotse cut is mixed, padded or perturbed as it is loaded. Write it out with `save_audios`
+      first.
+    """
 
     name = "audio_files"
-    Options = Options
+    Options = SpeechOptions
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)
         corpus = CorpusFiles(source, self.options)
         listed, self._audio_columns = lists.read(corpus)
-        self.refuse_options(Options.model_fields.keys() - corpus.options_used, "this corpus has no such list or file")
+        self.refuse_options(
+            SpeechOptions.model_fields.keys() - corpus.options_used, "this corpus has no such list or file"
+        )
         self._files = list(dict.fromkeys(file for each in listed for file in _files_of(each)))
         self._utterances = without_repeats(listed)
         assign_ids(self._utterances, corpus.root)
@@ -49,10 +88,10 @@ class SpeechCorpus(Reader):
 
     @classmethod
     def detects(cls, source: Source) -> bool:
-        known = {key: value for key, value in source.options.items() if key in Options.model_fields}
-        if known.keys() - delimited.Options.model_fields.keys() and source.paths:
+        known = {key: value for key, value in source.options.items() if key in SpeechOptions.model_fields}
+        if known.keys() - delimited.CsvOptions.model_fields.keys() and source.paths:
             return True  # no other format takes these options, so this one is to say what is wrong with the files
-        return lists.is_speech_corpus(CorpusFiles(source, validate(Options, known, "options")))
+        return lists.is_speech_corpus(CorpusFiles(source, validate(SpeechOptions, known, "options")))
 
     def identity(self) -> Any:
         """Where the audio lies changes no example."""

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from converters.audio import paths
 from converters.audio.paths import AudioRoot
-from converters.corpora.speech.options import Options
+from converters.corpora.speech.options import SpeechOptions
 from converters.corpora.speech.utterances import Utterance
 from converters.formats import listing
 from converters.reading import files
@@ -21,7 +21,7 @@ from jaxdata.errors import DataError
 class CorpusFiles:
     """All files of a source, and what its lists share while they are read."""
 
-    def __init__(self, source: Source, options: Options) -> None:
+    def __init__(self, source: Source, options: SpeechOptions) -> None:
         self.source, self.options = source, options
         self.names = files.source_files(source)
         """Each file, with its name below the source's folder."""

@@ -58,7 +58,7 @@ def _segment(name: str, entry: keyed.Entry, path: str, recordings: dict[str, key
         utterance.audio_fault = "audio_missing", f"its recording {cells[0]} is not in {RECORDINGS}"
     else:
         utterance.path = recordings[cells[0]].value
-        utterance.cut(times.stretch, cells[1], None, cells[2])
+        utterance.cut(times.segment_times, cells[1], None, cells[2])
         utterance.channel = times.channel_number(cells[3]) if len(cells) == 4 else None
         utterance.values |= {"recording": cells[0], "start": utterance.offset}
     return utterance

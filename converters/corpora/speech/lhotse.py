@@ -8,7 +8,7 @@ from converters.corpora import schemas
 from converters.corpora.cuts import Cut, Supervision
 from converters.corpora.schemas import Name, Schema
 from converters.corpora.speech.folder import CorpusFiles
-from converters.corpora.speech.tables import Table
+from converters.corpora.speech.tables import ClipList
 from converters.corpora.speech.utterances import Utterance
 from converters.reading import files, times
 from converters.reading.rows import BadRow
@@ -45,7 +45,7 @@ class _Supervision(Supervision):
     channel: int | list[int] = 0
 
 
-def is_manifest(table: Table) -> bool:
+def is_manifest(table: ClipList) -> bool:
     if table.format != "jsonl":
         return False
     try:
@@ -60,7 +60,7 @@ def _recordings_path(supervisions_path: str) -> str | None:
     return path if path != supervisions_path and files.exists(path) else None
 
 
-def utterances(table: Table, corpus: CorpusFiles) -> list[Utterance]:
+def utterances(table: ClipList, corpus: CorpusFiles) -> list[Utterance]:
     recordings_path = None if "recording.sources" in table.first_rows else _recordings_path(table.path)
     cuts = _supervisions_as_cuts(table.path, recordings_path) if recordings_path else schemas.records(_Cut, table.path)
     found, split, turns = [], corpus.split_of(table.path), []
@@ -128,5 +128,5 @@ def _add_audio(utterance: Utterance, cut: _Cut) -> None:
     places = tuple(map(source.channels.index, channels))
     utterance.channel = places[0] if len(places) == 1 else places
     if cut.start or (cut.duration is not None and cut.duration != recording.duration):
-        utterance.cut(times.stretch, cut.start, cut.duration)
+        utterance.cut(times.segment_times, cut.start, cut.duration)
         utterance.values |= {"recording": recording.id, "start": cut.start}

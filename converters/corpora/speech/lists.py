@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from converters.corpora.speech import kaldi, lhotse, pairs, tables, tarred
 from converters.corpora.speech.folder import CorpusFiles
-from converters.corpora.speech.tables import Table
+from converters.corpora.speech.tables import ClipList
 from converters.corpora.speech.utterances import Utterance
 from converters.corpora.turn_lists import find_turns
 from converters.formats import delimited, listing
@@ -38,7 +38,7 @@ def is_speech_corpus(corpus: CorpusFiles) -> bool:
     return len(corpus.audio) > (0 if corpus.source.encodes_audio else len(others) // 2) and not has_shards
 
 
-def _is_shard(table: Table) -> bool:
+def _is_shard(table: ClipList) -> bool:
     """Of a file that is no list: whether its rows are the examples, though audio files lie beside it."""
     return table.format == "parquet" or (table.format == "jsonl" and find_turns(table.first_rows, False) is not None)
 
@@ -47,18 +47,20 @@ def _kaldi_folders(corpus: CorpusFiles) -> list[str]:
     return [path for path in corpus.names if os.path.basename(path) == kaldi.RECORDINGS]
 
 
-def _tables(corpus: CorpusFiles) -> list[Table]:
+def _tables(corpus: CorpusFiles) -> list[ClipList]:
     """The files that could be lists. One that the source names by itself may have any suffix."""
     transcripts = pairs.transcript_files(corpus)
-    found = [Table(path, corpus) for path in corpus.names if path not in transcripts and tables.format_of(path)]
+    found = [ClipList(path, corpus) for path in corpus.names if path not in transcripts and tables.format_of(path)]
     if not found and not corpus.audio and not corpus.tars and list(corpus.names) == corpus.source.paths:
         return [
-            Table(path, corpus, tables.format_by_contents(path)) for path in corpus.names if corpus.source.encodes_audio
+            ClipList(path, corpus, tables.format_by_contents(path))
+            for path in corpus.names
+            if corpus.source.encodes_audio
         ]
     return found
 
 
-def _is_list(table: Table) -> bool:
+def _is_list(table: ClipList) -> bool:
     return table.audio_column is not None or lhotse.is_manifest(table)
 
 
@@ -73,7 +75,7 @@ def read(corpus: CorpusFiles) -> tuple[list[Utterance], list[str]]:
     return list(_listed(lists, corpus)), [table.audio_column for table in lists if table.audio_column]
 
 
-def _chosen(corpus: CorpusFiles) -> list[Table]:
+def _chosen(corpus: CorpusFiles) -> list[ClipList]:
     others = _tables(corpus)
     lists = list(filter(_is_list, others))
     if manifests := list(filter(lhotse.is_manifest, lists)):
@@ -117,11 +119,11 @@ def _by_lhotse(recipe: str) -> str:
     return f"Run `lhotse prepare {recipe}`, and convert the folder of manifests that Lhotse's recipe writes."
 
 
-def _columns(table: Table) -> list[str]:
+def _columns(table: ClipList) -> list[str]:
     return list(table.first_rows) if table.format in ("jsonl", "parquet") else []
 
 
-def _why_no_list(table: Table) -> str:
+def _why_no_list(table: ClipList) -> str:
     if table.format in ("csv", "text"):
         first_lines = delimited.head(table.path)
         found = f"begins with {first_lines[0]!r:.120}" if first_lines else "is empty"
@@ -131,7 +133,7 @@ def _why_no_list(table: Table) -> str:
     return f"{expected} {table.path} {found}."
 
 
-def _listed(lists: list[Table], corpus: CorpusFiles) -> Iterator[Utterance]:
+def _listed(lists: list[ClipList], corpus: CorpusFiles) -> Iterator[Utterance]:
     members = functools.cache(lambda: tarred.MemberIndex(corpus))
     for table in lists:
         if lhotse.is_manifest(table):

@@ -7,7 +7,7 @@ from converters.reading import times
 from jaxdata.configuration import as_tuple
 
 
-class Options(delimited.Options, times.Options):
+class SpeechOptions(delimited.CsvOptions, times.TimeOptions):
     """The `options` of the format `audio_files`."""
 
     audio_root: str | None = None

@@ -37,7 +37,7 @@ def format_by_contents(path: str) -> str:
     return "parquet" if start.startswith(b"PAR1") else "jsonl" if start.startswith((b"{", b"[")) else "text"
 
 
-class Table:
+class ClipList:
     """A file of rows, which is a list of the corpus if one of its columns names audio files."""
 
     def __init__(self, path: str, corpus: CorpusFiles, format: str | None = None) -> None:
@@ -65,7 +65,7 @@ class Table:
         if not delimited.head(self.path):
             return
         options, lines = self._corpus.options, delimited.lines(self.path, self._dialect)
-        self._corpus.options_used |= set(delimited.Options.model_fields)
+        self._corpus.options_used |= set(delimited.CsvOptions.model_fields)
         first = list(itertools.islice(lines, 1000))
         if self.has_header:
             names = delimited.header(self.path, first.pop(0))
@@ -171,7 +171,7 @@ class Table:
         cut = {each.path for each in utterances if columns.is_segment(each.values)}
         for each in utterances:
             if each.path in cut:
-                each.cut(columns.stretch_of, each.values)
+                each.cut(columns.times_of, each.values)
         whole = {(each.path, each.channel, str(each.text)) for each in utterances if each.path not in cut}
         counts = Counter((path, channel) for path, channel, _ in whole if path)
         if counts and counts.total() >= 2 * len(counts):

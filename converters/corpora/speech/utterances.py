@@ -38,7 +38,7 @@ class Utterance:
     audio_fault: tuple[str, str] | None = None
     """Why it is rejected if its audio is needed."""
 
-    def cut(self, read: Callable[..., times.Stretch], *cells: Any) -> None:
+    def cut(self, read: Callable[..., times.SegmentTimes], *cells: Any) -> None:
         """Makes it the stretch of its recording that `read` finds in these cells."""
         try:
             self.offset, self.duration = read(*cells)

@@ -27,7 +27,7 @@ _LARGEST_VOCABULARY = 1 << 20
 _SAMPLED_DOCUMENTS = 64
 
 
-class Vocabulary:
+class StatedTokens:
     """What a config says of the tokens in its source: their tokenizer, their number and the one that ends a text."""
 
     def __init__(self, source: Source) -> None:
@@ -67,7 +67,7 @@ class TokenFiles(Reader):
         super().__init__(source)
         self.names = files.source_files(source, self.choose)
         """The files that `choose` took, each with its name below the source's folder."""
-        self.vocabulary = Vocabulary(source)
+        self.vocabulary = StatedTokens(source)
 
     @classmethod
     def recognises(cls, paths: Sequence[str]) -> bool:
@@ -202,15 +202,18 @@ def batch_ranges(offsets: np.ndarray, item_bytes: int = 1) -> Iterator[tuple[int
         first = end
 
 
+class TokenTableOptions(Strict):
+    """The `options` of the formats `mds`, `tf_example` and `levanter`."""
+
+    packed: bool | None = None
+    """Whether the rows are windows of one stream of documents, which are then joined and cut at each end token.
+    By default they are if all have one length, and end tokens lie inside them."""
+
+
 class TokenTables(TokenFiles):
     """Files of rows with named columns, which hold either token ids or text."""
 
-    class Options(Strict):
-        """The `options` of the formats `mds`, `tf_example` and `levanter`."""
-
-        packed: bool | None = None
-        """Whether the rows are windows of one stream of documents, which are then joined and cut at each end token.
-        By default they are if all have one length, and end tokens lie inside them."""
+    Options = TokenTableOptions
 
     @functools.cached_property
     def token_column(self) -> str | None:

@@ -16,7 +16,7 @@ import numpy as np
 
 from converters.audio import is_audio
 from converters.corpora import folders
-from converters.corpora.folders import Span
+from converters.corpora.folders import ByteRange
 from converters.corpora.token_files.base import TEXT, TokenFiles, without_bare_ends
 from converters.corpora.token_streams import StreamFile, stretches
 from converters.formats.members import NPY_MAGIC, npy_layout
@@ -46,7 +46,15 @@ class _Layout(NamedTuple):
 
 
 class FlatTokens(TokenFiles):
-    """The type of bare ids is `fields.text.dtype`, or else the one that gives ids of the vocabulary."""
+    """Reads flat files of ids with an end token between documents, as OLMo, nanoGPT and llm.c write them.
+
+    The end token must be known, except for llm.c's files of GPT-2 tokens. Without a header, the type of the ids is
+    `fields.text.dtype`, or else the widest that gives ids of the vocabulary. Such a file cannot be told from one
+    that is cut between two tokens.
+
+    Each file ends a document, but llm.c's numbered files of one split form one stream. A document of more than
+    16,777,216 tokens may be stored as several examples.
+    """
 
     name, title = "flat_tokens", "flat token"
 
@@ -72,7 +80,7 @@ class FlatTokens(TokenFiles):
             )
         if (layout.is_llm_c or layout.tokens > STRETCH) and not self.vocabulary.eos_is_given:
             counts = [min(count, layout.tokens) for count in (_HEAD_BYTES, STRETCH)]
-            spans = (Span(path, layout.header_bytes, count * layout.dtype.itemsize) for count in counts)
+            spans = (ByteRange(path, layout.header_bytes, count * layout.dtype.itemsize) for count in counts)
             if not any(eos in folders.read_joined([span]).view(layout.dtype) for span in spans):
                 raise ConfigError(
                     f"{path}: the end token {eos} is not among its first {counts[-1]:,} tokens. Name the one that "

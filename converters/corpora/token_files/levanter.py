@@ -31,7 +31,11 @@ class _Ledger(Schema):
 
 
 class Levanter(TokenTables):
-    """The source names caches, or a folder that holds some, such as `train` and `validation`."""
+    """Reads the caches of Levanter and Marin, consolidated or sharded.
+
+    The source names caches, or a folder that holds some, such as `train` and `validation`. A cache must be finished,
+    and have the rows that its ledger states. The column is `input_ids`, unless `fields.text.from` names another.
+    """
 
     name, title = "levanter", "Levanter"
 

@@ -37,13 +37,13 @@ _RAW_TOKENS = ("tokens", "input_ids")
 """LLM Foundry has written its ids as the bare bytes of an array."""
 
 
-class _File(Schema):
+class _StoredShard(Schema):
     basename: str
     bytes: Count
     hashes: dict[str, str] = {}
 
 
-class _Shard(Schema):
+class _MdsShard(Schema):
     format: Literal["mds"]
     version: Literal[2]
     samples: Count
@@ -51,16 +51,22 @@ class _Shard(Schema):
     column_encodings: list[str]
     column_sizes: list[Count | None]
     compression: str | None = None
-    raw_data: _File
-    zip_data: _File | None = None
+    raw_data: _StoredShard
+    zip_data: _StoredShard | None = None
 
 
-class _Index(Schema):
-    shards: list[_Shard]
+class _MdsIndex(Schema):
+    shards: list[_MdsShard]
 
 
 class Mds(TokenTables):
-    """A unit is a shard. The source names folders, their `index.json`, or some of their shards."""
+    """Reads MosaicML Streaming's shards, plain or compressed with zstd, gzip, bzip2, brotli or snappy.
+
+    The source names folders, their `index.json`, or some of their shards. Each shard must have the size that its
+    index states, and the hash if it states one. Ids are an `ndarray`, or the bare `bytes` that LLM Foundry has
+    written. A column with the encoding `pkl` is never loaded. Each shard is a unit, so a document that packed rows
+    carry on into the next shard becomes two.
+    """
 
     name, title = "mds", "MosaicML Streaming (MDS)"
 
@@ -78,13 +84,13 @@ class Mds(TokenTables):
         if raw and self._raw_dtype is None and (rows := next(self.batches(first, raw), None)):
             self._raw_dtype = self.vocabulary.dtype_of(b"".join(filter(None, rows.columns[raw[0]])) or bytes(1))
 
-    def _listed_shards(self) -> dict[str, _Shard]:
+    def _listed_shards(self) -> dict[str, _MdsShard]:
         """By the paths of their files: all shards of the source's indexes, or else the shards that it names."""
         indexes = [path for path in self.names if os.path.basename(path) == INDEX]
         beside_shards = dict.fromkeys(f"{os.path.dirname(path)}/{INDEX}" for path in self.names)
         shards = {}
         for index in indexes or beside_shards:
-            for shard in schemas.document(_Index, index).shards:  # a merged index lists its folders' shards again
+            for shard in schemas.document(_MdsIndex, index).shards:  # a merged index lists its folders' shards again
                 paths = [_beside(index, file.basename) for file in (shard.raw_data, shard.zip_data) if file]
                 if named := [path for path in paths if path in self.names]:
                     shards[named[0]] = shard
@@ -195,7 +201,7 @@ def _beside(index: str, name: str) -> str:
     return f"{os.path.dirname(index)}/{posixpath.normpath(name)}"
 
 
-def _contents(path: str, shard: _Shard) -> memoryview:
+def _contents(path: str, shard: _MdsShard) -> memoryview:
     """The shard's bytes, decompressed, once they are known to be those that the index states."""
     size, suffix = shard.raw_data.bytes, path.rpartition(".")[2]
     if size >= 1 << 32:
@@ -217,7 +223,7 @@ def _contents(path: str, shard: _Shard) -> memoryview:
     return data
 
 
-def _cell_ranges(path: str, data: memoryview, shard: _Shard) -> tuple[np.ndarray, np.ndarray]:
+def _cell_ranges(path: str, data: memoryview, shard: _MdsShard) -> tuple[np.ndarray, np.ndarray]:
     """Where each value begins and ends, as two arrays `[samples, columns]`."""
     unfit = DataError(f"{path} does not fit its {INDEX}: expected {shard.samples:,} samples of {shard.column_names}.")
     octets, count, columns = np.frombuffer(data, np.uint8), shard.samples, len(shard.column_names)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from converters.corpora import folders
-from converters.corpora.folders import Span
+from converters.corpora.folders import ByteRange
 from converters.corpora.token_files.base import TEXT, TokenFiles, batch_ranges, document_ranges
 from converters.formats import listing
 from converters.reading import files
@@ -28,7 +28,7 @@ _SIGNATURE = b"MMIDIDX\0\0"
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 
 
-class _Index(NamedTuple):
+class _MegatronIndex(NamedTuple):
     """An `.idx`, of which only the header is held."""
 
     path: str
@@ -39,7 +39,7 @@ class _Index(NamedTuple):
     """The size of its `.bin`."""
 
     @classmethod
-    def open(cls, path: str, data_bytes: int) -> "_Index":
+    def open(cls, path: str, data_bytes: int) -> "_MegatronIndex":
         with files.naming(path), files.open_file(path) as file:
             head, size = file.read(_HEADER.size), file.seek(0, os.SEEK_END)
         signature, version, code, sequences, borders = _HEADER.unpack(head.ljust(_HEADER.size, b"\0"))
@@ -74,7 +74,7 @@ class _Index(NamedTuple):
         return offsets[borders - low]
 
     def _read(self, start: int, count: int, dtype: str) -> np.ndarray:
-        return folders.read_joined([Span(self.path, _HEADER.size + start, count * np.dtype(dtype).itemsize)]).view(
+        return folders.read_joined([ByteRange(self.path, _HEADER.size + start, count * np.dtype(dtype).itemsize)]).view(
             dtype
         )
 
@@ -83,7 +83,12 @@ class _Index(NamedTuple):
 
 
 class Megatron(TokenFiles):
-    """The source names folders, `.bin` or `.idx` files, or their prefixes as Megatron's `--data-path` does."""
+    """Reads the `.bin` and `.idx` files of Megatron and NeMo.
+
+    The source names folders, either file of a pair, or their prefixes as Megatron's `--data-path` does. The
+    sequences of a document are joined. The conversion stops unless every length, offset and border of the index fits
+    the others and the size of the `.bin`. Multimodal indexes, and those of floats, are not read.
+    """
 
     name, title = "megatron", "Megatron"
 
@@ -125,7 +130,7 @@ class Megatron(TokenFiles):
     def new_units(self, converted: Collection[str]) -> Sequence[Unit]:
         found = []
         for path in (path for path in self.names if path not in converted):
-            index = _Index.open(folders.existing(f"{path[:-4]}.idx", path), files.size_of(path))
+            index = _MegatronIndex.open(folders.existing(f"{path[:-4]}.idx", path), files.size_of(path))
             index.offsets(max(index.documents - 1, 0), index.documents)  # a cut file shows before any work is done
             ranges = document_ranges(index.documents, index.data_bytes)
             found += [Unit(self.names[path], (path, index.path), size, piece, index) for piece, size in ranges]
@@ -136,6 +141,6 @@ class Megatron(TokenFiles):
         offsets = index.offsets(before, end)
         for first, last in batch_ranges(offsets):
             size = int(offsets[last] - offsets[first])
-            tokens = folders.read_joined([Span(unit.files[0], int(offsets[first]), size)]).view(index.dtype)
+            tokens = folders.read_joined([ByteRange(unit.files[0], int(offsets[first]), size)]).view(index.dtype)
             lengths = np.diff(offsets[first : last + 1]) // index.dtype.itemsize
             yield Rows({TEXT: Ragged(tokens, lengths)}, range(before + first, before + last), size=size)

@@ -23,7 +23,13 @@ _FIRST_BATCH = 64
 
 
 class TfRecords(TokenTables):
-    """A TFRecord file has no index, so it is one unit. So is an ArrayRecord file at a URL, which is fetched whole."""
+    """Reads `tf.train.Example` records from ArrayRecord or TFRecord files, without TensorFlow.
+
+    A feature is an `int64_list` of ids, a `bytes_list` of text, or numbers. A record that is no `Example` is
+    rejected as `malformed`, and a wrong checksum stops the conversion. A TFRecord file may be gzipped. It has no
+    index, so it is one unit, and one that is cut exactly between two records cannot be told from a whole one. An
+    ArrayRecord file in a bucket is fetched whole into the temporary folder.
+    """
 
     name, title = "tf_example", "TFRecord or ArrayRecord"
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from converters.corpora import folders, schemas
-from converters.corpora.folders import Span
+from converters.corpora.folders import ByteRange
 from converters.corpora.schemas import Count, Schema
 from converters.reading import files
 from jaxdata.errors import DataError
@@ -21,7 +21,7 @@ _ABSENT = np.iinfo(np.uint64).max
 """In a shard's index, the offset of a chunk that holds only the fill value."""
 
 
-class _Named(Schema):
+class _Configured(Schema):
     name: str
     configuration: dict[str, Any] = {}
 
@@ -30,9 +30,9 @@ class _Metadata(Schema):
     shape: list[Count]
     data_type: str
     fill_value: Any = 0
-    chunk_grid: _Named
-    chunk_key_encoding: _Named
-    codecs: list[_Named]
+    chunk_grid: _Configured
+    chunk_key_encoding: _Configured
+    codecs: list[_Configured]
 
 
 class ZarrArray:
@@ -93,7 +93,7 @@ class ZarrArray:
             for number in range(max(numbers.start, file * per_file), min(numbers.stop, (file + 1) * per_file)):
                 offset, size = index[number % per_file].tolist()
                 if offset != _ABSENT:
-                    spans[number] = Span(path, offset, size)
+                    spans[number] = ByteRange(path, offset, size)
         chunks = folders.read_spans(spans.values())
         return ((number, chunks[span]) for number, span in spans.items())
 
@@ -107,7 +107,7 @@ class ZarrArray:
         has_checksum = any(codec["name"] == "crc32c" for codec in self._sharding.get("index_codecs", ()))
         index_bytes = 16 * chunks + 4 * has_checksum
         start = 0 if self._sharding.get("index_location") == "start" else max(size - index_bytes, 0)
-        data = folders.read_joined([Span(path, start, index_bytes)]).tobytes()
+        data = folders.read_joined([ByteRange(path, start, index_bytes)]).tobytes()
         if has_checksum and crc32c(data[:-4]) != int.from_bytes(data[-4:], "little"):
             raise DataError(f"{path}: the checksum of its index differs. If it is cut or damaged, restore it.")
         return np.frombuffer(data, "<u8", 2 * chunks).reshape(-1, 2)

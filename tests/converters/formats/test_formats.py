@@ -157,7 +157,7 @@ def test_a_table_that_a_writer_has_quoted_reads_back_or_is_asked_about(tmp_path_
     with open(path, "w", newline="") as file:
         csv.writer(file, delimiter="\t", lineterminator="\n").writerows(rows)
     with mock.patch.object(delimited, "_HEAD_CHARACTERS", 1), contextlib.suppress(jaxdata.ConfigError):
-        dialect = delimited.dialect_of(str(path), delimited.Options())
+        dialect = delimited.dialect_of(str(path), delimited.CsvOptions())
         assert [line.cells for line in delimited.lines(str(path), dialect)] == rows
 
 

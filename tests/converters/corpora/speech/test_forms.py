@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import converters
-from jaxdata.store.index.columns import hash_text
+from jaxdata.fields.ragged import hash_text
 from jaxdata.store.reading.snapshot import Snapshot
 from tests.converters.corpora.speech.published import (
     CLIPS,
