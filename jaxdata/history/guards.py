@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxdata.errors import ConfigError, DataError, StateError
 from jaxdata.history.compatibility import differing_meanings
+from jaxdata.history.header import Header
 from jaxdata.history.run import Run
 from jaxdata.history.versions import rules_of
 from jaxdata.plan.conditions import Condition, Conditions, values_of
@@ -130,10 +131,11 @@ def _check_same_sizes(old: BoundSource, new: BoundSource) -> None:
 
 def _check_holds_nothing_removed(run: Run, number: int, new: BoundSource) -> None:
     """An example is removed if a source of the run had it once, and has it no longer."""
-    old, serial, first_filters = run.newest(number), run.header.saved_sources[number].serial, {}
+    old, serial = run.newest(number), run.header.saved_sources[number].serial
+    first_headers: dict[str, Header] = {}
     for header in (each for each in run.history.headers() if serial in each.numbers):
-        first_filters.setdefault(header.snapshots[header.numbers[serial]][-1].fingerprint, header)
-    for fingerprint, header in first_filters.items():
+        first_headers.setdefault(header.snapshots[header.numbers[serial]][-1].fingerprint, header)
+    for fingerprint, header in first_headers.items():
         conditions = run.sources.with_lists(run.history.filter(header, serial), run.header.list_files)
         if not fingerprint or (fingerprint, conditions) == (old.snapshot.fingerprint, old.config.filter):
             continue

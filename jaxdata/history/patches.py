@@ -55,8 +55,8 @@ def _edits_of_dict(before: dict[str, Any], after: dict[str, Any], path: Path) ->
 
 def _edits_of_list(before: list[Any], after: list[Any], path: Path) -> Iterator[Edit]:
     """Works from the end of the list, so that no edit moves the items of the next."""
-    texts = ([json.dumps(item, sort_keys=True) for item in items] for items in (before, after))
-    stretches = difflib.SequenceMatcher(None, *texts, autojunk=False).get_opcodes()
+    old, new = ([json.dumps(item, sort_keys=True) for item in items] for items in (before, after))
+    stretches = difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes()
     for _, first, end, new_first, new_end in reversed(stretches):
         if end - first != new_end - new_first:
             yield path, first, end, after[new_first:new_end]

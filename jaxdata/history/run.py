@@ -2,7 +2,7 @@
 
 import bisect
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jaxdata.errors import DataError
@@ -201,7 +201,7 @@ class Run:
     def of_phase(self, number: int) -> "Run | None":
         """The run as it was in an earlier phase, or None if the state does not reach back so far."""
         header = self.history.header(number)
-        return header and Run(self.history, header)
+        return None if header is None else Run(self.history, header)
 
     def check_data_exists(self, cursor: Cursor) -> None:
         """Refuses a cursor from which the run would need a dataset that is gone."""
@@ -320,7 +320,7 @@ class Run:
 class _PhasePlanner(Planner):
     """The plan of a phase. It also plans the windows of earlier releases, and refuses those that lack a source."""
 
-    def __init__(self, run: Run, sources: list[BoundSource | None]) -> None:
+    def __init__(self, run: Run, sources: Sequence[BoundSource | None]) -> None:
         super().__init__(run.config, sources, run.streams, run.header.shapes)
         self._run = run
 

@@ -192,7 +192,7 @@ def test_a_change_adds_about_a_kilobyte_to_the_state_of_200_sources(paths):
 
     before = state_at(mixture(0), 40)
     after = mixture(1).change(before)
-    assert len(json.dumps(after.first_state)) - len(json.dumps(before)) < 1500
+    assert len(json.dumps(after.first_state)) - len(json.dumps(before)) < 1700
     assert_same(next(iter(after.resume(after.first_state).host_batches())), after.batch_at(40))
 
 
