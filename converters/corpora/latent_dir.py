@@ -71,7 +71,7 @@ class LatentDir(ListOnceReader):
 
     def _agreed_meta(self) -> Meta:
         paths = [f"{folder}/{META}" for folder in self._folders]
-        found = {path: schemas.document(Meta, path) for path in paths if folders.exists(path)}
+        found = {path: schemas.document(Meta, path) for path in paths if files.exists(path)}
         if not found:
             return Meta()
         first, meta = next(iter(found.items()))
@@ -100,7 +100,7 @@ class LatentDir(ListOnceReader):
             "loudness_bucket": condition | {"classes": list(range(3))},
             "language": condition | {"classes": list(typing.get_args(Language))},
         }
-        if any(folders.exists(f"{folder}/{TIMINGS}") for folder in self._folders):
+        if any(files.exists(f"{folder}/{TIMINGS}") for folder in self._folders):
             fields["timings"] = {"kind": "timings"}
         return {"group": "group", "split": "split", "fields": fields}
 
@@ -169,7 +169,7 @@ class LatentDir(ListOnceReader):
 
 
 def _index_files(folder: str) -> list[str]:
-    return [path for name in (INDEX, TIMINGS, META) if folders.exists(path := f"{folder}/{name}")]
+    return [path for name in (INDEX, TIMINGS, META) if files.exists(path := f"{folder}/{name}")]
 
 
 class _Merged:
@@ -182,7 +182,7 @@ class _Merged:
 
     def add(self, folder: str) -> _Table:
         index, timed = f"{folder}/{INDEX}", f"{folder}/{TIMINGS}"
-        timings = latent_files.timing_lines(timed) if folders.exists(timed) else {}
+        timings = latent_files.timing_lines(timed) if files.exists(timed) else {}
         table = latent_files.segments(folder)
         for shard in dict.fromkeys(table["shard_file"]):
             first = self._first = self._first or shard
