@@ -26,7 +26,7 @@ SUSPECT_UNKNOWN_RATE = 0.05
 _UNITS = 16
 _ROWS = 20_000
 _SLOW_ROWS = 8
-"""Of each unit, where a codec or a function has to take them."""
+"""The rows that are tried of each unit, where a codec or a function has to take them."""
 _OVERHEAD = {"array_record": 190, "tensorstore": 80}
 """Bytes that the index and the store add to an example, beside its id."""
 

@@ -15,22 +15,34 @@ Status = Literal["converted", "appended", "unchanged", "partial"]
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """Counts are of the whole dataset, appends included; for a `partial` task, of its own units."""
+    """What `convert` returns. Printing it gives the summary that the command shows.
+
+    ```python
+    report = converters.convert("speech.yaml")
+    print(report.status, report.written, report.reasons)
+    ```
+
+    Counts are of the whole dataset, appends included. A `partial` job of a job array counts only its own tasks.
+    """
 
     output: str
+    """The dataset's folder or URL."""
     status: Status
+    """What this run did. `partial` says that other jobs of the array are still at work."""
     fingerprint: str | None
-    """None while other tasks of a job array are unfinished."""
+    """The hash of the dataset's contents, or None if the status is `partial`."""
     written: int
+    """The number of examples."""
     reasons: dict[str, int]
-    """Rejected rows, by reason."""
+    """The number of rejected rows for each reason."""
     references: int = 0
-    """Records that only serve as references. They count as neither read nor written."""
+    """The number of records that only serve as references. They count as neither read nor written."""
     splits: dict[str, int] = dataclasses.field(default_factory=dict)
+    """The number of examples in each split."""
     accounting: dict[str, Any] = dataclasses.field(default_factory=dict)
     """The source format's own figures."""
     resumed: int = 0
-    """Units that an earlier run, or another task, had finished."""
+    """The number of tasks that an earlier run, or another job of the array, had finished."""
     warnings: tuple[str, ...] = ()
     """What is probably not as the user meant it."""
 

@@ -98,7 +98,7 @@ class ClipChecks:
         for rows in shard.batches():
             column = read_columns(self._snapshot, [name], shard.records[rows])[name]
             if self._tokenizer is not None:
-                ids = [[] if each is None else each.tolist() for each in cells(column)]
+                ids: list[list[int]] = [[] if each is None else each.tolist() for each in cells(column)]
                 column = pa.array(self._tokenizer.decode_batch(ids), pa.large_string())
             lengths.append(_lengths(column))
         return np.concatenate(lengths)

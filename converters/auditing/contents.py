@@ -107,7 +107,9 @@ class ContentKeys:
             return np.asarray(snapshot.column(name, "digest")[shard.records], np.uint64)
         group = next(group for group in snapshot.manifest.column_groups if name in group.fields)
         if self._whole_records or group.fields == (name,):
-            return snapshot.record_digests(name, shard.records)
+            # A record is padded with zeros, so only the length tells whether a value ends in one.
+            lengths = snapshot.column(name)[shard.records].astype(np.uint64)
+            return snapshot.record_digests(name, shard.records) + lengths * _MULTIPLIER
         digests = []
         for rows in shard.batches():
             column = snapshot.read([name], shard.records[rows])[name]

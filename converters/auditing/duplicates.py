@@ -105,6 +105,11 @@ def leak_warning(snapshot: Snapshot, first_shard: int = 0) -> str | None:
 
 
 def _is_among(values: np.ndarray, ascending: np.ndarray) -> np.ndarray:
-    if not len(ascending):
-        return np.zeros(len(values), bool)
-    return ascending[np.minimum(np.searchsorted(ascending, values), len(ascending) - 1)] == values
+    """The keys are hashes, so a table of their low bits rules out most values, which is faster than a search."""
+    mask = np.uint64((1 << min((32 * len(ascending)).bit_length(), 26)) - 1)
+    has_low_bits = np.zeros(int(mask) + 1, bool)
+    has_low_bits[(ascending & mask).view(np.int64)] = True
+    found = has_low_bits[(values & mask).view(np.int64)]
+    candidates = values[found]
+    found[found] = ascending[np.minimum(np.searchsorted(ascending, candidates), len(ascending) - 1)] == candidates
+    return found

@@ -59,7 +59,7 @@ class ColumnFinder:
         return {field for column, supply in supplies if supply.joined for field in self._fields_reading(column)}
 
     def recipe(self, groups_cross_splits: bool) -> Recipe:
-        """It makes the fields that change, and the groups and splits."""
+        """The recipe that makes the fields that change, and the groups and splits."""
         request = self._request
         if not request.fields:
             return Recipe(ID, request.group, request.split, {}, groups_cross_splits, own_split=self._own_split)

@@ -114,6 +114,8 @@ class JoinedTable:
 
 @dataclasses.dataclass
 class Matches:
+    """The columns of a joined table, and which of its rows belongs to which record."""
+
     columns: dict[str, Column]
     untyped: bool
     table_rows: np.ndarray
@@ -153,11 +155,11 @@ class Unmatched:
 
     table: str
     missing: list[str]
-    """Of the examples that the table has no row for."""
+    """The ids of the examples that the table has no row for."""
     left_over: list[str]
 
     def lines(self) -> bytes:
-        """As the dataset keeps them."""
+        """The file in which the dataset lists them."""
         named = [("missing", self.missing), ("left_over", self.left_over)]
         return "".join(json.dumps({"id": id, "reason": why}) + "\n" for why, ids in named for id in ids).encode()
 

@@ -53,7 +53,7 @@ class DatasetReader(Reader):
         super().__init__(source)
         self.parent, self._stored = parent, stored
         self.supplies: dict[str, Supply] = {}
-        """By the names of the columns that the recipe reads."""
+        """Where each column that the recipe reads comes from."""
         self.untyped = False
         self.summary: dict[str, Any] = {}
         self.remarks: list[str] = []
@@ -129,7 +129,7 @@ def units_of(parent: Snapshot, kept: np.ndarray, joined: Matches | None) -> Sequ
 
 
 def rows_per_batch(shard: ShardInfo) -> int:
-    """So many that all their fields take a few megabytes."""
+    """The number of a shard's rows whose fields take a few megabytes."""
     return max(1, 2 * BATCH_BYTES * shard.count // max(shard.size, 1))
 
 

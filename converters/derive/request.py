@@ -23,8 +23,10 @@ from jaxdata.store.reading.snapshot import Snapshot
 
 @dataclasses.dataclass
 class DerivationRequest:
+    """A derivation's config, with the keys of each field completed."""
+
     fields: dict[str, Keys]
-    """Those that are made in this job, whether new or in place of stored ones."""
+    """The fields that are made in this job, whether new or in place of stored ones."""
     dropped: list[str]
     group: str | None
     split: str | dict[str, float] | None
@@ -39,7 +41,7 @@ class DerivationRequest:
         return name in self.fields or (name == "group" and name not in parent.fields and self.group != GROUP)
 
 
-class Interpreter:
+class RequestBuilder:
     """Completes a config from the parent's fields and the joined table's columns."""
 
     def __init__(self, config: Config, parent: Snapshot, table: JoinedTable | None) -> None:
@@ -73,7 +75,7 @@ class Interpreter:
         return request
 
     def _given_fields(self) -> dict[str, Keys | None]:
-        """The config's, with those that its top-level `tokenizer` and `codec` stand for."""
+        """The config's fields, with those that its top-level `tokenizer` and `codec` stand for."""
         config, given = self._config, dict(self._config.fields)
         if config.codec is not None:
             given.setdefault("codes", {})
@@ -81,7 +83,8 @@ class Interpreter:
         if config.tokenizer is not None:
             fields = self._specs | {name: keys for name, keys in given.items() if keys and "kind" in keys}
             names = [name for name, keys in fields.items() if is_tokenised(keys)]
-            names += ["text"] * (isinstance(self._parent.fields.get("text"), StringField) and "text" not in names)
+            if isinstance(self._parent.fields.get("text"), StringField) and "text" not in names:
+                names.append("text")
             if not names and (column := roles.find(roles.TEXT, self._table.columns if self._table else ())):
                 names = ["text"]
                 if (keys := given.get("text", {})) is not None:
@@ -160,7 +163,7 @@ class Interpreter:
         return stored
 
     def _own_keys(self, name: str, keys: Keys) -> Keys:
-        """For a field that is made from the stored values of this one."""
+        """The keys for a field that is made from the stored values of the field `name`."""
         field = self._parent.fields[name]
         if field.holds_tokens and not is_tokenised(self._specs[name]) and not self._is_joined(name):
             retokenised = "tokenizer" in keys and field.tokenizer and keys["tokenizer"] != field.tokenizer.name

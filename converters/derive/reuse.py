@@ -32,7 +32,7 @@ _WITHOUT_EFFECT = ("optional", "codec_name")
 
 
 def unchanged_codes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
-    """Of two conversions' identities: for each field made from audio now, the earlier one that was made alike."""
+    """Compares two identities, and gives for each field made from audio now the earlier one that was made alike."""
     if any(before.get(key) != now.get(key) for key in _ROW_KEYS):
         return {}
 
@@ -56,7 +56,7 @@ class StoredCodes:
     fields: dict[str, str]
     """The stored field for each field that is to be made."""
     id_column: str | None
-    """That the dataset took its ids from."""
+    """The column that the dataset took its ids from."""
     earlier_paths: dict[str, str]
     """For each unchanged source file, the path that it had then."""
     changed_audio: frozenset[str]

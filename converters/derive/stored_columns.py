@@ -56,7 +56,7 @@ class StoredColumns:
         self._specs = {name: field_spec(name, keys) for name, keys in specs.items() if is_tokenised(keys)}
         self._recoveries: dict[str, TextRecovery] = {}
         self._origins: dict[str, list[StoredColumn]] = {}
-        """By a column's name, best first."""
+        """For each name of a column, the places that hold it, with the best first."""
         self._add_raw_text(name for name in self._specs if name in remade)
         for name in parent.fields:
             if name not in self._specs:
@@ -73,9 +73,9 @@ class StoredColumns:
         self._add_raw_text(self._specs)
         used = parent.manifest.conversion.config
         for key, reserved in (("id", ID), ("group", GROUP), ("split", SPLIT)):
-            for name in (reserved, key, used.get(key)):
-                if isinstance(name, str):
-                    self._add(name, StoredColumn(None, f"{key}s"))
+            for alias in (reserved, key, used.get(key)):
+                if isinstance(alias, str):
+                    self._add(alias, StoredColumn(None, f"{key}s"))
 
     def __getstate__(self) -> dict[str, object]:
         return self.__dict__ | {"_recoveries": {}}
@@ -96,7 +96,7 @@ class StoredColumns:
         return columns[0] if len(columns) == 1 else None
 
     def origin(self, name: str) -> StoredColumn:
-        """The first that can be read. Refuses text that is neither stored nor exactly recoverable."""
+        """The first place that can be read. Refuses text that is neither stored nor exactly recoverable."""
         problems = []
         for origin in self._origins[name]:
             try:

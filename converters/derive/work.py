@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Generator, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -34,12 +34,12 @@ _SHARED_AT_ONCE = 64
 
 @dataclasses.dataclass
 class Derivation(Work):
-    """Its recipe makes only the fields that change."""
+    """The work of a derivation, whose recipe makes only the fields that change."""
 
     reader: DatasetReader
     _: dataclasses.KW_ONLY
     fields: dict[str, Field]
-    """All those of the new dataset."""
+    """All fields of the new dataset."""
     edits_shards: bool
     """False if a shard changes only by losing records, so that the others need not even be read."""
     index_values: dict[str, pa.Array]
@@ -52,6 +52,8 @@ class Derivation(Work):
     without_raw_text: frozenset[str]
     """The fields whose raw text the new dataset does not take over."""
     splits: SplitChange
+    original: ConversionNotes | None
+    """Where it only removes examples in place: the notes of the conversion, so that an append stays possible."""
     appends: bool = False
     """Its shards join a dataset that was derived before the parent grew. They are written whole."""
     replaces: Snapshot | None = None
@@ -102,7 +104,7 @@ class Derivation(Work):
         if self._is_shared(task.units[0]):
             return self._share(task.units, tally)
         (unit,), parent = task.units, self.reader.parent
-        read = ((rows, rows) for rows in self.recipe.read(self.reader, unit))
+        read = ((cast(ShardRows, rows), rows) for rows in self.recipe.read(self.reader, unit))
         batches = [self._apply(unit, rows, tally) for rows, _ in self.recipe.audio.ahead(read)]
         keeps_all = sum(len(made.ids) for _, made in batches) == self._original(unit).count
         if keeps_all and not self.appends and self.store == parent.manifest.store:
@@ -136,7 +138,7 @@ class Derivation(Work):
     def _completed(self, notes: ConversionNotes) -> ConversionNotes:
         parent = self.reader.parent
         origin = Parent(source=str(parent), fingerprint=parent.fingerprint)
-        update: dict[str, Any] = {"derived_from": origin, "specs": self.specs}
+        update: dict[str, Any] = {"derived_from": origin, "specs": self.specs, "original": self.original}
         update |= {"drawn_splits": self.splits.drawn_splits, "split_seeds": dict(self.splits.split_seeds)}
         if self.unmatched is not None and (lines := self.unmatched.lines()):
             key = sources.write_list(self.location, lines, "jsonl")

@@ -26,7 +26,7 @@ from jaxdata.store.reading.snapshot import Snapshot
 from jaxdata.store.writing.derive import read_examples
 
 _FILE_SET_BYTES = 128 << 20
-"""Of records. Small shards share a file up to this size."""
+"""Small shards share a file, until their records have this size."""
 _ROW_GROUP_BYTES = 32 << 20
 _MOST_THREADS = 8
 _BEGUN = f"{FOLDER}/begun"

@@ -25,7 +25,7 @@ _MISSING = -1
 
 
 class AudioFiles:
-    """Those that one task reads."""
+    """The audio files that one task reads."""
 
     def __init__(self) -> None:
         self._files: dict[str, SourceFile] = {}
@@ -57,7 +57,7 @@ class AudioFiles:
 class AudioChanges:
     same: int = 0
     changed: list[str] = dataclasses.field(default_factory=list)
-    """Those with other contents now, and those that were missing and are there now."""
+    """The files with other contents now, and those that were missing and are there now."""
     gone: list[str] = dataclasses.field(default_factory=list)
 
 

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import yaml
 
 from converters.auditing.duplicates import leak_warning
@@ -24,7 +25,7 @@ from jaxdata.store.writing.commit import commit
 from jaxdata.store.writing.shard import SCRATCH
 
 CONFIG = "config.yaml"
-_COMPARED_AT_AN_APPEND = 10_000_000
+_COMPARED_AT_AN_APPEND = 5_000_000
 
 
 def finish(
@@ -53,9 +54,23 @@ def finish(
         manifest = work.build_snapshot(
             shards, _conversion_notes(plan, outcomes, rejects), plan.base, outcomes, executor
         )
+        if plan.base and manifest.conversion.derived_from is None:
+            _refuse_removed_ids(Snapshot.of(location, manifest), plan.base)
         manifest = _with_leak_warning(location, manifest, plan.base)
         companions = {path.name: path for path in (rejects, config) if path.exists()}
         return commit(location, manifest, companions, previous, version, lock.confirm)
+
+
+def _refuse_removed_ids(appended: Snapshot, base: Manifest) -> None:
+    """An append cannot repeat an id of `base`, so a new example with an id of an ancestor is one that was removed."""
+    records = np.arange(base.columns["split"].count, appended.record_count) if base.ancestors else np.arange(0)
+    for fingerprint in base.ancestors:
+        returning = records[Snapshot(appended.location.url, fingerprint).find(appended.id_hashes(records)) >= 0]
+        if len(returning):
+            raise DataError(
+                f"The example {appended.ids(returning[:1])[0]!r} was removed from {appended}, and this append would "
+                "bring it back. Take it out of the new source files."
+            )
 
 
 def _with_leak_warning(location: Location, manifest: Manifest, base: Manifest | None) -> Manifest:

@@ -88,7 +88,7 @@ def _write_clips(location: Location, config: Config, reader: Reader, wanted: set
     units = reader.units()
     recipe, _ = resolve_schema(requested_keys(config, reader), reader, units)
     audio = recipe.audio
-    fields = {audio.sources[name]: name for name, spec in audio.specs.items() if spec.codec}
+    fields = {audio.sources[name]: name for name in audio.specs if recipe.fields[name].holds_frames}
     id_columns, clips = [recipe.id] if recipe.id else [], dict[str, Any]()
     for unit in units:
         if not any(_found(recipe, unit, rows, wanted) for rows in reader.read(unit, id_columns)):

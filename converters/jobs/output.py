@@ -18,7 +18,6 @@ from jaxdata.urls import is_http
 
 _OURS = re.compile(r"(\w+/|index/[\w.]+-\w+-)[0-9a-f]{16}|scratch/tmp|jobs/rejects\.jsonl$|listening/index\.json")
 """But for two files, what a conversion writes below its folders is named by a hash. Nothing else is deleted."""
-_OLD_INDEX = re.compile(r"index/[^/]+/")
 _HARMLESS = ("lost+found", ".gitkeep", ".gitignore")
 _DATASET_FOLDERS = ("parts", "index", "snapshots", "ancestors", "sources", "tokenizers")
 _DELETED_AT_ONCE = 500
@@ -67,10 +66,9 @@ def sweep(location: Location, manifest: Manifest, confirm: Confirm) -> None:
     needed = files_in_use(location, manifest)
     notes = manifest.conversion  # an append keeps the lists of the earlier snapshots
     needed.update(sources.keys_of(location, notes.sources), (each.key for each in notes.later_ledgers if each.key))
+    needed.update(sources.keys_of(location, notes.original.sources) if notes.original else ())
     for folder in _DATASET_FOLDERS:
         keys = [key for key in _our_keys(location, folder) if key not in needed]
-        if manifest.history:  # a job that began before an upgrade may still be reading the old index
-            keys = [key for key in keys if not _OLD_INDEX.match(key)]
         _delete(location, keys, confirm)
         if keys:
             _prune(location, folder)

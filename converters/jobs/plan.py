@@ -24,10 +24,12 @@ ANEW = "To replace the dataset, set `overwrite: true` (--overwrite); to keep it,
 
 @dataclasses.dataclass
 class JobPlan:
+    """The tasks of a job, and what publishing their shards takes."""
+
     work: Work
     tasks: list[Task]
     config: dict[str, Any]
-    """Gives this dataset from any folder, with nothing left to infer. The dataset keeps it as `config.yaml`."""
+    """The dataset's `config.yaml`, which gives the dataset from any folder, with nothing left to infer."""
     identities: Identities
     new_files: dict[str, SourceFile]
     """The source files that this job adds to the dataset, by path."""
@@ -36,13 +38,13 @@ class JobPlan:
     base: Manifest | None = None
     """The snapshot that is appended to."""
     notes: list[str] | None = None
-    """On the fields, if they were inferred."""
+    """Sentences on how the fields were inferred, or None if they were not."""
     repairs: bool = False
-    """The dataset that it replaces is damaged."""
+    """Whether the dataset that the job replaces is damaged."""
 
     @property
     def units(self) -> list[Unit]:
-        """Each once, though tasks may share one."""
+        """The units of all tasks. One that several tasks share is listed once."""
         return [unit for task in self.tasks if not (task.stretch and task.stretch.start) for unit in task.units]
 
 

@@ -17,8 +17,9 @@ LOG_SECONDS = 30.0
 
 @contextlib.contextmanager
 def progress_bar(tasks: Sequence[Task], waiting: Sequence[Task], show: bool | None) -> Iterator[Progress]:
-    """Of all tasks, of which some are still waiting. With `show` None, it appears on a terminal, and a log gets
-    a line now and then.
+    """Shows how far all tasks have come, of which some are still `waiting`.
+
+    With `show` None, it is a bar on a terminal, and a log gets a line now and then.
     """
     total, left = (sum(task.size for task in some) for some in (tasks, waiting))
     counts = Counter[str]()

@@ -20,7 +20,7 @@ from jaxdata.urls import without_secrets
 BLOCK_BYTES = 16 << 20
 """A file's checksum is made of those of its blocks, so that the workers that read it can share the hashing."""
 THREADS = 16
-"""That wait for a network's file system or a server side by side."""
+"""The number of threads that wait for a network's file system or a server side by side."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +30,7 @@ class SourceFile:
     stamp: str
     """Changes whenever the contents do: a file's times, or an object's version."""
     checksum: str | None = None
-    """Of a local file. It is compared only when the stamp differs, as after a copy."""
+    """A local file's checksum. It is compared only when the stamp differs, as after a copy."""
 
     @property
     def blocks(self) -> range:
@@ -40,7 +40,7 @@ class SourceFile:
         return self if is_url(self.path) else dataclasses.replace(self, checksum=digest(list(blocks)))
 
     def hashed(self) -> "SourceFile":
-        """With its checksum, for which the whole file is read."""
+        """The same file with its checksum, for which the whole file is read."""
         return self.with_checksum(hash_block(self.path, block) for block in self.blocks)
 
     def holds_the_same_as(self, earlier: "SourceFile", deep: bool = False) -> bool:
@@ -100,7 +100,7 @@ class Changes:
     """How the files that are there now stand to those that a dataset was converted from."""
 
     same: dict[str, SourceFile] = dataclasses.field(default_factory=dict)
-    """By their present paths, with their present stamps."""
+    """The unchanged files by their present paths, with their present stamps."""
     changed: list[str] = dataclasses.field(default_factory=list)
     gone: list[SourceFile] = dataclasses.field(default_factory=list)
     new: list[str] = dataclasses.field(default_factory=list)

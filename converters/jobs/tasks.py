@@ -16,11 +16,11 @@ _SHARED_UNITS = 64
 """Small units share a task, and so a shard, of this size or number on average: tiny shards are slow."""
 SMALLEST_STRETCH, _USUAL_STRETCH, _LARGEST_STRETCH = 1 << 18, 1 << 24, 1 << 30
 _FEWEST_STRETCHES, _ENOUGH_STRETCHES = 4, 64
-"""A source of audio gives at least the fewest tasks. Where each still gets the usual size, it gives up to enough."""
+"""A source of audio is cut into at least 4 tasks, and into up to 64 where each still gets the usual size."""
 
 
 class UnitStretch(NamedTuple):
-    """The rows of a unit that begin from byte `start` of its size, and before byte `stop`. None: to its end."""
+    """The rows of a unit that begin from byte `start` of its size, and before byte `stop` if there is one."""
 
     start: int
     stop: int | None
@@ -35,9 +35,11 @@ class TaskInput(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Task:
+    """What one worker converts in one go."""
+
     units: tuple[Unit, ...]
     key: str
-    """Names its record. It follows from the units and the state of their files."""
+    """The name of its record, which follows from the units and the state of their files."""
     blocks: tuple[tuple[str, int], ...] = ()
     """The blocks of source files that it hashes."""
     stretch: UnitStretch | None = None
@@ -49,7 +51,7 @@ class Task:
 
     @property
     def file(self) -> str | None:
-        """The first that it reads. A task with none is never resumed, and stays in the calling process."""
+        """The first file that it reads. A task with none is never resumed, and stays in the calling process."""
         return next(iter(self.units[0].files), None)
 
 
@@ -58,7 +60,7 @@ def one_each(units: Sequence[Unit]) -> list[TaskInput]:
 
 
 def small_ones_together(units: Sequence[Unit]) -> list[TaskInput]:
-    """A unit ends its task by a draw from its name, so mending or adding a file leaves most tasks as they were."""
+    """A hash of a unit's name decides whether it ends its task, so a new file leaves most tasks as they were."""
     inputs, together, weight = [], list[Unit](), 0.0
     for unit in units:
         chance = max(unit.size / SHARED_BYTES, 1 / _SHARED_UNITS)

@@ -99,7 +99,7 @@ class Work:
     location: Location
     store: StoreName
     column_groups: tuple[ColumnGroup, ...] | None = None
-    """Those of the dataset that the shards are to join. None: the default ones."""
+    """The column groups of the dataset that the shards are to join, or None for the default ones."""
 
     def __post_init__(self) -> None:
         self._cursor: UnitCursor | None = None
@@ -177,7 +177,7 @@ class Work:
     def make_shards(
         self, tasks: Sequence[Task], tallies: Sequence[TaskTally]
     ) -> Generator[list[ShardInfo], None, None]:
-        """Those of one task after another. Audio is decoded ahead, also past the end of a task."""
+        """Yields the shards of one task after another. Audio is decoded ahead, also past the end of a task."""
 
         def read() -> Batches:
             for task, tally in zip(tasks, tallies, strict=True):

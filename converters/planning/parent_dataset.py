@@ -13,7 +13,7 @@ from converters.derive.columns import ColumnFinder
 from converters.derive.join import JoinedTable, Unmatched
 from converters.derive.parent import is_tokenised, stored_specs
 from converters.derive.reader import REMOVED, units_of
-from converters.derive.request import DerivationRequest, Interpreter, keeps_raw_text
+from converters.derive.request import DerivationRequest, RequestBuilder, keeps_raw_text
 from converters.derive.stored_columns import GROUP
 from converters.derive.work import Derivation
 from converters.fields.functions import code_identity
@@ -52,6 +52,8 @@ class _FilterKey(Strict):
 
 
 class ParentDataset(Origin):
+    """Plans which of the parent's records are kept, and which of its fields are made again."""
+
     def __init__(self, config: Config, source: Source, parent: Snapshot, location: Location) -> None:
         for key, why in _KEYS_OF_SOURCE_FILES.items():
             if getattr(config, key):
@@ -135,7 +137,7 @@ class ParentDataset(Origin):
     def _plan(self, base: Manifest | None, first_record: int = 0) -> JobPlan:
         """With `base`, it appends the parent's records from `first_record` on to that dataset."""
         parent = self._parent
-        request = Interpreter(self._config, parent, self._table).request()
+        request = RequestBuilder(self._config, parent, self._table).request()
         # Conditions on stored values come first, so that a removed example is not missed in the joined table.
         later = {name: each for name, each in self._conditions.items() if request.makes(name, parent)}
         now = {name: each for name, each in self._conditions.items() if name not in later}
@@ -171,9 +173,8 @@ class ParentDataset(Origin):
 
         def definition(field: Field) -> dict[str, Any]:
             """Without the classes and the type of a number, which only the finished dataset knows."""
-            return (
-                field if field.in_record else field.model_copy(update={"classes": None, "dtype": None})
-            ).definition()
+            unsettled = {} if field.in_record else {"classes": None, "dtype": None}
+            return field.model_copy(update=unsettled).definition()
 
         for name, field in work.fields.items():
             may_gain_classes = name in work.open_categories and self._config.overwrite
@@ -205,6 +206,7 @@ class ParentDataset(Origin):
         only_adds = (
             same_store and (request.group, request.split) == (GROUP, SPLIT) and fields.keys() >= parent.fields.keys()
         )
+        only_removes = only_adds and not recipe.fields and self._config.raw_text
         index_values = columns.index_values(recipe) if only_adds and recipe.fields and kept.all() else None
         # A table may redact what it replaces, so no old value may stay in a shared file.
         corrects = any(
@@ -212,6 +214,7 @@ class ParentDataset(Origin):
         )
         notes = parent.manifest.conversion
         specs = {name: notes.spec(name) or keys for name, keys in stored_specs(parent.manifest).items()}
+        original = notes.original if notes.derived_from else notes.model_copy(update={"warnings": ()})
         specs |= recipe.written()["fields"]
         return Derivation(
             self._job_name(recipe),
@@ -228,6 +231,7 @@ class ParentDataset(Origin):
             conditions=conditions,
             without_raw_text=frozenset(name for name in fields if is_tokenised(specs[name]) and not request.raw_text),
             splits=request.splits,
+            original=original if self.is_the_output and only_removes else None,
         )
 
     def _job_name(self, recipe: Recipe) -> str:

@@ -45,6 +45,8 @@ class _Earlier:
 
 
 class SourceFiles(Origin):
+    """Plans tasks for the units of a reader. A Python iterable counts as a source without files."""
+
     def __init__(self, config: Config, reader: Reader, location: Location) -> None:
         self._config, self._reader, self._location = config, reader, location
         self._named = sources.stat_all(reader.files())
@@ -113,8 +115,17 @@ class SourceFiles(Origin):
     def _examine(self, previous: Manifest) -> _Earlier:
         notes = previous.conversion
         if notes.derived_from is not None:
-            derived = f"{self._location} was derived from the dataset {notes.derived_from.source}."
-            raise ConflictError(ConfigError(f"{derived} Converting it anew would bring back what was removed."))
+            if notes.original is None or not self._config.append:
+                derived = f"{self._location} was derived from the dataset {notes.derived_from.source}."
+                adding = " To add new source files to it, set `append: true` (--append)." if notes.original else ""
+                raise ConflictError(
+                    ConfigError(f"{derived} Converting it anew would bring back what was removed.{adding}")
+                )
+            counts = {
+                key: getattr(notes, key) for key in ("written", "references", "reasons", "ledger", "later_ledgers")
+            }
+            notes = notes.original.model_copy(update=counts)
+            previous = previous.model_copy(update={"conversion": notes})
         if notes.identities is None:
             raise ConflictError(ConfigError(f"{self._location} holds a dataset that no conversion wrote."))
         listed = sources.load(self._location, notes.sources)
@@ -252,7 +263,7 @@ class SourceFiles(Origin):
         )
 
     def _task_inputs(self, units: Sequence[Unit], recipe: Recipe) -> list[tasks.TaskInput]:
-        has_model = recipe.calls_functions or any(spec.codec for spec in recipe.audio.specs.values())
+        has_model = recipe.calls_functions or any(recipe.fields[name].holds_frames for name in recipe.audio.specs)
         if has_model or recipe.encodes_audio:
             return tasks.large_ones_cut(units, with_model=has_model)
         return tasks.small_ones_together(units) if self._reader.sized else tasks.one_each(units)

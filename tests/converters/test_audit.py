@@ -130,3 +130,9 @@ def test_ready_made_codes_are_compared_and_the_summary_says_what_was_not_checked
     assert found(report.output) == [("c", "duplicate")]
     said = CliRunner().invoke(main, ["audit", report.output]).output
     assert "not checked for 3 clips" in said and "no `frame_rate`" in said
+
+
+def test_a_last_token_of_zero_is_not_taken_for_a_records_padding(tmp_path):
+    rows = [{"text": [5], "split": "train"}, {"text": [5, 0], "split": "test"}]
+    report = convert(rows, tmp_path / "out", {"text": {"kind": "tokens", "vocab_size": 9}}, split="split")
+    assert (found(report.output), report.warnings) == ([], ())

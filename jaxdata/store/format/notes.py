@@ -78,6 +78,8 @@ class ConversionNotes(_Note, frozen=True):
     identities: Identities | None = None
     """None if no conversion wrote the dataset."""
     derived_from: Parent | None = None
+    original: "ConversionNotes | None" = None
+    """Of a dataset that has only had examples removed in place: the notes of its conversion, which an append needs."""
     sources: SourceNotes = SourceNotes()
     ledger: LedgerFile | None = None
     later_ledgers: tuple[LedgerFile, ...] = ()

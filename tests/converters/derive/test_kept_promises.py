@@ -216,3 +216,19 @@ def test_a_split_that_was_drawn_beside_a_published_one_can_be_drawn_again(tmp_pa
     converters.convert(config | {"output": "v1", "split": {"val": 0.5}})
     fresh = converters.convert(config | {"output": "fresh", "split": {"val": 0.1}})
     assert (derive(split={"val": 0.1}).fingerprint, fresh.splits["test"]) == (fresh.fingerprint, 100)
+
+
+def test_a_dataset_that_lost_examples_in_place_takes_new_files_and_never_those_examples(tmp_path):
+    add_shard(tmp_path, 0)
+    for name in "ga":
+        derive(output="v1", overwrite=True, filter={"group": {"not": [name]}})
+    state = state_after_a_step("v1")
+    with pytest.raises(jaxdata.ConfigError, match=r"would bring back.*append: true"):
+        add_shard(tmp_path, 30)
+    config = {"source": "in", "output": "v1", "id": "id", "group": "who", "fields": TOKENS, "append": True}
+    assert converters.convert(config).written == 40
+    write(tmp_path / "in/again.jsonl", [{"id": "e0", "who": "g", "text": [100]}])
+    with pytest.raises(jaxdata.DataError, match="'e0' was removed"):
+        converters.convert(config)
+    assert numbers_after_a_change("v1", state) == {*range(2, 30, 3), *range(30, 60)}
+    assert converters.verify("v1", deep=True).problems == []
