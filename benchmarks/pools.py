@@ -19,6 +19,7 @@ import jaxdata
 from benchmarks.large_datasets import distant, repeated
 from benchmarks.timing import Benchmark, Row, figure, isolated, private_mb
 from jaxdata.plan import hashing
+from jaxdata.plan.pages import SMALL_SOURCE
 from jaxdata.plan.window import gather
 
 HOST, HOSTS, ROWS, LENGTH = 17, 1024, 4096, 4096
@@ -62,7 +63,7 @@ def _start_of_mixture() -> Iterator[Row]:
 
 
 def _train(config: dict[str, Any], steps: int) -> tuple[float, int, list[tuple[float, float]]]:
-    """The seconds waited after the first batch, the last pool, and the MB of memory and of cache after each step."""
+    """The seconds waited after the first batch, the pools used, and the MB of memory and of cache after each step."""
     with tempfile.TemporaryDirectory() as cache:
         os.environ["JAXDATA_CACHE"] = cache
         pipeline = jaxdata.Pipeline.from_config(config)
@@ -76,9 +77,9 @@ def _train(config: dict[str, Any], steps: int) -> tuple[float, int, list[tuple[f
             began = time.perf_counter()
             next(batches)
             waited += time.perf_counter() - began
-        _, cursor = pipeline.run.restored(batches.get_state())
+        documents = pipeline.resume(batches.get_state()).shares(steps + 1)[0].examples
         batches.close()
-    return waited, cursor.window.places[0].pool, sizes
+    return waited, -(-documents // SMALL_SOURCE), sizes
 
 
 def _long_run(steps: int, shuffle: Any) -> Iterator[Row]:
@@ -89,8 +90,8 @@ def _long_run(steps: int, shuffle: Any) -> Iterator[Row]:
     isolated(_first_batch, _TEXT | {"sources": [str(path)], "shuffle": shuffle})  # compiles the kernels
     with distant() as server:
         config = _TEXT | {"sources": [f"{server.url}/{path.name}"], "shuffle": shuffle}
-        waited, pool, sizes = isolated(_train, config, steps)
-    yield figure(f"{name}: waiting, over {pool + 1} pools", "%", 100 * waited / (waited + steps * STEP_SECONDS))
+        waited, pools, sizes = isolated(_train, config, steps)
+    yield figure(f"{name}: waiting, over {pools} pools", "%", 100 * waited / (waited + steps * STEP_SECONDS))
     _, second, _, last = (np.max(quarter, axis=0) for quarter in np.array_split(sizes, 4))
     for column, what in enumerate(("memory", "cache")):
         yield figure(f"{name}: most {what} in the second quarter", "MB", second[column])

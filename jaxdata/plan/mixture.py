@@ -17,7 +17,8 @@ from jaxdata.plan.order import Stream
 _WEIGHT_SUM = 1 << 32
 _FEW_STREAMS, _THREADS = 4, 32
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 def for_each(function: Callable[[Item], Result], streams: Sequence[Item]) -> list[Result]:

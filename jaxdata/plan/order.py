@@ -296,7 +296,9 @@ class EpochStream:
         return picked
 
     def _key(self, pool: int) -> np.uint64:
-        return hashing.key(self._seed, "order", self._number, *["pool", pool] * bool(pool))
+        """A first pool has the key that a whole epoch has."""
+        purpose: tuple[str | int, ...] = ("order", self._number, pool) if pool else ("order", self._number)
+        return hashing.key(self._seed, *purpose)
 
     def _permuted(self, pools: list[SourcePool], number: int, epochs: np.ndarray, positions: np.ndarray) -> np.ndarray:
         """For positions in a pool's order, the places in stored order that stand there."""
