@@ -62,8 +62,8 @@ def held_out_splits(snapshot: Snapshot) -> np.ndarray:
 class ContentKeys:
     """Equal examples get equal keys. `fields` are those that are compared.
 
-    By default, an example with audio is known by its audio, since many speakers may read one sentence. A chat about
-    the audio and the rejected half of a pair count too. Any other example is known by its tokens, or else its strings.
+    By default, an example with audio is known by its audio, since many speakers may read one sentence. All of a chat
+    and the rejected half of a pair count too. Any other example is known by its tokens, or else its strings.
 
     With `whole_records`, no record is read, and a field is only equal where all that shares its record is equal too.
     """
@@ -76,7 +76,12 @@ class ContentKeys:
         if fields or audio is None:
             self.fields = list(fields or tokens or stored)
         else:
-            others = [name for name, field in stored.items() if field.has_loss or name.startswith("rejected")]
+            is_chat = any(field.has_loss for field in stored.values())
+            others = [
+                name
+                for name, field in stored.items()
+                if name.startswith("rejected") or (is_chat and (field.has_loss or field.runs_in_time))
+            ]
             self.fields = list(dict.fromkeys([audio, *others]))
         self._without_audio = tokens if audio is not None and not fields else []
 

@@ -79,7 +79,9 @@ def run_audit(path: str | os.PathLike[str], compare: Sequence[str] = ()) -> Audi
         tables += [_describe(snapshot, repeats, contents.fields) for repeats in files.repeats()]
     table = pa.concat_tables(tables).sort_by("record")
     table = table.set_column(0, "id", _ids(snapshot, table["record"].to_numpy()))
-    heading = f"{snapshot}: {snapshot.manifest.count:,} examples, compared by {' and '.join(contents.fields)}"
+    heading = (
+        f"{snapshot}: {snapshot.manifest.count:,} examples, compared by {' and '.join(contents.fields) or 'nothing'}"
+    )
     return Audit(table, heading, list(clips.limits(unmeasured)))
 
 

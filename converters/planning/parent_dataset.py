@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from converters.config import Config
 from converters.derive import listening, removal
@@ -251,16 +252,21 @@ class ParentDataset(Origin):
             keys["join"] = config.join.model_dump(exclude_defaults=True) | {"source": table}
         keys |= {"raw_text": config.raw_text} if "raw_text" in config.model_fields_set else self._raw_text_key()
         if config.filter:
-            keys["filter"] = _with_absolute_files(config.filter, folder)
+            keys["filter"] = {name: _as_written(each, name, folder) for name, each in config.filter.items()}
         return storable(keys)
 
 
-def _with_absolute_files(value: Any, folder: Path) -> Any:
+def _as_written(value: Any, name: str, folder: Path) -> Any:
+    """The condition on `name` as a YAML file can hold it, with absolute paths, and with a list for an Arrow table."""
+    if isinstance(value, pa.Table):
+        value = value[name]
+    if isinstance(value, pa.Array | pa.ChunkedArray):
+        return value.drop_null().unique().to_pylist()
     if not isinstance(value, dict):
-        return value
-    if set(value) == {"file"} and isinstance(value["file"], str | os.PathLike):
-        return {"file": without_secrets(resolve(value["file"], folder))}
-    return {key: _with_absolute_files(each, folder) for key, each in value.items()}
+        return list(value) if isinstance(value, set | frozenset | range) else value
+    if isinstance(value.get("file"), str | os.PathLike):
+        return value | {"file": without_secrets(resolve(value["file"], folder))}
+    return {key: _as_written(each, name, folder) for key, each in value.items()}
 
 
 def _summary(parent: Snapshot, request: DerivationRequest, removed: int, unmatched: Unmatched | None) -> dict[str, Any]:

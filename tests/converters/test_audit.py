@@ -96,6 +96,9 @@ def test_the_command_writes_a_table_that_a_filter_takes(tmp_path, speech):
     clean = converters.convert(change)
     assert [each["id"] for each in jaxdata.open(clean.output)] == ["good", "quiet", "held"]
     assert (found(clean.output), clean.warnings) == ([], ())
+    change |= {"output": tmp_path / "v3", "filter": {"id": {"not": converters.audit(tmp_path / "v1")}}}
+    assert converters.convert(change).fingerprint == clean.fingerprint
+    assert converters.convert(tmp_path / "v3/config.yaml").status == "unchanged"
 
 
 @pytest.mark.parametrize("seed", range(3))
