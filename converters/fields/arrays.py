@@ -9,7 +9,8 @@ import pyarrow.compute as pc
 from converters.audio import is_audio
 from converters.fields.scalars import plain, shown
 from converters.formats.members import container_of, decode, load_json
-from converters.reading.rows import BadRow, Column, Rows
+from converters.reading.rows import BadRow, Column, Rows, cells
+from jaxdata.errors import ConfigError
 from jaxdata.fields import Ragged
 
 FLAT, LEVELS = -1, -2
@@ -67,6 +68,15 @@ def gather(column: Column, rows: Rows, name: str, raw: str | None) -> Arrays:
     else:
         lists = None if isinstance(column, list) else _from_lists(column, rows, name)
     return lists or _from_cells(column if isinstance(column, list) else column.to_pylist(), rows, name, raw)
+
+
+def refuse_idle_dtype(name: str, column: Column) -> None:
+    """For a field whose `dtype` only says how to read raw bytes."""
+    values = [] if isinstance(column, Ragged) else [cell for cell in cells(plain(column)[:64]) if cell is not None]
+    if values and all(isinstance(cell, list) for cell in values):
+        raise ConfigError(
+            f"fields.{name}.dtype has no effect, since it is the type of raw bytes, and the rows have none."
+        )
 
 
 def _is_plain_list(cell: Any) -> bool:

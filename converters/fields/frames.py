@@ -1,12 +1,13 @@
 """The kinds `codes` and `latents`, which are stored frame by frame whichever way the source lays them out."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 import pydantic
 
 from converters.fields import numeric
-from converters.fields.arrays import FLAT, LEVELS, Arrays, gather
+from converters.fields.arrays import FLAT, LEVELS, Arrays, gather, refuse_idle_dtype
 from converters.fields.numeric import _snac_frames
 from converters.fields.shapes import SNAC_WIDTH, FrameKeys, FrameShapes
 from converters.fields.spec import Keys, Maker, Positive, Target
@@ -122,7 +123,13 @@ class CodesSpec(FramesSpec):
         return None
 
     def idle_keys(self) -> dict[str, str]:
-        return super().idle_keys() | ({"dtype": "the codec decides that"} if self.codec else {})
+        idle = super().idle_keys() | ({"dtype": "the codec decides that"} if self.codec else {})
+        return idle | ({"axes": "each column is one codebook"} if len(self.plain.columns("")) > 1 else {})
+
+    def keys_from_rows(self, name: str, first: Sequence[Rows], tokenizer: "LoadedTokenizer | None") -> Keys:
+        if self.dtype and first:
+            refuse_idle_dtype(name, first[0].column(self.columns(name)[0]))
+        return {}
 
     def shapes(self, name: str) -> FrameShapes | None:
         if self.codec or (self.codebooks and (self.axes or len(self.columns(name)) > 1)):

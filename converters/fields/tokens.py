@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from converters.fields import masks, numeric
-from converters.fields.arrays import gather
+from converters.fields.arrays import gather, refuse_idle_dtype
 from converters.fields.frames import IntegerDtype
 from converters.fields.spec import Keys, Maker, Positive, Target
 from converters.fields.vocabulary import VocabularySpec, end_token, vocabulary_keys, with_one_end
@@ -73,6 +73,8 @@ class TokensSpec(VocabularySpec):
         return {key: column for key, column in found.items() if getattr(self, key) is None and column not in taken}
 
     def keys_from_rows(self, name: str, first: Sequence[Rows], tokenizer: LoadedTokenizer | None) -> Keys:
+        if self.dtype and first:
+            refuse_idle_dtype(name, first[0].column(self.columns(name)[0]))
         eos = end_token(name, self.eos, tokenizer)
         if eos is None or self.has_loss or "holds_eos" in self.model_fields_set or not first:
             return {}

@@ -1,6 +1,7 @@
 """Infers the fields of columns that hold a conversation: chats, preference pairs, prompts and timed words."""
 
 import contextlib
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from converters.reading.rows import BadRow
 from converters.recipes.sample import Sample
 
 _CHATS = ("messages", "conversations", "conversation", "chat")
+_OPTIONS = "chat_template_kwargs"
 _PAIR = ("chosen", "rejected")
 
 
@@ -28,6 +30,7 @@ def chat_fields(sample: Sample) -> dict[str, Keys]:
         "audios": roles.find(["audios", "audio"] if has_places else ["audios"], names),
     }
     common = {"kind": "chat"} | {key: names[name] for key, name in beside.items() if name}
+    common |= {"template_options": _OPTIONS} if any(name.partition(".")[0] == _OPTIONS for name in names) else {}
 
     def field(*wanted: str | None, **keys: object) -> Keys:
         columns = [names[name] for name in (SYSTEM, *wanted) if name in names]
@@ -76,6 +79,13 @@ def _has_place(cell: Any) -> bool:
         parts = [part for message in messages_of(cell) for part in parts_of(message)]
         return any("<audio>" in part if isinstance(part, str) else part.cell is None for part in parts)
     return False
+
+
+def picture_columns(sample: Sample) -> list[str]:
+    """The columns of images or videos that chats refer to, by `<image>` or `<video>`."""
+    columns = [column for column in sample.columns if re.fullmatch(r"(image|video)s?(\.\w+)?", column)]
+    cells = (cell for column in sample.columns for cell in sample.values(column)[:32] if columns and is_chat(cell))
+    return columns if any(re.search("<(image|video)>", str(cell)) for cell in cells) else []
 
 
 def _has_replies(sample: Sample, column: str) -> bool:

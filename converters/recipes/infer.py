@@ -9,7 +9,7 @@ from converters.audio import Clip, is_audio
 from converters.fields.kinds import field_spec, spec_class
 from converters.fields.tokens import INPUT_IDS, masks_in
 from converters.reading import roles
-from converters.recipes.conversations import chat_fields, words_column
+from converters.recipes.conversations import chat_fields, picture_columns, words_column
 from converters.recipes.kinds import Keys, LeftOut, kind_of
 from converters.recipes.sample import Sample
 
@@ -50,6 +50,10 @@ def infer(sample: Sample, tokenizer: str | None, encodes_audio: bool) -> Inferre
     for column in [] if tokenizer else _columns_of(chat_fields(sample)):
         if column in left_out:
             left_out[column] = LeftOut(NEEDS_TOKENIZER)
+    for column in picture_columns(sample) if whole else ():
+        specs.pop(column, None)
+        name = column.partition(".")[0]
+        left_out[name] = LeftOut(f"chats cannot hold pictures. To go without them, set fields.{name}=null", stops=True)
     fields = _named(_stacked(specs))
     fields = (fields if whole.keys() & {"text", "chosen"} else _with_text(fields, tokenizer)) | whole
     if encodes_audio:

@@ -32,6 +32,8 @@ def requested_keys(config: Config, reader: Reader) -> dict[str, Any]:
         keys["infer"] = ["fields", *(key for key in ("group", "split") if key not in given and not keys[key])]
     elif config.infer and not config._infer_is_implied:
         raise ConfigError(f"infer: the format {reader.name} names its own fields. Add others under `fields`.")
+    if _names_kinds(defaults.get("fields", {})):
+        _refuse_unknown_nulls(config.fields, list(defaults["fields"]))
     crossing = config.groups_cross_splits
     if crossing is None and "group" not in given and defaults.get("groups_cross_splits"):
         crossing = True
@@ -66,6 +68,9 @@ def with_inferred(keys: Mapping[str, Any], sample: Sample) -> tuple[dict[str, An
     encodes_audio = any(map(is_from_audio, given.values()))
     found = infer(sample, keys.get("tokenizer"), encodes_audio)
     notes = [f"{column} is left out: {why}." for column, (why, _) in found.left_out.items()]
+    if "duration" in given and "stated_duration" in found.fields:
+        found.fields["duration"] = found.fields.pop("stated_duration")
+    _refuse_unknown_nulls(given, [*found.fields, *found.left_out, *sample.columns, "text", "codes", "words"])
     fields = merged(_beside(given, found.fields, notes), given)
     for name, field in fields.items():
         if field is not None and "kind" not in field:
@@ -88,6 +93,12 @@ def with_inferred(keys: Mapping[str, Any], sample: Sample) -> tuple[dict[str, An
         )
         completed.setdefault("groups_cross_splits", bool(is_published))
     return completed, notes
+
+
+def _refuse_unknown_nulls(given: Mapping[str, Keys | None], known: list[str]) -> None:
+    for name, keys in given.items():
+        if keys is None and name not in known:
+            raise ConfigError(f"fields.{name}: there is no such field to drop. {suggest(name, dict.fromkeys(known))}")
 
 
 def _with_both_channels(fields: dict[str, Any], words_column: str, sample: Sample) -> dict[str, Any]:

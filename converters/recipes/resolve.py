@@ -102,7 +102,7 @@ class _Resolver:
         fields = {name: field for name, field in keys["fields"].items() if field is not None}
         if not fields:
             raise ConfigError("fields: name at least one field, or leave `infer` out to have them inferred.")
-        specs, takers = {}, _takers_of_tokenizer(fields) if keys.get("tokenizer") else []
+        specs, takers = {}, _takers_of_tokenizer(fields) if keys.get("tokenizer") and not self.appending else []
         for name, given in fields.items():
             implied = {"tokenizer": keys["tokenizer"]} if name in takers else {}
             if spec_class(given.get("kind")).holds_frames and not is_from_audio(given):
@@ -228,6 +228,8 @@ def _refuse_idle_keys(keys: Mapping[str, Any], recipe: Recipe) -> None:
         is_dropped = keys["fields"].get(usual_field, {}) is None  # the user has said that it is not needed
         if keys.get(key) and not is_taken and not is_dropped:
             idle[key] = f"no field takes it, or each names its own. Set fields.{usual_field}.{key} in its place"
+    if recipe.groups_cross_splits and recipe.group is None and not keys.get("from_dataset"):
+        idle["groups_cross_splits"] = "there is no `group`"
     if not recipe.raw_text and not any(spec.tokenises for spec in specs.values()) and not keys.get("from_dataset"):
         idle["raw_text"] = "no field is tokenised here"
     for key, why in idle.items():

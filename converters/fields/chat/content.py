@@ -1,12 +1,12 @@
 """Checks that all of a row's content reaches the text, since many templates drop what they do not know in silence."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from converters.fields.chat.borders import STRETCH
 from converters.fields.chat.messages import ASSISTANT, REASONING, Audio, Message, Reply, parts_of, text_of
-from converters.fields.chat.template import TOOLS, ChatTemplate
+from converters.fields.chat.template import PROMPTING, TOOLS, ChatTemplate
 from converters.reading.rows import BadRow
 
 _MAX_OUTLINES = 4096
@@ -25,15 +25,16 @@ class CheckedTemplate:
         self._faults: dict[Any, BadRow | None] = {}
         """By the outline of a chat, what the template gets wrong in any chat that has this outline."""
 
-    def render(self, messages: list[Message], tools: Any, prompting: bool) -> str:
+    def render(self, messages: list[Message], tools: Any, prompting: bool, options: Mapping[str, Any]) -> str:
+        variables = {**options, "tools": tools, PROMPTING: prompting}
         if not self._template.takes_audio and any(isinstance(each["content"], list) for each in messages):
             raise _dropped("the audio")
-        text = self._template.render(messages, tools, prompting)
-        outline = (tools is None, *map(_outline, messages))
+        text = self._template.render(messages, variables)
+        outline = (tools is None, repr(options), *map(_outline, messages))
         if outline not in self._faults:
             if len(self._faults) >= _MAX_OUTLINES:
                 self._faults.clear()
-            self._faults[outline] = self._try_outline(messages, tools, prompting)
+            self._faults[outline] = self._try_outline(messages, variables)
         if fault := self._faults[outline]:
             raise BadRow(fault.reason, fault.detail)
         for number, message in enumerate(messages):
@@ -42,11 +43,12 @@ class CheckedTemplate:
                 raise _dropped(f"some of message {number + 1} ({message['role']})")
         return text
 
-    def _try_outline(self, messages: list[Message], tools: Any, prompting: bool) -> BadRow | None:
+    def _try_outline(self, messages: list[Message], variables: Mapping[str, Any]) -> BadRow | None:
         """A short content, such as `2`, may be in the text by chance. So this renders a twin with unique words."""
         twins = [_twin(message, number) for number, message in enumerate(messages)]
+        tools, prompting = variables["tools"], variables[PROMPTING]
         try:
-            text = self._template.render(twins, tools and TOOLS, prompting)
+            text = self._template.render(twins, {**variables, "tools": tools and TOOLS})
         except BadRow:
             return None  # the template reads the contents, and took the row's own
         if tools and "Tool1" not in text:

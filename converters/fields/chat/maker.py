@@ -11,7 +11,7 @@ import pyarrow as pa
 from converters.fields import scalars
 from converters.fields.chat.borders import END, GUARD, START, ChatEncoder, require_borders
 from converters.fields.chat.conversation import Completion, column_cells, conversation
-from converters.fields.chat.messages import Audio, Message, Reply, as_text, parts_of, tools_of
+from converters.fields.chat.messages import Audio, Message, Reply, as_text, options_of, parts_of, tools_of
 from converters.fields.chat.settings import ChatSettings
 from converters.fields.spec import Target
 from converters.reading.rows import BadRow, Rows
@@ -106,7 +106,8 @@ class ChatMaker:
             raise BadRow("wrong_clips", "a reply holds audio, and only its text could have loss")
         tools = self._guarded(tools_of(values[spec.tools], spec.tools)) if spec.tools else None
         messages = [self._guarded(self._without_stop(each)) for each in chat]
-        text = self._template(tools is not None).render(messages, tools, spec.prompt_only)
+        options = self._guarded(options_of(values[spec.template_options])) if spec.template_options else {}
+        text = self._template(tools is not None).render(messages, tools, spec.prompt_only, options)
         return text if spec.prompt_only else require_borders(text)
 
     def _plain(self, chat: Completion) -> str:

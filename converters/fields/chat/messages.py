@@ -107,6 +107,14 @@ def tools_of(cell: Any, column: str) -> Any:
     return tools
 
 
+def options_of(cell: Any) -> dict[str, Any]:
+    """A row's own variables for the template."""
+    options = parsed(cell or {})
+    if not isinstance(options, Mapping):
+        raise BadRow("wrong_type", f"expected a mapping of the template's options, found {shown(options)}")
+    return {key: value for key, value in options.items() if value is not None}
+
+
 def _message(given: Mapping[str, Any]) -> Message:
     message = {key: value for key, value in given.items() if value is not None}
     spelled = message.pop("from", None) if "role" not in message else message["role"]

@@ -50,6 +50,8 @@ class ChatSpec(VocabularySpec):
     for a reply, after the header that a generation prompt gives. A token across the border of a reply has loss."""
     tools: str | None = None
     """The column of the tools' schemas. A row that has some uses the model's `tool_use` template, if there is one."""
+    template_options: str | None = None
+    """The column of a mapping with further variables for the template, such as `{"enable_thinking": false}`."""
     as_messages: bool = False
     """Whether a prompt and a completion that are strings go through the template, as messages of the user and the
     assistant. They also do with a `chat_template`, `tools`, `system` or `history`. Otherwise they are joined as they
@@ -83,13 +85,17 @@ class ChatSpec(VocabularySpec):
     def uses_template(self, name: str) -> bool:
         """Whether even strings go through the template."""
         has_messages = any(role_of(column) in (SYSTEM, HISTORY) for column in self.columns(name)[:-1])
-        return bool(self.as_messages or self.chat_template or self.tools or self.audios or has_messages)
+        return bool(
+            self.as_messages or self.chat_template or self.tools or self.template_options or self.audios or has_messages
+        )
 
     def own_columns(self, name: str) -> dict[str, bool]:
         *prompts, last = self.columns(name)
         columns = {column: self.optional or role_of(column) in self.lacking for column in prompts}
         columns |= dict.fromkeys(filter(None, [last, self.versus]), self.optional)
-        return columns | {column: True for column in (self.tools, self.label, self.audios) if column}
+        return columns | {
+            column: True for column in (self.tools, self.template_options, self.label, self.audios) if column
+        }
 
     def columns_beside(self, name: str, sample: "Callable[[], Sample]", taken: set[str]) -> Keys:
         if self.label is not None or self.prompt_only or self.versus:
@@ -109,7 +115,9 @@ class ChatSpec(VocabularySpec):
         return [*super().offered_columns(name), *clip_columns(name, self.clips)]
 
     def idle_keys(self) -> dict[str, str]:
-        return {key: why for key, why in super().idle_keys().items() if key != "sample_rate" or not self.clips}
+        idle = {key: why for key, why in super().idle_keys().items() if key != "sample_rate" or not self.clips}
+        takes_strings = isinstance(self.from_, tuple) or self.prompt_only
+        return idle if takes_strings else idle | {"as_messages": "`from` lists no prompt and completion"}
 
     def with_companions(self, name: str, batches: Iterator[Rows]) -> tuple[Self, dict[str, Keys]]:
         spec = self

@@ -24,6 +24,8 @@ TOOLS = [
         "function": {"name": "Tool1", "description": "d", "parameters": {"type": "object", "properties": {}}},
     }
 ]
+PROMPTING = "add_generation_prompt"
+"""The variable that makes a template end with the header of the next reply."""
 _USUAL_ROLES = {"developer": "system", "ipython": "tool"}
 _ANY_MARK = re.compile(f"[{START}{END}{PAUSE}{RESUME}]")
 _TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
@@ -36,7 +38,7 @@ class ChatTemplate:
     """
     >>> source = "{% for m in messages %}<{{ m.role }}>{{ m.content }}</s>{% endfor %}"
     >>> template = ChatTemplate(source, {"eos_token": "</s>"}, ["</s>"], "text")
-    >>> template.render([{"role": "user", "content": "Hi"}, Reply(role="assistant", content="Yes")], None)
+    >>> template.render([{"role": "user", "content": "Hi"}, Reply(role="assistant", content="Yes")], {})
     '<user>Hi</s><assistant>\\ud800Yes</s>\\ud801'
     """
 
@@ -65,9 +67,9 @@ class ChatTemplate:
         self._try_tools_and_roles()
         self.takes_audio = self._try_audio(tokens.get("audio_token", "<|audio|>"), added_tokens)
 
-    def render(self, messages: list[Message], tools: Any, prompting: bool = False) -> str:
-        """With `prompting`, the text ends with the header of the next reply. Raises `BadRow`."""
-        text = self._run(messages, tools, prompting)
+    def render(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
+        """`variables` are those beside the messages, such as `tools`. Raises `BadRow`."""
+        text = self._run(messages, variables)
         if not self._has_blocks:
             pieces = text.split(END)
             text = "".join(self._after_header(piece[1:]) if piece.startswith(START) else piece for piece in pieces)
@@ -78,8 +80,8 @@ class ChatTemplate:
             text = STRETCH.sub(self._without_results, text)
         return re.sub(f"[{PAUSE}{RESUME}{_VALUE_START}{_VALUE_END}]", "", text)
 
-    def _run(self, messages: list[Message], tools: Any, prompting: bool = False) -> str:
-        keys = {"tools": tools, "documents": None, "add_generation_prompt": prompting}
+    def _run(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
+        keys = {"tools": None, "documents": None, PROMPTING: False, **variables}
         try:
             return self._template.render(self._tokens | keys | {"messages": list(map(self._as_wanted, messages))})
         except Exception as error:  # a template is a program, and may fail in any way on a row
@@ -125,7 +127,7 @@ class ChatTemplate:
 
     def _writes(self, messages: list[Message], wanted: str, is_right: Callable[[str], bool] = bool) -> bool:
         try:
-            text = self._run(messages, TOOLS if any("tool_calls" in each for each in messages) else None)
+            text = self._run(messages, {"tools": TOOLS} if any("tool_calls" in each for each in messages) else {})
         except BadRow:
             return False
         return wanted in text and is_right(text)
@@ -133,9 +135,9 @@ class ChatTemplate:
     def _find_headers(self) -> list[str]:
         """What precedes a reply: the whole generation prompt, or else the part of it that every turn has."""
         chat = _chat()
-        asked, prompted = (_bare(self._run(chat[:1], None, each)) for each in (False, True))
+        asked, prompted = (_bare(self._run(chat[:1], {PROMPTING: each})) for each in (False, True))
         prompt = prompted[len(_shared_start(asked, prompted)) :]
-        stretches = STRETCH.findall(self._run(chat, None).replace(RESUME, ""))
+        stretches = STRETCH.findall(self._run(chat, {}).replace(RESUME, ""))
         before = next((each.partition("Answer1")[0] for each in stretches if "Answer1" in each), "")
         if not prompt:
             return [before]
@@ -145,7 +147,7 @@ class ChatTemplate:
 
     def _find_stop(self, field: str) -> str | None:
         """None if a turn ends with a token of its own. Otherwise the token after it ends it, as in GLM's template."""
-        text = self.render(_chat(), None)
+        text = self.render(_chat(), {})
         with_loss = "".join(STRETCH.findall(text))
         if "Question" in with_loss or "Answer1" not in with_loss or "Answer2" not in with_loss:
             raise BadRow("template_error", "the assistant's turns cannot be located in what it writes")
@@ -179,7 +181,7 @@ class ChatTemplate:
     def _try_audio(self, token: str, added_tokens: Collection[str]) -> bool:
         """Whether a clip leaves a marker in the text."""
         question, *rest = _chat()
-        silent = self._run([question, *rest], None)
+        silent = self._run([question, *rest], {})
         heard = [question | {"content": [Audio(None), question["content"]]}, *rest]
         if self._writes(heard, "Question1", lambda text: "'type'" not in text and _bare(text) != _bare(silent)):
             return True

@@ -145,3 +145,10 @@ def test_a_result_inside_the_assistants_turn_has_no_loss(tmp_path):
 def test_the_columns_beside_a_prompt_are_in_the_chat(tmp_path, row, text):
     whole = "".join(f"<|turn|>{turn}</s>" for turn in [*text.split("|"), "assistant:b"])
     assert outcomes(tmp_path, PLAIN, [row]) == [(whole, "b</s>")]
+
+
+def test_a_rows_own_options_reach_the_template_and_its_pictures_are_not_dropped(tmp_path):
+    rows = [{"messages": chat("<image>", "b"), "images": ["a.png"], "chat_template_kwargs": {"mood": "glad"}}]
+    with pytest.raises(ConfigError, match=r"fields\.images=null"):
+        outcomes(tmp_path, PLAIN, rows)
+    assert outcomes(tmp_path, "{{ mood }}" + PLAIN, rows, "fields.images=null")[0][0].startswith("glad<|turn|>")

@@ -43,7 +43,13 @@ def row(number):
         kind + suffix: value for kind, pair in ways.items() for suffix, value in zip(("", "_other"), pair, strict=True)
     }
     columns["text"] += columns["text_other"] * (number % 2)
-    others = {"name": f"n{number}", "half": f"h{number % 2}", "good": number > 0, "nothing": None if number else "x"}
+    others = {
+        "name": f"n{number}",
+        "half": f"h{number % 2}",
+        "good": number > 0,
+        "options": {"mood": "glad"},
+        "nothing": None if number else "x",
+    }
     masks = {
         "mask": [1, 1, 0],
         "targets": [-100, 6 + number, 7],
@@ -81,6 +87,7 @@ OTHER_VALUES = {
         "tokenizer": "bytes",
         "chat_template": PLAIN.replace(":", " "),
         "tools": "tools",
+        "template_options": ({"chat_template": "{{ mood }}" + PLAIN}, "options"),
         "as_messages": ({"from": ["string", "string_other"]}, True),
         "prompt_only": True,
         "versus": ({"from": "text"}, "text_other"),
@@ -215,3 +222,16 @@ def test_each_key_of_the_config(outcome):
         beside, value = change if isinstance(change, tuple) else ({}, change)
         before = outcome(**base | beside) if beside else plain
         assert outcome(**base | beside | {key: value}) != before, key
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"infer": True, "fields": {"numbr": None}}, "Did you mean 'number'"),
+        ({"fields": {"tokens": {"kind": "tokens", "dtype": "uint16"}}}, "dtype has no effect"),
+        ({"fields": {"number": "number"}, "groups_cross_splits": True}, "groups_cross_splits has no effect"),
+        ({"fields": {"number": "number"}, "raw_text": False}, "raw_text has no effect"),
+    ],
+)
+def test_a_key_with_nothing_to_act_on_is_refused(outcome, keys, message):
+    assert message in outcome(**keys)
