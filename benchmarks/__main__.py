@@ -24,9 +24,13 @@ GROUPS = (
     "conversion.release",
     "conversion.audio",
     "conversion.chat",
+    "conversion.token_files",
+    "real_text",
     "deriving",
+    "auditing",
     "endurance",
     "scale",
+    "pools",
     "object_storage",
 )
 _HEADER = "| Case | jaxdata | Fastest peer | Ratio | Fill | Peak MB |\n" + "|---" * 6 + "|"

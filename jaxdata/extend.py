@@ -16,8 +16,7 @@ from converters.reading.reader import Reader, Source, Unit
 from converters.reading.rows import BadRow, Rows
 from jaxdata.audio.codecs import Codec, CodecInfo
 from jaxdata.configuration import Strict
-from jaxdata.fields import Array as ArrayField
-from jaxdata.fields import Field
+from jaxdata.fields import ArrayField, Field
 from jaxdata.layouts.engine.binder import Binder
 from jaxdata.layouts.engine.channels import Channel
 from jaxdata.layouts.engine.copies import BoundPart

@@ -9,7 +9,7 @@ from converters.fields.spec import FieldSpec, Keys, Maker, Target
 from converters.reading.rows import Rows, cells
 from jaxdata.configuration import validate
 from jaxdata.errors import ConfigError
-from jaxdata.fields import KINDS, Array, Field, Ragged
+from jaxdata.fields import KINDS, ArrayField, Field, Ragged
 from jaxdata.plugins import load_plugin
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ class OwnKindSpec(FieldSpec):
 
     def describe(self, name: str, tokenizer: "LoadedTokenizer | None") -> Keys:
         kind, options = self._kind_and_options(name)
-        return {"kind": self.kind if self.kind in KINDS else Array.name} | kind.describe(options)
+        return {"kind": self.kind if self.kind in KINDS else ArrayField.name} | kind.describe(options)
 
     def maker(self, target: Target) -> Maker:
         name, field = target.name, target.field

@@ -10,7 +10,6 @@ from jaxdata.audio.codecs import load_codec
 from jaxdata.audio.wav import wav_bytes
 from jaxdata.errors import ConfigError
 from jaxdata.plugins import is_plugin
-from jaxdata.store.format.notes import notes_of
 from jaxdata.store.reading.snapshot import Snapshot
 
 
@@ -55,7 +54,7 @@ def decode_codes(
 
 def _recorded_codec(snapshot: Snapshot, field: str) -> str:
     """A dataset may name a model. It never names code to run, so the user must repeat a codec of their own."""
-    converted = notes_of(snapshot.manifest).spec(field).get("codec")
+    converted = snapshot.manifest.conversion.spec(field).get("codec")
     recorded = snapshot.fields[field].codec
     remedy = "Name it with --codec, or with `codec=` in Python."
     if converted and is_plugin(converted):

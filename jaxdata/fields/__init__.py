@@ -3,8 +3,6 @@
 To add a kind, write a subclass of `Field` in a new file and import it here.
 """
 
-from typing import Literal
-
 from jaxdata.fields.array import ArrayField
 from jaxdata.fields.audio import AudioField
 from jaxdata.fields.category import CategoryField
@@ -41,10 +39,3 @@ __all__ = [
     "join_loss",
     "split_loss",
 ]
-
-Kind = Literal[tuple(KINDS)]  # type: ignore[valid-type]
-TOKEN_KINDS = ("text", "tokens")
-FRAME_KINDS = ("codes", "latents")
-Codes, Text, Tokens, Audio, Latents, Words = CodesField, TextField, TokensField, AudioField, LatentsField, WordsField
-String, Number, Category, Vector = StringField, NumberField, CategoryField, VectorField
-Array, Timings = ArrayField, TimingsField

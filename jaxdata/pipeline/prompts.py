@@ -15,7 +15,7 @@ import numpy as np
 from jaxdata import configuration
 from jaxdata.dataset import Dataset
 from jaxdata.errors import ConfigError, DataError, suggest
-from jaxdata.fields import Codes
+from jaxdata.fields import CodesField
 from jaxdata.history.resuming import begun, restored
 from jaxdata.history.run import Run
 from jaxdata.history.sources import OpenSources, with_paths
@@ -214,7 +214,7 @@ def _with_only(config: PipelineConfig, source: Any, trained: BoundSource) -> Pip
     shared = {name: snapshot.fields[name] for name in trained.layout.fields if name in snapshot.fields}
     parts = [{"text": name} for name, field in shared.items() if field.holds_tokens]
     parts += [{"audio": name} for name, field in shared.items() if field.is_waveform]
-    parts += [{"codes": name} for name, field in shared.items() if isinstance(field, Codes)]
+    parts += [{"codes": name} for name, field in shared.items() if isinstance(field, CodesField)]
     if not parts:
         raise ConfigError(f"{snapshot} has none of the fields that the layout reads: {list(trained.layout.fields)}.")
     batch = {"mode": "pad", "rows": config.batch.rows, "length": MAX_LENGTH}

@@ -7,7 +7,7 @@ import grain
 import numpy as np
 
 from jaxdata.errors import DataError
-from jaxdata.fields import Codes
+from jaxdata.fields import CodesField
 from jaxdata.layouts.engine.bound import shared_vocab_size
 from jaxdata.layouts.engine.dicts import ExampleCodec, joined
 from jaxdata.layouts.engine.examples import ExampleSizes
@@ -124,7 +124,7 @@ def _check_ids(source: BoundSource, examples: Sequence[Mapping[str, Any]], vocab
     """Refuses a code beyond its codebook, which would become another codebook's, and a token beyond the vocabulary."""
     for number, slot in enumerate(source.layout.slots):
         field = source.layout.field(number)
-        if not (field.holds_tokens or isinstance(field, Codes)):
+        if not (field.holds_tokens or isinstance(field, CodesField)):
             continue
         limit = (vocab_size if field.holds_tokens else field.size) or 2**31
         found = [

@@ -7,7 +7,6 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from jaxdata.errors import DataError
-from jaxdata.store.format.notes import notes_of
 from jaxdata.text.encoder import Encoder
 from jaxdata.text.templates import TextForm, TextRenderer, written
 
@@ -28,7 +27,7 @@ def prompt_encoder(snapshot: "Snapshot", field: str) -> Callable[[str | Mapping[
     tokenizer = snapshot.tokenizer(field)
     assert tokenizer is not None
     encoder = Encoder(Tokenizer.from_str(tokenizer.to_str()), fast=False)
-    keys = notes_of(snapshot.manifest).spec(field)
+    keys = snapshot.manifest.conversion.spec(field)
     form = TextForm(**{key: value for key, value in keys.items() if key in TextForm.model_fields})
     if snapshot.fields[field].has_loss:
         form = TextForm(allow_special=tuple(encoder.specials))
@@ -57,4 +56,4 @@ def prompt_encoder(snapshot: "Snapshot", field: str) -> Callable[[str | Mapping[
 
 def holds_only_prompts(snapshot: "Snapshot", field: str) -> bool:
     """Whether a field was converted from prompts without replies, so that none of its tokens has loss."""
-    return bool(notes_of(snapshot.manifest).spec(field).get("prompt_only"))
+    return bool(snapshot.manifest.conversion.spec(field).get("prompt_only"))

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 import jaxdata
-from jaxdata.fields import Array
+from jaxdata.fields import ArrayField
 from jaxdata.layouts import ApplyLayout, Layout, Text
 from jaxdata.layouts.engine.channels import Channel
 from jaxdata.layouts.engine.instructions import copy
@@ -150,7 +150,7 @@ class Pixels(Part):
     token: int | str = 0
 
     def bind(self, binder):
-        image = binder.read(self.pixels, Array)
+        image = binder.read(self.pixels, ArrayField)
         channel = Channel("pixels", np.float32, (image.field.width,), padding=-1)
         return Spans([binder.span({channel: copy(image.stored)}, Size(image.slot), token=self.token)])
 

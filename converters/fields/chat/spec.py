@@ -15,7 +15,7 @@ from converters.fields.spec import Keys, Target
 from converters.fields.vocabulary import VocabularySpec, end_token, refuse_spelled_specials, vocabulary_keys
 from converters.reading.rows import BadRow, Rows
 from jaxdata.errors import ConfigError
-from jaxdata.fields import Text
+from jaxdata.fields import TextField
 from jaxdata.store.format.tokenizer import LoadedTokenizer
 from jaxdata.text.templates import TokenId
 
@@ -150,7 +150,7 @@ class ChatSpec(VocabularySpec):
         keys = vocabulary_keys(tokenizer, end_token(name, self.eos, tokenizer))
         # A template writes all of a chat's special tokens, so a layout must put none round it.
         keys["tokenizer"] = keys["tokenizer"].model_copy(update={"prefix": (), "suffix": ()})
-        return keys | {"kind": Text.name, "has_loss": True, "holds_eos": True}
+        return keys | {"kind": TextField.name, "has_loss": True, "holds_eos": True}
 
     def maker(self, target: Target) -> ChatMaker:
         return ChatMaker(self, target)

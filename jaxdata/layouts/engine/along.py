@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from jaxdata.errors import ConfigError
-from jaxdata.fields import Array as ArrayField
+from jaxdata.fields import ArrayField
 from jaxdata.layouts.engine.channels import Channel
 from jaxdata.layouts.engine.examples import REFERENCE, REFERENCE_TEXT, Slot
 from jaxdata.layouts.engine.instructions import CopyRepeated, CopyUnits, Instruction

@@ -6,10 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from jaxdata.errors import ConfigError
-from jaxdata.fields import Category as CategoryField
-from jaxdata.fields import Field
-from jaxdata.fields import Number as NumberField
-from jaxdata.fields import Vector as VectorField
+from jaxdata.fields import CategoryField, Field, NumberField, VectorField
 from jaxdata.layouts.engine.channels import TOKENS
 from jaxdata.layouts.engine.checks import check_codec, check_keys
 from jaxdata.layouts.engine.examples import REFERENCE, ExampleSizes, Slot

@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from jaxdata.errors import ConfigError
-from jaxdata.fields import Number as NumberField
+from jaxdata.fields import NumberField
 from jaxdata.layouts.engine.reads import Reads
 from jaxdata.layouts.engine.schema import plain_name
 from jaxdata.layouts.engine.sequence import BoundSequence

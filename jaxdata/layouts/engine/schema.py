@@ -6,9 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from jaxdata.errors import ConfigError, suggest
-from jaxdata.fields import KINDS, Field
-from jaxdata.fields import Codes as CodesField
-from jaxdata.fields import Tokens as TokensField
+from jaxdata.fields import KINDS, CodesField, Field, TokensField
 from jaxdata.layouts.engine.spans import Ids
 from jaxdata.store.reading.snapshot import Snapshot
 

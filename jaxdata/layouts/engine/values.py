@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxdata.errors import ConfigError
-from jaxdata.fields import Number as NumberField
+from jaxdata.fields import NumberField
 from jaxdata.layouts.engine.bound import BoundLayout
 
 

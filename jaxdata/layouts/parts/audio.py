@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 
 from jaxdata.errors import ConfigError
-from jaxdata.fields import Audio as AudioField
+from jaxdata.fields import AudioField
 from jaxdata.layouts.engine.binder import Binder
 from jaxdata.layouts.engine.channels import AUDIO_MASK, LOSS_MASK, Channel
 from jaxdata.layouts.engine.copies import BoundPart

@@ -7,9 +7,7 @@ import pydantic
 
 from jaxdata.configuration import as_tuple
 from jaxdata.errors import DataError
-from jaxdata.fields import Audio as AudioField
-from jaxdata.fields import Tokens as TokensField
-from jaxdata.fields import split_loss
+from jaxdata.fields import AudioField, TokensField, split_loss
 from jaxdata.layouts.engine.binder import Binder
 from jaxdata.layouts.engine.channels import AUDIO_MASK, Channel
 from jaxdata.layouts.engine.copies import BoundPart, Expansion, between, merged, new_copies

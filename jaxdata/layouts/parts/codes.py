@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 import pydantic
 
 from jaxdata.errors import ConfigError
-from jaxdata.fields import Codes as CodesField
+from jaxdata.fields import CodesField
 from jaxdata.layouts.engine import instructions
 from jaxdata.layouts.engine.binder import Binder
 from jaxdata.layouts.engine.channels import AUDIO_MASK, IGNORED, TOKENS, Channel

@@ -4,8 +4,7 @@ import numpy as np
 import pydantic
 
 from jaxdata.errors import ConfigError
-from jaxdata.fields import Latents as LatentsField
-from jaxdata.fields import Timings as TimingsField
+from jaxdata.fields import LatentsField, TimingsField
 from jaxdata.layouts.engine.binder import Binder
 from jaxdata.layouts.engine.channels import AUDIO_MASK, LOSS_MASK, STOP_LABELS, Channel
 from jaxdata.layouts.engine.copies import BoundPart, Expansion, Overlaid, merged, new_copies

@@ -1,6 +1,6 @@
 """The part for a field of tokens."""
 
-from jaxdata.fields import Tokens as TokensField
+from jaxdata.fields import TokensField
 from jaxdata.layouts.engine.binder import Binder
 from jaxdata.layouts.engine.channels import TEXT_MASK, TOKEN_LABELS, TOKENS
 from jaxdata.layouts.engine.copies import BoundPart

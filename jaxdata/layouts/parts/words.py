@@ -6,7 +6,7 @@ import numpy as np
 import pydantic
 
 from jaxdata.errors import ConfigError
-from jaxdata.fields import Words as WordsField
+from jaxdata.fields import WordsField
 from jaxdata.jit import bare_kernel, inner_kernel
 from jaxdata.layouts.engine.binder import Binder
 from jaxdata.layouts.engine.channels import TEXT_MASK, TOKENS

@@ -9,8 +9,7 @@ from typing import Annotated, Any
 import pydantic
 
 from jaxdata.errors import ConfigError
-from jaxdata.fields import Audio as AudioField
-from jaxdata.fields import Tokens as TokensField
+from jaxdata.fields import AudioField, TokensField
 from jaxdata.layouts.engine.schema import need
 from jaxdata.layouts.layout import Layout
 from jaxdata.layouts.parts import AudioChat, Clips, Token

@@ -2,7 +2,7 @@
 
 import itertools
 
-from jaxdata.fields import Codes as CodesField
+from jaxdata.fields import CodesField
 from jaxdata.layouts.engine.schema import need
 from jaxdata.layouts.layout import Layout
 from jaxdata.layouts.parts import REFERENCE, REFERENCE_TEXT, Codes, Part, Repeat, Text, Tokens

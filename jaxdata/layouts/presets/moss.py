@@ -6,7 +6,7 @@ whole of it without a reference, and `text_after_reference` is what follows a re
 
 import json
 
-from jaxdata.fields import Tokens as TokensField
+from jaxdata.fields import TokensField
 from jaxdata.layouts.engine.schema import need
 from jaxdata.layouts.layout import Layout
 from jaxdata.layouts.parts import REFERENCE, Codes, Part, String, Text, Tokens

@@ -4,8 +4,7 @@ import functools
 from typing import Any
 
 from jaxdata.errors import ConfigError
-from jaxdata.fields import Number as NumberField
-from jaxdata.fields import Tokens as TokensField
+from jaxdata.fields import NumberField, TokensField
 from jaxdata.layouts.engine.schema import need
 from jaxdata.layouts.layout import Layout
 from jaxdata.layouts.parts import REFERENCE, Fim, Latents, Part, Text, Token, Tokens

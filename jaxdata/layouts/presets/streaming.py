@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from jaxdata.fields import Codes as CodesField
+from jaxdata.fields import CodesField
 from jaxdata.layouts.engine.schema import need
 from jaxdata.layouts.layout import Layout
 from jaxdata.layouts.parts import Choice, Codes, Interleave, Part, Stack, Text, Tokens, Words

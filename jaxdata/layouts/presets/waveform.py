@@ -3,7 +3,7 @@
 from typing import Literal
 
 from jaxdata.errors import ConfigError
-from jaxdata.fields import Audio as AudioField
+from jaxdata.fields import AudioField
 from jaxdata.layouts.engine.schema import need
 from jaxdata.layouts.layout import Layout
 from jaxdata.layouts.parts import Audio, Part, Text, Tokens

@@ -97,7 +97,3 @@ class ConversionNotes(_Note, frozen=True):
     def spec(self, field: str) -> dict[str, Any]:
         """The keys that a field was made with, as a config spells them. Empty if they are not known."""
         return self.specs.get(field) or self.config.get("fields", {}).get(field) or {}
-
-
-def notes_of(manifest: Any) -> ConversionNotes:
-    return ConversionNotes.model_validate(manifest.conversion)
