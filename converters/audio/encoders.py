@@ -31,6 +31,12 @@ class CodecEncoder:
     def info(self) -> CodecInfo:
         return self.load().info
 
+    @property
+    def shapes(self) -> dict[str, tuple[int, int | None]]:
+        """For each of the codec's outputs: the values in a frame, and how many different ones there are."""
+        info = self.info
+        return {"codes": (info.codebooks, info.codebook_size), "latents": (info.latent_dim, None)}
+
     def load(self) -> Codec:
         return load_codec(self.codec, self.codebooks, self.device)
 

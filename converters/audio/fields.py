@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from converters.audio.decoding import Decoder
     from converters.audio.encoding import Encoding
     from converters.audio.recording import Recording
-    from converters.config import FieldSpec
 
 Key = TypeVar("Key")
 _BATCHES_PER_THREAD = 3
@@ -36,18 +35,14 @@ class _CodecOptions(Strict):
     max_clip_bytes: Annotated[int, pydantic.Field(gt=0)] = MAX_CLIP_BYTES
 
 
-def is_from_audio(spec: FieldSpec) -> bool:
-    return spec.codec is not None or spec.kind == "audio"
-
-
 class AudioFields:
-    """Takes all of a conversion's specs, and makes those fields that come from audio.
+    """Makes the fields of a conversion that come from audio, given their specs from `converters.fields`.
 
     A column is decoded once, however many fields are made from it.
     """
 
-    def __init__(self, specs: Mapping[str, FieldSpec]) -> None:
-        self.specs = {name: spec for name, spec in specs.items() if is_from_audio(spec)}
+    def __init__(self, specs: Mapping[str, Any]) -> None:
+        self.specs = dict(specs)
         self.sources = {name: spec.columns(name)[0] for name, spec in self.specs.items()}
         """The column that each field is made from."""
         self.encoders = {name: self._encoder(name) for name in self.specs}
@@ -64,7 +59,7 @@ class AudioFields:
                 raise ConfigError(f"fields.{name}.sample_rate: expected {expected}, found {rate}.")
             return {"sample_rate": rate, "frame_rate": float(rate), "channels": channels}
         info = encoder.info
-        width, size = (info.codebooks, info.codebook_size) if spec.kind == "codes" else (info.latent_dim, None)
+        width, size = encoder.shapes[spec.kind]
         if not width:
             raise ConfigError(f"fields.{name}: the codec {spec.codec} gives no {spec.kind}.")
         for key, made in (("codebooks", width), ("dim", width), ("codebook_size", size)):
@@ -174,6 +169,8 @@ class AudioFields:
         written = {key: value for each in [*mates, spec] for key, value in each.codec_options.items()}
         options = validate(_CodecOptions, written, f"fields.{name}.codec_options")
         if spec.codec is None:
+            if "device" in spec.codec_options:
+                raise ConfigError(f"fields.{name}.codec_options.device has no effect, since the field has no codec.")
             return RecordEncoder(spec.channel)
         codebooks = next((each.codebooks for each in [spec, *mates] if each.codebooks), None)
         return CodecEncoder(spec.codec, codebooks, options.device, spec.channel)

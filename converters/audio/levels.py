@@ -62,7 +62,7 @@ class Meter:
         if peak > self._peak:
             self._peak, self._in_flat_tops = peak, 0
         if peak >= FULL_SCALE:
-            self._at_full_scale += np.count_nonzero(np.abs(piece) >= FULL_SCALE)
+            self._at_full_scale += int(np.count_nonzero(np.abs(piece) >= FULL_SCALE))
         elif peak == self._peak:
             self._in_flat_tops += sum(_flat_tops(channel, peak) for channel in piece)
         return peak

@@ -65,15 +65,15 @@ class _TarIndex:
         self._members = array.array("q")  # sample, suffix, offset and size of each
         self._span = 0  # the bytes of the archive that have been walked
         self._names_of = functools.cache(self._column_names)
+        self._walked, self._in_order = 0, True  # of all members, wanted or not
         self._without_suffix: set[str] = set()
         self._suspects: dict[int, str] = {}  # samples with a member whose key may hold a dot
 
     @property
     def adjacent(self) -> bool:
-        """Whether the members so far came sample by sample, with all that is wanted."""
-        samples = self._members[::4]
-        several = len(samples) > len(self.keys) or (self._wanted is not None and len(self._wanted) == 1)
-        return several and bool((np.diff(samples) >= 0).all())
+        """Whether the members so far came sample by sample, so that none of those samples has one further on."""
+        is_all_wanted = len(self._members) > 0 and self._wanted is not None and len(self._wanted) == 1
+        return self._in_order and (self._walked > len(self.keys) or is_all_wanted)
 
     def scan(self, stream: BinaryIO, spool: BinaryIO | None) -> Iterator[None]:
         """Indexes the archive, copying wanted members to `spool`. Pauses once, after a batch of samples."""
@@ -99,20 +99,19 @@ class _TarIndex:
             if self._dotted_keys:
                 dot = self._last_dot(name, dot)
             sample = keys.setdefault(name[:dot].removeprefix("./"), len(keys))
+            self._walked, self._in_order = self._walked + 1, self._in_order and sample == len(keys) - 1
             suffix = name[dot + 1 :].lower()
             number = suffixes.get(suffix)
             if number is None:
                 number = self._add_suffix(suffix, name)
-            if number == _ENDS_LIKE_WANTED:
-                self._suspects[sample] = name
-            elif number == _UNWANTED:
-                pass
-            elif size > MAX_VALUE_BYTES:
+            if size > MAX_VALUE_BYTES and (number >= 0 or (spool is None and self._span > files.size_of(self._path))):
                 raise DataError(
                     f"{self._path}: member {name} has {size} bytes; the limit is {MAX_VALUE_BYTES >> 20} MiB. "
-                    "Cut it into smaller samples, or leave it out."
+                    "Cut it into smaller samples, or leave it out. If the archive is damaged, restore it."
                 )
-            else:
+            if number == _ENDS_LIKE_WANTED:
+                self._suspects[sample] = name
+            elif number != _UNWANTED:
                 if kind == tar_headers.LINK:
                     size = _LINK
                 elif spool is not None:

@@ -108,9 +108,9 @@ def _refuse_unread_transcripts(corpus: CorpusFiles) -> None:
         if table.format != "text" and not listing.is_index(table.path):
             way = _by_lhotse("gigaspeech") if "audios" in _columns(table) else _why_no_list(table)
             raise DataError(f"{table.path} lies beside audio files, but no column of it names them. {way} {alone}")
-    if corpus.source.tokenizer and (path := pairs.namesake(corpus)):
+    if corpus.source.tokenizer and (namesake := pairs.namesake(corpus)):
         raise DataError(
-            f"{path} is named like an audio file, but is no transcript that jaxdata reads. Expected one of "
+            f"{namesake} is named like an audio file, but is no transcript that jaxdata reads. Expected one of "
             f"{', '.join(pairs.SUFFIXES)}. {_by_lhotse('--help')} {alone}"
         )
 

@@ -21,7 +21,7 @@ from converters.corpora.token_files.base import TEXT, TOKEN_COLUMNS, TokenTables
 from converters.formats.members import load_json
 from converters.reading import files, roles
 from converters.reading.reader import Source, Unit
-from converters.reading.rows import BadRow, Column, Rows
+from converters.reading.rows import BadRow, Column, Rows, cells
 from jaxdata.errors import ConfigError, DataError
 from jaxdata.fields import Ragged
 
@@ -82,7 +82,7 @@ class Mds(TokenTables):
         self._raw_dtype = (source.fields.get(TEXT) or {}).get("dtype")
         raw = [name for name in _RAW_TOKENS if encodings.get(name) == "bytes"][:1]
         if raw and self._raw_dtype is None and (rows := next(self.batches(first, raw), None)):
-            self._raw_dtype = self.vocabulary.dtype_of(b"".join(filter(None, rows.columns[raw[0]])) or bytes(1))
+            self._raw_dtype = self.vocabulary.dtype_of(b"".join(filter(None, cells(rows.column(raw[0])))) or bytes(1))
 
     def _listed_shards(self) -> dict[str, _MdsShard]:
         """By the paths of their files: all shards of the source's indexes, or else the shards that it names."""
@@ -134,25 +134,25 @@ class Mds(TokenTables):
             rows = Rows({}, range(first, last), size=int(ends[last - 1, -1] - starts[first, 0]))
             for number, name in enumerate(shard.column_names):
                 if heads is None or name in heads:
-                    cells = _Cells(data, starts[first:last, number], ends[first:last, number])
-                    column, faults = self._decoded(name, shard.column_encodings[number], cells)
+                    places = _Cells(data, starts[first:last, number], ends[first:last, number])
+                    column, faults = self._decoded(name, shard.column_encodings[number], places)
                     rows.add_columns({name: column})
                     for row, fault in faults.items() if columns is not None else ():
                         rows.reject(row, fault.reason, f"{name}: {fault.detail}")
             yield rows
 
-    def _decoded(self, name: str, encoding: str, cells: "_Cells") -> tuple[Column, dict[int, BadRow]]:
+    def _decoded(self, name: str, encoding: str, places: "_Cells") -> tuple[Column, dict[int, BadRow]]:
         kind, *arguments = encoding.split(":")
-        if kind == "ndarray" and len(arguments) < 2 and (joined := cells.as_vectors(*arguments)):
+        if kind == "ndarray" and len(arguments) < 2 and (joined := places.as_vectors(*arguments)):
             return joined, {}
         if kind == "ndarray":
-            return cells.each(lambda data: _array(data, *arguments))
+            return places.each(lambda data: _array(data, *arguments))
         if kind == "bytes" and name in _RAW_TOKENS and self._raw_dtype is not None:
-            joined = cells.joined(np.dtype(self._raw_dtype))
-            return (joined, {}) if joined else cells.each(lambda data: np.frombuffer(data, self._raw_dtype))
+            joined = places.joined(np.dtype(self._raw_dtype))
+            return (joined, {}) if joined else places.each(lambda data: np.frombuffer(data, self._raw_dtype))
         if kind == "int" or kind in _ARRAY_DTYPES.values():
-            return cells.each(lambda data: np.frombuffer(data, "int64" if kind == "int" else kind).item())
-        return cells.each(_DECODERS.get(kind, bytes))
+            return places.each(lambda data: np.frombuffer(data, "int64" if kind == "int" else kind).item())
+        return places.each(_DECODERS.get(kind, bytes))
 
 
 class _Cells(NamedTuple):

@@ -8,8 +8,8 @@ how it is coded: 0 for a varint, 2 for a length and that many bytes, and 5 for f
 """
 
 import contextlib
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -23,6 +23,8 @@ _VARINT, _DELIMITED, _FOUR_BYTES = 0, 2, 5
 _ROW, _NAME_START, _NAME_END, _LIST, _START, _END = range(6)
 """The columns of the table of features: the record, the name's bytes, the kind of list, and the list's bytes."""
 _MALFORMED = -1
+_word = cast(Callable[[Any], int], np.int64)
+"""Numba's `int` would keep a byte unsigned, and mix it with signed numbers as a float."""
 
 
 def rows_of(records: Sequence[bytes], first: int, columns: Collection[str] | None) -> Rows:
@@ -57,7 +59,7 @@ def _named(data: np.ndarray, features: np.ndarray, name: str) -> np.ndarray:
 
 def _column(joined: bytes, features: np.ndarray, is_bad: np.ndarray) -> Column:
     data, rows = np.frombuffer(joined, np.uint8), len(is_bad)
-    kind = np.bincount(features[:, _LIST], minlength=2)[1:].argmax() + 1
+    kind = int(np.bincount(features[:, _LIST], minlength=2)[1:].argmax()) + 1
     is_bad[features[~np.isin(features[:, _LIST], (0, kind)), _ROW]] = True
     features = features[features[:, _LIST] == kind]
     items = np.empty((len(features), 3), np.int64)
@@ -94,7 +96,7 @@ def _varint(data: np.ndarray, place: int, end: int) -> tuple[int, int]:
     """The number at a place, and the place after it. Seven bits come in each byte, whose top bit says that more do."""
     value, shift = 0, 0
     while place < end and shift < 64:
-        byte = np.int64(data[place])
+        byte = _word(data[place])
         value, place, shift = value | (byte & 127) << shift, place + 1, shift + 7
         if byte < 128:
             return value, place
@@ -174,9 +176,9 @@ def _decode_varints(
     for number in range(len(items)):
         row, before, value, shift = items[number, 0], count, 0, 0
         for byte in data[items[number, 1] : items[number, 2]]:
-            value |= np.int64(byte & 127) << (shift & 63)
+            value |= _word(byte & 127) << (shift & 63)
             values[np.uint64(count)] = value
-            goes_on = np.int64(byte >> 7)
+            goes_on = _word(byte >> 7)
             count, value, shift = count + 1 - goes_on, value & -goes_on, (shift + 7) & -goes_on
         is_bad[row] |= shift != 0
         lengths[row] += count - before

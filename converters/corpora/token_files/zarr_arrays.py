@@ -71,7 +71,7 @@ class ZarrArray:
             "codecs": self._codecs,
         }
         try:
-            array = tensorstore.open(
+            array: Any = tensorstore.open(
                 {"driver": "zarr3", "kvstore": "memory://", "metadata": layout}, create=True
             ).result()
             for number, chunk in self._chunks(range(first // self._per_chunk, -(-end // self._per_chunk))):

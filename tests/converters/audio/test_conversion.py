@@ -117,7 +117,7 @@ def test_stored_audio_takes_the_first_clips_rate_and_a_crop_reads_its_stretch(tm
     convert(tmp_path / "a.parquet", tmp_path / "out", id="id", fields={"audio": {"kind": "audio", "optional": True}})
     snapshot = jaxdata.open(tmp_path / "out").snapshot
     assert snapshot.fields["audio"].sample_rate == 16000
-    assert snapshot.column("audio", "samples").tolist() == [*map(len, expected.values()), 0]
+    assert snapshot.column("audio", "samples")[:].tolist() == [*map(len, expected.values()), 0]
     sizes, locate = [], snapshot.locate
     monkeypatch.setattr(snapshot, "locate", lambda wanted: sizes.append(locate(wanted).size) or locate(wanted))
     monkeypatch.setattr(stored, "HEAD_BYTES", 100)  # as if the recording were hours long

@@ -19,7 +19,7 @@ from converters.audio import Clip, decoding, is_audio, segments, short_files
 from converters.audio.fields import AudioFields
 from converters.audio.levels import measure
 from converters.audio.recording import ArrayRecording
-from converters.config import FieldSpec
+from converters.fields.kinds import field_spec
 from converters.reading.rows import Rows
 from jaxdata import ConfigError
 from tests.converters.audio.sounds import LOUDNESS, SAMPLES, Samples, audio_file, decoded_by_packets, ffmpeg_file, sound
@@ -34,7 +34,7 @@ LOSSY = {
 
 
 def fields(codec, **keys):
-    return AudioFields({"x": FieldSpec.model_validate({"kind": "latents", "from": "audio", "codec": codec, **keys})})
+    return AudioFields({"x": field_spec("x", {"kind": "latents", "from": "audio", "codec": codec, **keys})})
 
 
 def batch(cells):
