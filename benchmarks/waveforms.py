@@ -21,6 +21,7 @@ from benchmarks.timing import Benchmark, Measured, Row, chosen, forked, measure,
 
 _RATE, _ROWS = 16_000, 16
 _WHISPER_SAMPLES, _CROP_SAMPLES = 30 * _RATE, 2 * _RATE
+_SPEEDS, _SNR = [0.9, 1.0, 1.1], (5, 20)
 _WHISPER = {"name": "whisper", "language": "en", "task": "transcribe"}
 _WHISPER_TOKENS = ("startoftranscript", "en", "transcribe", "notimestamps")
 
@@ -31,6 +32,7 @@ class Case(NamedTuple):
     """The clips that each file of the corpus is as long as."""
     crop: bool = False
     whisper: bool = False
+    augmented: bool = False
 
 
 _CASES = [
@@ -38,6 +40,7 @@ _CASES = [
     Case("waveform, crops of clips", 1, crop=True),
     Case("waveform, crops of long recordings", 150, crop=True),
     Case("whisper", 1, whisper=True),
+    Case("waveform with speed, reverberation and noise", 1, augmented=True),
 ]
 
 
@@ -53,6 +56,25 @@ def _dataset(case: Case) -> str:
     fields["text"] = {"kind": "text", "tokenizer": TOKENIZER}
     rows = ({"audio": path.read_bytes(), "text": text} for path, text in _files(case).items())
     return converted(f"waveforms-{case.per_file}", lambda: {"source": rows, "fields": fields})
+
+
+def _sounds(kind: str) -> list[Path]:
+    """FLAC files of `noise`, which take 20 s each, or of `rooms`, whose responses take half a second."""
+
+    def build(folder: Path) -> None:
+        import soundfile
+
+        rng, samples = np.random.default_rng(0), 20 * _RATE if kind == "noise" else _RATE // 2
+        for number in range(50):
+            fading = np.exp(-np.arange(samples) / (0.08 * _RATE)) if kind == "rooms" else 1
+            soundfile.write(folder / f"{number}.flac", rng.normal(0, 0.1, samples) * fading, _RATE)
+
+    return sorted(built(f"augment-{kind}", build).iterdir())
+
+
+def _sound_dataset(kind: str) -> str:
+    rows = ({"audio": path.read_bytes()} for path in _sounds(kind))
+    return converted(f"augment-{kind}", lambda: {"source": rows, "fields": {"audio": {"kind": "audio"}}})
 
 
 def _tars(case: Case) -> list[str]:
@@ -78,6 +100,10 @@ def _ours(case: Case) -> Measured:
         config |= {"crop": {"frames": _CROP_SAMPLES}, "batch": {"mode": "pad", "rows": _ROWS, "length": _CROP_SAMPLES}}
     else:
         config["batch"] = {"mode": "bucket", "rows": _ROWS // 4, "length": _WHISPER_SAMPLES}
+    if case.augmented:
+        noise = {"path": _sound_dataset("noise"), "snr": _SNR}
+        config["augment"] = {"speed": _SPEEDS, "noise": noise, "reverb": {"path": _sound_dataset("rooms")}}
+        config["batch"]["length"] = 34 * _RATE  # the longest clip at the slowest speed
     loader = jaxdata.torch.Loader(jaxdata.Pipeline.from_config(config))
     return measure(loader, lambda batch: (int(np.count_nonzero(batch[mask].numpy())), batch["audio"].numel()))
 
@@ -101,10 +127,22 @@ def _lhotse(case: Case, workers: int) -> Any:
     lhotse.set_current_audio_backend("LibsndfileBackend")
     cuts = lhotse.CutSet([lhotse.Recording.from_file(path).to_cut() for path in _files(case)]).repeat()
 
+    if case.augmented:
+        rooms = [lhotse.Recording.from_file(path) for path in _sounds("rooms")]
+        noises = [lhotse.Recording.from_file(path).to_cut() for path in _sounds("noise")]
+
+    def augmented(cut: Any) -> Any:
+        """Quicker than its CutMix, which shuffles all noises for each batch."""
+        speed, noise = random.choice(_SPEEDS), random.choice(noises)
+        cut = (cut if speed == 1 else cut.perturb_speed(speed)).reverb_rir(random.choice(rooms))
+        noise = noise.truncate(offset=random.uniform(0, max(noise.duration - cut.duration, 0)), duration=cut.duration)
+        return cut.mix(noise, snr=random.uniform(*_SNR))
+
     class Clips(torch.utils.data.Dataset):
         def __getitem__(self, batch: Any) -> Any:
             if case.crop:
                 batch = batch.truncate(_CROP_SAMPLES / _RATE, offset_type="random")
+            batch = map(augmented, batch) if case.augmented else batch
             return _collated(case, [cut.load_audio()[0] for cut in batch])
 
     if case.crop or case.whisper:
@@ -143,7 +181,7 @@ def _peer(make: Callable[[Case, int], Any], case: Case, workers: int) -> Measure
 
 
 def _run(case: Case) -> Iterator[Row]:
-    makers = {"Lhotse": _lhotse, "WebDataset": _webdataset}
+    makers = {"Lhotse": _lhotse} | ({} if case.augmented else {"WebDataset": _webdataset})
     settings = [(name, workers) for name in makers for workers in chosen([2, 3, 0])]
     peers = {f"{name}, {workers} workers": forked(_peer, makers[name], case, workers) for name, workers in settings}
     yield row(case.name, "samples/s", forked(_ours, case), peers)
@@ -152,6 +190,8 @@ def _run(case: Case) -> Iterator[Row]:
 def _prepare(case: Case) -> None:
     _dataset(case)
     _tars(case)
+    for kind in ("noise", "rooms") if case.augmented else ():
+        _sound_dataset(kind)
 
 
 def benchmarks() -> list[Benchmark]:
