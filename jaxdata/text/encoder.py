@@ -81,9 +81,9 @@ class Encoder:
         """The ids as int32. A null, and a text that is refused, have none."""
         tokens = self._encode([text or "" for text in texts], 0, refuse)
         for replacements in filter(None, (self._spellings, self._meanings)):
-            low, high = min(replacements), max(replacements)
-            candidates = np.flatnonzero((tokens.values - low).view(np.uint32) <= high - low)
-            tokens = replaced(tokens, candidates[np.isin(tokens.values[candidates], list(replacements))], replacements)
+            # These ids lie at one end of the vocabulary, so its other ids seldom need a closer look.
+            if tokens.values.max(initial=-1) >= min(replacements) and tokens.values.min() <= max(replacements):
+                tokens = replaced(tokens, np.flatnonzero(np.isin(tokens.values, list(replacements))), replacements)
         return tokens
 
     def _encode(self, texts: list[str], first: int, refuse: Refusal) -> Ragged:

@@ -32,12 +32,18 @@ class FastTokenizer:
         """None unless `fastokens` is known to give this tokenizer's ids."""
         if not isinstance(tokenizer.model, models.BPE) or tokenizer.pre_tokenizer is None:
             return None
-        definition = orjson.loads(tokenizer.to_str())
-        steps = definition["pre_tokenizer"].get("pretokenizers") or [definition["pre_tokenizer"]]
+        splitter = orjson.loads(tokenizer.pre_tokenizer.__getstate__())
+        steps = splitter.get("pretokenizers") or [splitter]
+        added = tokenizer.get_added_tokens_decoder()
+        definition = {
+            "model": orjson.Fragment(tokenizer.model.__getstate__()),  # it is large, and is passed on unparsed
+            "normalizer": None if tokenizer.normalizer is None else orjson.loads(tokenizer.normalizer.__getstate__()),
+            "added_tokens": [{"id": number, **token.__getstate__()} for number, token in sorted(added.items())],
+        }
         cuts_digits = steps[0] == _EACH_DIGIT
         if cuts_digits:
             del steps[0]
-        if not (_splits_alike(steps) and _merges_alike(definition)):
+        if not (_splits_alike(steps) and _merges_alike(tokenizer.model, definition)):
             return None
         definition["pre_tokenizer"] = steps[0] if len(steps) == 1 else {"type": "Sequence", "pretokenizers": steps}
         return cls(tokenizer, definition, cuts_digits)
@@ -51,7 +57,7 @@ class FastTokenizer:
         added = [each for each in definition["added_tokens"] if not each["special"]]
         if cuts_digits:
             added += self._digit_tokens(tokenizer)
-        bare = definition | {"added_tokens": added, "post_processor": None}
+        bare = definition | {"added_tokens": added}
         self._fast = fastokens.Tokenizer.from_json_str(orjson.dumps(bare).decode())
 
     def _digit_tokens(self, tokenizer: Tokenizer) -> list[dict[str, Any]]:
@@ -96,13 +102,13 @@ def _splits_alike(steps: list[dict[str, Any]]) -> bool:
     return False
 
 
-def _merges_alike(definition: dict[str, Any]) -> bool:
-    model, added = definition["model"], definition["added_tokens"]
+def _merges_alike(model: models.BPE, definition: dict[str, Any]) -> bool:
+    added = definition["added_tokens"]
     specials = "\n".join(each["content"] for each in added if each["special"])
     strips_spaces = any(each["lstrip"] or each["rstrip"] for each in added)
     return (
         definition["normalizer"] in (None, {"type": "NFC"}, {"type": "Sequence", "normalizers": []})
-        and not (model["continuing_subword_prefix"] or model["end_of_word_suffix"] or model["byte_fallback"])
+        and not (model.continuing_subword_prefix or model.end_of_word_suffix or model.byte_fallback)
         and not any(each["single_word"] for each in added)
         # The libraries differ where one token would strip the spaces that another consists of.
         and not (strips_spaces and any(each["content"] != each["content"].strip() for each in added))
