@@ -7,7 +7,7 @@ import pydantic
 
 from jaxdata.configuration import describe
 from jaxdata.errors import DataError
-from jaxdata.history.header import Header, SavedVersion
+from jaxdata.history.header import SavedVersion, StateHeader
 from jaxdata.history.settings import SOUNDS, UNSAVED, lengths_of, refusal, sound_paths
 from jaxdata.history.sources import OpenSources, filter_digest
 from jaxdata.history.state import damaged
@@ -31,17 +31,17 @@ class History:
     """
 
     def __init__(
-        self, sources: OpenSources, header: Header, listed: Mapping[int, int], statistics: LatentStats | None
+        self, sources: OpenSources, header: StateHeader, listed: Mapping[int, int], statistics: LatentStats | None
     ) -> None:
         self.sources, self.listed, self.statistics = sources, listed, statistics
         self.last = len(header.phases) - 1
-        self._headers: list[Header | None] = [header]
+        self._headers: list[StateHeader | None] = [header]
         """From the last phase backwards, as far as they have been asked for."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return History, (self.sources, self._headers[0], self.listed, self.statistics)
 
-    def header(self, phase: int) -> Header | None:
+    def header(self, phase: int) -> StateHeader | None:
         """None if the state does not reach back so far."""
         headers = self._headers
         while len(headers) <= self.last - phase:
@@ -49,11 +49,11 @@ class History:
         self._headers = max(headers, self._headers, key=len)
         return headers[self.last - phase]
 
-    def headers(self) -> Iterator[Header]:
+    def headers(self) -> Iterator[StateHeader]:
         """All that the state has, oldest first."""
         return filter(None, map(self.header, range(self.last + 1)))
 
-    def config(self, header: Header) -> PipelineConfig:
+    def config(self, header: StateHeader) -> PipelineConfig:
         """The config that a phase was saved under, with today's paths, and with the dropped sources at its end."""
         settings, today = header.settings, self.sources.config
         sources = [
@@ -86,11 +86,11 @@ class History:
         except DataError as error:
             raise DataError(f"The config no longer lists it. {error} {remedy}") from None
 
-    def filter(self, header: Header, serial: int) -> Conditions:
+    def filter(self, header: StateHeader, serial: int) -> Conditions:
         """A source's filter in a phase. Its long lists have no file yet."""
         return _CONDITIONS.validate_python(header.settings["sources"][header.numbers[serial]].get("filter", {}))
 
-    def bind(self, header: Header, config: PipelineConfig, number: int, version: SavedVersion) -> BoundVersion:
+    def bind(self, header: StateHeader, config: PipelineConfig, number: int, version: SavedVersion) -> BoundVersion:
         """One version of a source, under the config of a phase."""
         saved, own, earlier = header.saved_sources[number], config.source(number), version.earlier
         try:

@@ -10,7 +10,7 @@ from jaxdata.errors import DataError, StateError
 from jaxdata.history import guards
 from jaxdata.history.binding import History
 from jaxdata.history.handover import Leftovers
-from jaxdata.history.header import EarlierSelection, Header, SavedSource, SavedVersion
+from jaxdata.history.header import EarlierSelection, SavedSource, SavedVersion, StateHeader
 from jaxdata.history.released import ReleasedStart
 from jaxdata.history.resuming import check_stages, resumed
 from jaxdata.history.run import NEVER, Run
@@ -95,7 +95,7 @@ class _Change:
             return old, cursor
         return old.going_on(header, history, cursor, config, skipped=0), cursor
 
-    def _header(self) -> Header:
+    def _header(self) -> StateHeader:
         """The next phase's header, but for its `phases`."""
         old, header, sources = self._old, self._old.header, self._sources
         serials = iter(range(len(header.snapshots), NEVER))

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxdata.errors import ConfigError, DataError, StateError
 from jaxdata.history.compatibility import differing_meanings
-from jaxdata.history.header import Header
+from jaxdata.history.header import StateHeader
 from jaxdata.history.run import Run
 from jaxdata.history.versions import rules_of
 from jaxdata.plan.conditions import Condition, Conditions, values_of
@@ -132,7 +132,7 @@ def _check_same_sizes(old: BoundSource, new: BoundSource) -> None:
 def _check_holds_nothing_removed(run: Run, number: int, new: BoundSource) -> None:
     """An example is removed if a source of the run had it once, and has it no longer."""
     old, serial = run.newest(number), run.header.saved_sources[number].serial
-    first_headers: dict[str, Header] = {}
+    first_headers: dict[str, StateHeader] = {}
     for header in (each for each in run.history.headers() if serial in each.numbers):
         first_headers.setdefault(header.snapshots[header.numbers[serial]][-1].fingerprint, header)
     for fingerprint, header in first_headers.items():

@@ -100,7 +100,7 @@ class SavedSource(Strict):
     """By the effect, the fingerprints of the datasets that its `augment` names."""
 
 
-class Header(Strict):
+class StateHeader(Strict):
     plan_version: int
     settings: dict[str, Any]
     snapshots: tuple[tuple[SavedVersion, ...], ...]
@@ -141,24 +141,24 @@ class Header(Strict):
         """The sources that the config lists, which come before those that it has dropped."""
         return sum(not source.dropped for source in self.saved_sources)
 
-    def replace(self, **keys: Any) -> "Header":
-        return Header.model_construct(**{key: getattr(self, key) for key in Header.model_fields} | keys)
+    def replace(self, **keys: Any) -> "StateHeader":
+        return StateHeader.model_construct(**{key: getattr(self, key) for key in StateHeader.model_fields} | keys)
 
     def as_json(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_defaults=True)
 
-    def after(self, previous: "Header", phase: Phase) -> "Header":
+    def after(self, previous: "StateHeader", phase: Phase) -> "StateHeader":
         """This header as the successor of another, with a new phase from which that one can be recovered."""
         undo = pack_json(edits_between(self._without_phases(), previous._without_phases()))
         return self.replace(phases=(*previous.phases, phase.model_copy(update={"undo": undo})))
 
-    def before(self) -> "Header | None":
+    def before(self) -> "StateHeader | None":
         """The header of the phase before, or None if the state does not reach back so far."""
         undo = self.phases[-1].undo
         if undo is None:
             return None
         edits = unpack_json(undo) if isinstance(undo, str) else undo
-        return Header.model_validate(edited(self._without_phases(), edits) | {"phases": self.phases[:-1]})
+        return StateHeader.model_validate(edited(self._without_phases(), edits) | {"phases": self.phases[:-1]})
 
     def _without_phases(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_defaults=True, exclude={"phases"})

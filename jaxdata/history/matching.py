@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-from jaxdata.history.header import Header
+from jaxdata.history.header import StateHeader
 from jaxdata.history.sources import OpenSources
 from jaxdata.plan.lineage import lineage
 
 
-def matched(header: Header, sources: OpenSources) -> dict[int, int]:
+def matched(header: StateHeader, sources: OpenSources) -> dict[int, int]:
     """For each source of the config that the state knows, its number in the state.
 
     Sources are known by their names. The others are known by their data, so that a new name neither repeats what a

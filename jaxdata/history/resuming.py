@@ -7,7 +7,7 @@ from jaxdata.errors import ConfigError, StateError
 from jaxdata.history import state as states
 from jaxdata.history.binding import History
 from jaxdata.history.compatibility import check_compatible
-from jaxdata.history.header import Header, Phase, SavedSource, SavedVersion
+from jaxdata.history.header import Phase, SavedSource, SavedVersion, StateHeader
 from jaxdata.history.matching import matched
 from jaxdata.history.run import Run
 from jaxdata.history.settings import can_change, differences_between, refusal, settings_of
@@ -25,7 +25,7 @@ def begun(sources: OpenSources, statistics: LatentStats | None) -> Run:
     check_compatible(config, list(sources.bound_newest.values()))
     statistics, origin = initial_statistics(sources, statistics)
     fingerprints = [sources.newest[number].fingerprint if number in sources.newest else "" for number in numbers]
-    header = Header(
+    header = StateHeader(
         plan_version=PLAN_VERSION,
         settings=settings_of(config),
         snapshots=tuple((SavedVersion(0, each, None, sources.pooling(at)),) for at, each in enumerate(fingerprints)),
@@ -111,7 +111,7 @@ def _check_cursor(run: Run, cursor: Cursor) -> None:
     run.known = cursor
 
 
-def _refuse_derived_data(sources: OpenSources, header: Header, pairs: Mapping[int, int]) -> None:
+def _refuse_derived_data(sources: OpenSources, header: StateHeader, pairs: Mapping[int, int]) -> None:
     for number, snapshot in sources.newest.items():
         fingerprint = header.snapshots[pairs[number]][-1].fingerprint
         if derives_from(snapshot, fingerprint):

@@ -10,7 +10,7 @@ from jaxdata.history import state as states
 from jaxdata.history.binding import History
 from jaxdata.history.caching import cached
 from jaxdata.history.handover import Handover, Leftovers
-from jaxdata.history.header import Header, Phase, SavedVersion
+from jaxdata.history.header import Phase, SavedVersion, StateHeader
 from jaxdata.history.packing import pack_window
 from jaxdata.history.released import ReleasedCursor, ReleasedStart, released_window
 from jaxdata.history.settings import lengths_of, sound_paths
@@ -31,7 +31,7 @@ NEVER = 2**62
 class Run:
     """A phase of a history, by default its last. Every result follows from the header, so threads may share it."""
 
-    def __init__(self, history: History, header: Header, config: PipelineConfig | None = None) -> None:
+    def __init__(self, history: History, header: StateHeader, config: PipelineConfig | None = None) -> None:
         self.history, self.header = history, header
         self.sources, self.statistics = history.sources, history.statistics
         self.staged_config = config or history.config(header)
@@ -51,9 +51,9 @@ class Run:
         return Run, (self.history, self.header, self.staged_config)
 
     @cached
-    def state(self) -> states.Encoder:
+    def state(self) -> states.StateEncoder:
         """Called with a cursor, it gives the iterator state."""
-        return states.Encoder(self.header)
+        return states.StateEncoder(self.header)
 
     @cached
     def planner(self) -> Planner:
@@ -111,7 +111,7 @@ class Run:
         """Whether this phase draws from a stream at this step or at a later one."""
         return not self.config.mixed or self.config.sources[stream].has_weight_from(step)
 
-    def stream_in(self, other: Header, stream: int) -> int | None:
+    def stream_in(self, other: StateHeader, stream: int) -> int | None:
         """The number that one of this phase's streams has in an earlier phase, if it is there."""
         return other.numbers.get(self.header.saved_sources[stream].serial) if self.config.mixed else 0
 
@@ -166,7 +166,7 @@ class Run:
         return self.succeeded_by(header, self.history, cursor, self.staged_config, Leftovers(self, cursor))
 
     def succeeded_by(
-        self, header: Header, history: History, cursor: Cursor, config: PipelineConfig, leftovers: Leftovers
+        self, header: StateHeader, history: History, cursor: Cursor, config: PipelineConfig, leftovers: Leftovers
     ) -> "tuple[Run, Cursor]":
         """Begins the phase that has this header, at a cursor of this one. `history` knows where its sources lie."""
         header = self._with_subsets_kept(header.replace(shapes=None), config)
@@ -178,7 +178,9 @@ class Run:
         run.known = start
         return run, start
 
-    def going_on(self, header: Header, history: History, cursor: Cursor, config: PipelineConfig, skipped: int) -> "Run":
+    def going_on(
+        self, header: StateHeader, history: History, cursor: Cursor, config: PipelineConfig, skipped: int
+    ) -> "Run":
         """As `succeeded_by`, for a header under which the plan stays the same. It keeps the cursor."""
         run = self._next_phase(header, history, cursor, config, goes_on=True, skipped=skipped)
         run.carried = dict(self.carried)
@@ -230,7 +232,7 @@ class Run:
                 self.newest(number)  # says why it is not there
 
     def _next_phase(
-        self, header: Header, history: History, cursor: Cursor, config: PipelineConfig, **keys: Any
+        self, header: StateHeader, history: History, cursor: Cursor, config: PipelineConfig, **keys: Any
     ) -> "Run":
         batch = config.in_stage(header.stage).batch
         phase = Phase(
@@ -242,7 +244,7 @@ class Run:
         header = header.replace(start=None, carried_from=released).after(previous, phase)
         return Run(History(history.sources, header, history.listed, history.statistics), header, config)
 
-    def _with_subsets_kept(self, header: Header, config: PipelineConfig) -> Header:
+    def _with_subsets_kept(self, header: StateHeader, config: PipelineConfig) -> StateHeader:
         """Notes the lengths under which each `subset` was drawn, since other lengths would draw another."""
         if lengths_of(config.in_stage(header.stage)) == lengths_of(self.config):
             return header

@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from jaxdata.errors import DataError, StateError
-from jaxdata.history.header import Header
+from jaxdata.history.header import StateHeader
 from jaxdata.history.run import Run
 from jaxdata.history.streams import ContinuedStream, pool_of
 from jaxdata.plan.cursor import Cursor, Place
@@ -35,7 +35,7 @@ class Sighting(NamedTuple):
     role: Literal["target", "reference", "context"]
 
 
-class Search:
+class ExampleSearch:
     """Looks for an id in the steps before a cursor's. `found` is in the order of the steps."""
 
     def __init__(self, run: Run, cursor: Cursor, id: str, seconds: float) -> None:
@@ -128,7 +128,7 @@ class Search:
         return found
 
 
-def _end_of_phase_before(header: Header) -> Cursor | None:
+def _end_of_phase_before(header: StateHeader) -> Cursor | None:
     if released := header.carried_from or header.start:
         return released.plain()
     return header.phases[-1].met_at if header.phases[-1].met else None

@@ -12,7 +12,7 @@ import cloudpickle
 from jaxdata import configuration
 from jaxdata.errors import DataError, StateError, check_converters
 from jaxdata.history.caching import cached
-from jaxdata.history.header import Header
+from jaxdata.history.header import StateHeader
 from jaxdata.history.settings import lengths_of, sound_paths
 from jaxdata.layouts.mixing import completed
 from jaxdata.layouts.presets import packs_by_default
@@ -185,7 +185,7 @@ class OpenSources:
         snapshot: Snapshot,
         rules: Rules = NEWEST,
         subset_of: BoundSource | None = None,
-        header: Header | None = None,
+        header: StateHeader | None = None,
     ) -> BoundSource:
         """Binds `source` at a place in `config`, for the phase that has this header or for a new run.
 

@@ -8,7 +8,7 @@ import pydantic
 
 from jaxdata.configuration import describe
 from jaxdata.errors import StateError
-from jaxdata.history.header import Header
+from jaxdata.history.header import StateHeader
 from jaxdata.history.packing import pack_window, unpack_window
 from jaxdata.history.released import ReleasedCursor, ReleasedStart
 from jaxdata.history.versions import PLAN_VERSION
@@ -23,15 +23,15 @@ def _unpacked(window: Any) -> Any:
     return tuple(unpack_window(window)) if isinstance(window, str) else window
 
 
-class _State(Header):
+class _State(StateHeader):
     step: pydantic.NonNegativeInt
     window: Annotated[ReleasedStart, pydantic.BeforeValidator(_unpacked)]
 
 
-class Encoder:
+class StateEncoder:
     """Turns a cursor into a state. It gives only lists and dicts, which a trip through JSON leaves equal."""
 
-    def __init__(self, header: Header) -> None:
+    def __init__(self, header: StateHeader) -> None:
         self._header = json.dumps(header.as_json())
         self._header_digest = digest(json.loads(self._header))
 
@@ -50,7 +50,7 @@ def sealed(state: dict[str, Any]) -> dict[str, Any]:
     return {"step": state["step"], "json": json.dumps(state)}
 
 
-def decode(state: Any) -> tuple[Header, Cursor]:
+def decode(state: Any) -> tuple[StateHeader, Cursor]:
     state = _unsealed(state)
     if not isinstance(state, Mapping) or "plan_version" not in state:
         raise StateError(f"Expected the dict that a jaxdata iterator's `get_state` gave, found {state!r:.200}.")
@@ -66,7 +66,7 @@ def decode(state: Any) -> tuple[Header, Cursor]:
     listed = saved.settings.get("sources")
     if not isinstance(listed, list) or [type(each) for each in listed] != [dict] * len(saved.snapshots):
         raise damaged(f"it has {len(saved.snapshots)} datasets, and its settings list the sources {listed!r:.80}")
-    header = Header(**{key: getattr(saved, key) for key in Header.model_fields})
+    header = StateHeader(**{key: getattr(saved, key) for key in StateHeader.model_fields})
     cursor = ReleasedCursor(saved.step, saved.window)
     if not header.snapshots or not all(header.snapshots):
         raise damaged("it names no dataset for a source")
@@ -112,7 +112,7 @@ def _renamed(state: Mapping[str, Any]) -> dict[str, Any]:
     return {**state, "window": window}
 
 
-def _completed(header: Header, cursor: ReleasedCursor) -> Header:
+def _completed(header: StateHeader, cursor: ReleasedCursor) -> StateHeader:
     """Adds what release 0.1 did not store. It keyed the order by the first source that has the earliest epoch."""
     first_epochs = [versions[0].first_epoch for versions in header.snapshots]
     start = cursor if len(header.phases) > 1 else None

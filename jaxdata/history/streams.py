@@ -56,10 +56,10 @@ def version_at(versions: Sequence[SavedVersion], key: PoolKey) -> SavedVersion |
     return next((each for each in reversed(versions) if each.begins <= key), None)
 
 
-class Span:
+class DataSpan:
     """A stretch of a stream in which the data stays the same. It opens nothing until the run gets there."""
 
-    def __init__(self, data: StreamData, begins: PoolKey, ends: PoolKey | None, previous: "Span | None") -> None:
+    def __init__(self, data: StreamData, begins: PoolKey, ends: PoolKey | None, previous: "DataSpan | None") -> None:
         self._data, self.begins, self.ends, self._previous = data, begins, ends, previous
         held = {number: version_at(versions, begins) for number, versions in data.versions.items()}
         self.versions = {number: each for number, each in held.items() if each and (each.earlier or not each.dropped)}
@@ -155,9 +155,9 @@ class ContinuedStream:
         begins = {each.begins for versions in data.versions.values() for each in versions}
         first = min(begins)
         begins |= {(epoch, 0) for epoch, _ in begins if (epoch, 0) > first}
-        self.spans: list[Span] = []
+        self.spans: list[DataSpan] = []
         for begin, end in zip(sorted(begins), [*sorted(begins)[1:], None], strict=True):
-            self.spans.append(Span(data, begin, end, self.spans[-1] if self.spans else None))
+            self.spans.append(DataSpan(data, begin, end, self.spans[-1] if self.spans else None))
 
     @cached
     def _newest(self) -> EpochStream:
@@ -201,7 +201,7 @@ class ContinuedStream:
         span = self.span_at(pool_of(place))
         return span.begins <= pool_of(place) and span.order.holds(place._replace(pool=place.pool - span.begins[1]))
 
-    def span_at(self, key: PoolKey) -> Span:
+    def span_at(self, key: PoolKey) -> DataSpan:
         return next((span for span in reversed(self.spans) if span.begins <= key), self.spans[0])
 
     def finished(self, place: Place) -> bool:
@@ -260,7 +260,7 @@ class ContinuedStream:
         size = self.pool_size(pool)
         return max(place.carried - (size - self.places_left(start_of(pool), False, size)), 0)
 
-    def _stretches(self, place: Place, count: int, to_boundary: bool = False) -> Iterator[tuple[Span, Place, int]]:
+    def _stretches(self, place: Place, count: int, to_boundary: bool = False) -> Iterator[tuple[DataSpan, Place, int]]:
         """Divides up to `count` places among the spans. Gives each span, its first place, and how many it has."""
         while count > 0 and not self.finished(place):
             span = self.span_at(pool_of(place))
@@ -271,7 +271,7 @@ class ContinuedStream:
                 return
             place = start_of(span.ends)
 
-    def _ends_within(self, span: Span) -> bool:
+    def _ends_within(self, span: DataSpan) -> bool:
         return span.ends is not None and self.finished(start_of(span.ends))
 
     def _draw_carried(self, left: int, count: int) -> DrawnExamples:

@@ -36,6 +36,11 @@ if TYPE_CHECKING:
 class Pipeline:
     """A run's batches. Each is a function of the data, the config and the step, and of nothing else.
 
+    ```python
+    pipeline = jaxdata.Pipeline.from_config("run.yaml")
+    batch = next(iter(pipeline.host_batches()))
+    ```
+
     `batch_at`, `explain`, `segments`, `shares` and `num_steps` replay the plan from the nearest place that one of
     them has passed, at some millions of examples a second. They also reach back before a `change`. After `set_state`
     on one of this pipeline's iterators, they describe the run of that state.
@@ -79,7 +84,15 @@ class Pipeline:
         return cls(*resumed(_open(config, overrides), state, None, changing=True))
 
     def resume(self, state: dict[str, Any]) -> "Pipeline":
-        """The run that saved `state`, on the data that it had. Its iterators begin there."""
+        """The run that saved `state`. Its iterators begin there.
+
+        ```python
+        batches = iter(pipeline.resume(state).host_batches())
+        ```
+
+        The config must be the one that saved the state, but for paths, and the pipeline must have a `transform` if that
+        one had. After an append, the run goes on with the data that it had.
+        """
         return Pipeline(*restored(self.run, state))
 
     def change(self, state: dict[str, Any], *, skip_steps: int = 0, allow: Collection[str] = ()) -> "Pipeline":
@@ -89,13 +102,35 @@ class Pipeline:
         longer = jaxdata.Pipeline.from_config("run.yaml", ["batch.length=32768"]).change(state)
         ```
 
-        Weights, `mix`, `epochs`, `stages`, `source_ids` and all of `batch` but its mode may differ. Sources may be
-        added, dropped and reordered. A filter may be tighter, and a dataset may have grown or be derived from the run's
-        own. All of this acts from the next batch on, and each source goes on from where it stood. Nothing is repeated
-        or lost, except what was removed and the `skip_steps` next steps.
+        The change acts from the next batch on, and each source goes on from where it stood. Nothing is repeated or
+        lost, except what was removed and the `skip_steps` next steps. With no other change, the batches after those
+        are the original run's. A change adds some hundred bytes to the state, or about a kilobyte with 200 sources.
 
-        A change that would bring a removed example back is refused. So is one that alters what the numbers in a batch
-        mean, unless `allow` names it: `"tokenizer"`, `"codec"`, `"classes"`, or a `"transform"` that has gone.
+        **The config.** Weights, `mix`, `epochs`, `stages`, `source_ids` and all of `batch` but its mode may differ.
+        More `epochs` also extend a run that has finished. Under another length, `too_long: split` cuts what is left of
+        the open pool's documents anew, and later pools are cut for the new length from the start. With `too_long:
+        skip`, the examples that now fit join from the open pool on.
+
+        **Sources** may be added, dropped and reordered, but cannot turn from concatenated to mixed, or back. The steps
+        just after a change are worked out from the window that was open, so they need a dropped dataset too. A state
+        notes the path of each source that has a `name` for this. Pause any other with `weight: 0`. Its dataset can be
+        deleted once a checkpoint lies some hundred steps further on, or in a concatenation, in the next epoch. The rows
+        of the phases that rest on it can then no longer be told.
+
+        **Appended data** joins the running epoch, among the pools that have not been opened. With a `subset` or
+        `context.windows` it joins the next, as do examples that a derived dataset moves into the run's split.
+
+        **Removals.** A filter may be tighter, and a dataset may be derived from the run's own. A `subset` then gains no
+        example for those that it loses. A change that would bring a removed example back is refused. A state does not
+        hold a list of over 1,000 values from a file, so add new values at the end of that file. Stream mode, `too_long:
+        split` and `context.windows` need a derived dataset to have the same lengths.
+
+        **Meaning.** A change that alters what the numbers in a batch mean is refused, unless `allow` names it:
+        `"tokenizer"`, `"codec"`, `"classes"`, or a `"transform"` that has gone. If the transform states `lengths`,
+        they must stay the same function for the whole run.
+
+        A run of release 0.1 or 0.2 keeps that release's rules. Once `jaxdata upgrade` has given its datasets the new
+        index, a change gives it today's rules, and pools from its next epoch on.
         """
         if skip_steps < 0:
             raise ConfigError(f"Expected skip_steps >= 0, found {skip_steps}. To go back, load an earlier state.")
@@ -109,7 +144,16 @@ class Pipeline:
         threads: int | None = None,
         prefetch: int | None = None,
     ) -> Batches:
-        """This host's rows of each global batch, as numpy arrays."""
+        """This host's rows of each global batch, as numpy arrays.
+
+        ```python
+        for batch in pipeline.host_batches():
+            train(batch)
+        ```
+
+        The host's index and count default to those of the JAX or torch job. `threads` make `prefetch` batches ahead,
+        and neither changes any batch.
+        """
         from jaxdata.distributed import place_in_job
 
         host, job = place_in_job(host_index, host_count)
@@ -126,6 +170,10 @@ class Pipeline:
         prefetch: int | None = None,
     ) -> Batches:
         """Global `jax.Array`s, already on the devices. Each host reads only the rows that its devices hold.
+
+        ```python
+        batches = iter(pipeline.device_batches(NamedSharding(mesh, PartitionSpec("data"))))
+        ```
 
         `sharding` is for `[rows, length]`, or with `microbatches`, for `[microbatches, rows / microbatches, length]`.
         """
@@ -171,17 +219,20 @@ class Pipeline:
         return Batches(self.run, self.first_cursor, options, self._follow)
 
     def batch_at(self, step: int) -> Batch:
-        """The global batch."""
+        """The global batch of any step, as in `pipeline.batch_at(41250)`.
+
+        It needs the records that the step had, so it cannot reach back before a move to a derived dataset.
+        """
         run, planned = self.planned_in_phase(step)
         batcher = batcher_of(run)
         return batcher.render(batcher.load([planned], [np.arange(planned.rows)]), 0, planned.rows, planned.length)
 
     def explain(self, step: int) -> list[list[str]]:
-        """Per row, the ids of its examples in segment order. Reads no record."""
+        """The ids of a step's examples, row by row, as in `pipeline.explain(41250)[0]`. It reads no record."""
         return [[segment.id for segment in row] for row in self.segments(step)]
 
     def segments(self, step: int) -> list[list[reports.Segment]]:
-        """As `explain`, with each example's source, epoch, length and reference."""
+        """As `explain`, with each example's source, epoch, length and reference: `pipeline.segments(0)[0][0].id`."""
         run, planned = self.planned_in_phase(step)
         return reports.segments(run.planner, planned)
 
@@ -190,13 +241,18 @@ class Pipeline:
         return self._timeline.planned(step)
 
     def shares(self, step: int) -> list[reports.Share]:
-        """What each source gives to the steps before `step`."""
+        """What each source gives to the steps before `step`. Sources that have been dropped come last.
+
+        ```python
+        epochs = {share.name: share.epochs for share in pipeline.shares(1000)}
+        ```
+        """
         run, cursor = self._timeline.cursor_at(step)
         return reports.shares(run.planner, cursor)
 
     @property
     def num_steps(self) -> int | None:
-        """One more than the last step's number. None if the run never ends."""
+        """One more than the last step's number, or None if the run never ends. It replays the whole run, once."""
         return self._timeline.num_steps
 
     @property

@@ -16,7 +16,7 @@ import pytest
 
 import converters
 import jaxdata
-from jaxdata.history.state import Encoder
+from jaxdata.history.state import StateEncoder
 from jaxdata.plan.cursor import Cursor
 from tests.fixtures import SPEECH, clips, derive, write
 from tests.runs import all_segments, assert_same, pipeline, saved, state_at
@@ -232,7 +232,7 @@ def test_a_state_names_no_code_that_is_then_imported(speech, monkeypatch):
     run = pipeline(*sources).run
     settings = copy.deepcopy(run.header.settings)
     settings["sources"][1]["layout"] = {"name": "this:d"}
-    state = Encoder(run.header.replace(settings=settings))(Cursor(1, run.planner.first.window))
+    state = StateEncoder(run.header.replace(settings=settings))(Cursor(1, run.planner.first.window))
     monkeypatch.delitem(sys.modules, "this", raising=False)
     for load in (pipeline(*sources).resume, pipeline(sources[0]).change):
         with pytest.raises(jaxdata.Error):

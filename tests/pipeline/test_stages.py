@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import jaxdata
+from jaxdata.pipeline.preview import sightings
 from tests.fixtures import write
 from tests.runs import all_segments, assert_same, pipeline, saved, state_at
 
@@ -205,3 +206,17 @@ def test_many_changes_within_one_window_lose_nothing(paths):
         batches.append(next(iter(run.host_batches(threads=0))))
         run = mixture(1 + step % 3).change(state_at(run, step))
     assert targets([*batches, *run.host_batches()]) == dict.fromkeys(all_targets(*paths[:2]), 1)
+
+
+def test_a_paused_source_wakes_although_another_has_been_deleted(tmp_path, paths, caplog):
+    gone = {"name": "gone", "path": shutil.copytree(paths[2], tmp_path / "gone"), "weight": 1}
+    config = {"layout": LAYOUT, "length": 64, "epochs": None}
+    first = pipeline(gone, *named(paths, a=1, b=1), **config)
+    paused = pipeline(*named(paths, a=1, b=0), **config).change(state_at(first, 3))
+    state, epochs = state_at(paused, 200), [each.epoch for each in all_segments(paused, range(200)) if each.id == "7"]
+    shutil.rmtree(gone["path"])
+    state = pipeline(*named(paths, a=1, b=0), rows=8, **config).change(state).first_state
+    woken = pipeline(*named(paths, a=1, b=1), **config)
+    woken = woken.resume(woken.change(state).first_state)
+    assert "Source b passes over" in caplog.text and 1 in {each.source for each in all_segments(woken, range(200, 203))}
+    assert sorted(each["epoch"] for each in sightings(woken, "7")["sightings"]) == sorted(epochs)

@@ -4,8 +4,8 @@ import dataclasses
 from typing import Any
 
 from jaxdata.configuration import differences
-from jaxdata.history.header import Header
-from jaxdata.history.sightings import Search
+from jaxdata.history.header import StateHeader
+from jaxdata.history.sightings import ExampleSearch
 from jaxdata.pipeline.pipeline import Pipeline
 
 
@@ -34,7 +34,7 @@ def sightings(pipeline: Pipeline, id: str, seconds: float = 5) -> dict[str, Any]
     many epochs to list. `known` says whether any of the datasets has the id. `untold` lists the `[first, end)` steps
     of which nothing can be told, because their data is gone.
     """
-    search = Search(pipeline.run, pipeline.first_cursor, id, seconds)
+    search = ExampleSearch(pipeline.run, pipeline.first_cursor, id, seconds)
     return {
         "id": id,
         "step": pipeline.first_step,
@@ -46,7 +46,7 @@ def sightings(pipeline: Pipeline, id: str, seconds: float = 5) -> dict[str, Any]
     }
 
 
-def _changed(before: Header | None, now: Header | None) -> list[str]:
+def _changed(before: StateHeader | None, now: StateHeader | None) -> list[str]:
     """The stage, the config keys, the sources and the datasets in which a phase differs from the one before."""
     if before is None or now is None:
         return []
