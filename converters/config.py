@@ -10,23 +10,11 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 
-from converters.fields.kinds import field_spec
 from converters.reading.keyring import admit
 from converters.reading.reader import Source
 from jaxdata import configuration
 from jaxdata.configuration import ConfigLike, Strict, resolve, validate
 from jaxdata.store.format.manifest import StoreName
-
-
-class FieldSpec:
-    """The earlier spelling of `field_spec`."""
-
-    def __new__(cls, **keys: Any) -> Any:
-        return field_spec("field", keys)
-
-    @staticmethod
-    def model_validate(keys: Any) -> Any:
-        return field_spec("field", keys)
 
 
 class JoinSpec(Strict):

@@ -3,7 +3,7 @@
 import difflib
 import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tokenizers.models import Unigram
@@ -54,12 +54,13 @@ class _Resolver:
         self._load = functools.cache(load_tokenizer)
 
     def recipe(self, keys: Mapping[str, Any]) -> Recipe:
-        split, own_split = self._splits(keys)
+        specs = self._specs(keys)
+        split, own_split = self._splits(keys, Recipe(None, None, None, specs).columns)
         recipe = Recipe(
             keys["id"],
             keys["group"],
             split,
-            self._specs(keys),
+            specs,
             groups_cross_splits=bool(keys.get("groups_cross_splits")),
             turns=self._reader.turns,
             own_split=own_split,
@@ -80,20 +81,20 @@ class _Resolver:
         _check_per(recipe)
         return recipe
 
-    def _splits(self, keys: Mapping[str, Any]) -> tuple[Any, str | None]:
+    def _splits(self, keys: Mapping[str, Any], columns: Iterable[str]) -> tuple[Any, str | None]:
         """The recipe's `split` and `own_split`. Held-out rows stay held out, unless the user names other splits."""
         split = keys["split"]
         if isinstance(split, str) or "own_split" in keys or keys.get("only_train") or (self.appending and not split):
             return split, keys.get("own_split")
-        own = self._reader.defaults().get("split") or self._split_column()
+        own = self._reader.defaults().get("split") or self._split_column(columns)
         return (split, own) if split else (own, None)
 
-    def _split_column(self) -> str | None:
+    def _split_column(self, columns: Iterable[str]) -> str | None:
         """A column `split` with the usual names of splits, which counts even where the config names its fields."""
         if not type(self._reader).__module__.startswith("converters.") or self._reader.defaults().get("fields"):
             return None  # a user's own reader may fail on a column that it lacks, and a corpus names its splits itself
         wanted = ("split", "json.split")
-        first = first_batches(batches_of(self._reader, self._units, wanted), _GLANCE_ROWS)
+        first = first_batches(batches_of(self._reader, self._units, [*wanted, *columns]), _GLANCE_ROWS)
         has_column = any(rows.find(column) is not None for rows in first for column in wanted)
         column = split_column(self.sample()) if has_column else None
         return column if column and split_of_folders(self.sample().values(column)) else None
