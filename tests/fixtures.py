@@ -5,8 +5,8 @@ import dataclasses
 import numpy as np
 import pyarrow as pa
 
-from jaxdata.fields import Field
-from jaxdata.store.format.examples import ExampleColumns, Ragged
+from jaxdata.fields import Field, Ragged
+from jaxdata.store.format.examples import ExampleColumns
 from jaxdata.store.format.manifest import read_manifest, write_manifest
 from jaxdata.store.io.location import Location
 from jaxdata.store.reading.snapshot import Snapshot

@@ -21,9 +21,29 @@ _REFERENCE = re.compile(r"(^|[\W_])(ref|reference|prompt)s?($|[\W_\d])", re.IGNO
 
 
 def inspect(path: str | os.PathLike[str], split: str | None = None) -> dict[str, Any]:
-    """Fields, splits, statistics and rejections. Costs one pass over a few index columns, and a bounded read.
+    """Describes a dataset: its fields, splits, statistics and rejections. This is what `jaxdata inspect --json` prints.
 
-    The statistics are of one split, or of all examples. docs/inspecting.md lists the keys.
+    ```python
+    view = views.inspect("data/speech", split="train")
+    print(view["hours"], view["duration_seconds"]["median"])
+    ```
+
+    The statistics are of one split, or of all examples. The result has these keys:
+
+    - `total_samples` and `hours`. `reference_only` counts the records that are no examples, and `examples_read` the
+      examples that the statistics come from, which are about eight million at most.
+    - `encoded_length`: a distribution of each example's frames over all its turns, or of its samples for stored audio.
+    - `duration_seconds`: the same in seconds. Without a rate it is the number field `duration`, or else None.
+    - `splits`: each split's `examples`, `groups`, `hours`, and the total of each field in `lengths`.
+    - `fields`: each field's definition, its `nulls`, and a distribution under `length`, `samples` or `value`, or counts
+      under `classes`. Codes have `usage`, with each codebook's `used`, `perplexity`, `top_code` and `top_share`.
+      Latents have `statistics`, with each channel's `mean` and `std` over the train split.
+    - `rejected`, and `rejections` with a `count` and up to three `examples` for each reason.
+    - `accounting`: the source format's own figures.
+    - `path`, `fingerprint`, `store`, `format_version`, `column_groups`, `parts` (the number of shards) and `bytes`.
+
+    A distribution has `count`, `sum`, `mean`, `std` (of the population), `min`, `max`, `median`, `quartiles` and
+    `histogram`, and leaves nulls out. Its `exact` is false where it comes from a sample.
     """
     snapshot = Snapshot(path)
     manifest, columns = snapshot.manifest, SplitColumns(snapshot, split)
@@ -55,8 +75,9 @@ def inspect(path: str | os.PathLike[str], split: str | None = None) -> dict[str,
         "bytes": manifest.record_bytes,
         "split": split,
         "total_samples": columns.count,
+        "examples_read": columns.read,
         "reference_only": snapshot.record_count - manifest.count,
-        "hours": seconds and seconds["sum"] / 3600,
+        "hours": seconds and sum(each["hours"] or 0 for name, each in splits.items() if split in (None, name)),
         "duration_seconds": seconds,
         "encoded_length": frames,
         "splits": splits,
@@ -68,7 +89,15 @@ def inspect(path: str | os.PathLike[str], split: str | None = None) -> dict[str,
 
 
 def example(path: str | os.PathLike[str], id: str, split: str | None = None) -> dict[str, Any]:
-    """One example with its split and group. Arrays are lists, a category is its class, and text is also decoded."""
+    """One example with its `split`, `group`, `source` and `fields`, as `jaxdata inspect --id ID --json` prints it.
+
+    ```python
+    print(views.example("data/speech", "LJ001-0001")["decoded"]["text"])
+    ```
+
+    Arrays are lists, and a category is its class. `decoded` has the text that each field's tokens spell, and `raw_text`
+    the source's columns that they were made from.
+    """
     from jaxdata.store.format.raw_text import read_raw_text
     from jaxdata.store.format.shard_table import read_row, shard_of
 
@@ -85,7 +114,7 @@ def example(path: str | os.PathLike[str], id: str, split: str | None = None) -> 
         fields[name] = field.plain(values[name])
         if (text := as_text(snapshot, name, values[name])) is not None:
             decoded[name] = text
-        if (table := read_raw_text(snapshot.location, shard, name)) is not None:
+        if field.tokenizer and (table := read_raw_text(snapshot.location, shard, name)) is not None:
             raw_text[name] = table.slice(row, 1).to_pylist()[0]
     place = {"id": id, "split": labels["split"], "group": labels["group"], "source": source}
     return place | {"fields": fields, "decoded": decoded, "raw_text": raw_text}

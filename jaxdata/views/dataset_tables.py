@@ -24,6 +24,7 @@ def of_dataset(view: View) -> dict[str, Table]:
     """Those that have rows."""
     facts = {
         "examples": number(view["total_samples"]) + (f" in split {view['split']}" if view["split"] else ""),
+        "statistics": view["examples_read"] < view["total_samples"] and f"from {view['examples_read']:,} examples",
         "hours": view["hours"] and number(view["hours"]),
         "references": view["reference_only"] and f"{view['reference_only']:,} records that are no examples",
         "records": f"{size(view['bytes'])}, {view['store']}, {view['parts']:,} shard{'s' * (view['parts'] != 1)}",
@@ -68,7 +69,7 @@ def _lengths(found: dict[str, View]) -> Table:
         rows.append((title + "*" * (not each["exact"]), *map(number, values)))
     header = ("", *(f">{key}" for key in ("mean", "std", "min", "q25", "median", "q75", "max", "sum")))
     exact = all(each["exact"] for each in found.values())
-    return Table("Lengths and values", header, rows, "" if exact else "* The quartiles are of a random sample.")
+    return Table("Lengths and values", header, rows, "" if exact else "* The quartiles are of a sample.")
 
 
 def _classes(name: str, field: View) -> Table:

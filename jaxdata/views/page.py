@@ -12,7 +12,14 @@ _WIDTH, _HEIGHT, _LEFT, _TOP, _BOTTOM = 340, 150, 52, 12, 128
 
 
 def html(view: View) -> str:
-    """Built as a tree of elements, in which users' text can only be text."""
+    """Turns what `inspect` returns into one HTML page with plots.
+
+    ```python
+    Path("page.html").write_text(views.html(views.inspect("data/speech")))
+    ```
+
+    The page has no scripts and loads nothing. It is built as a tree of elements, so a dataset's text stays text.
+    """
     tables = dataset_tables.of_dataset(view)
     facts, page = tables.pop("facts"), Element("html", lang="en")
     head, body = SubElement(page, "head"), SubElement(page, "body")

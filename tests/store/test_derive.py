@@ -123,6 +123,7 @@ def test_a_dropped_field_leaves_no_byte_behind(tmp_path):
     source = write(tmp_path / "source", rows, SPEECH | {"mood": {"kind": "category"}})
     path = derive(source, tmp_path / "derived", rows, {"codes": SPEECH["codes"]})
     stored = b"".join(file.read_bytes() for file in Path(path, "parts").iterdir())
+    stored += str([pa.ipc.open_file(file).read_all().to_pylist() for file in Path(path).glob("parts/*.arrow")]).encode()
     assert b"secret" not in stored and b"unspeakable" not in stored
 
 
@@ -147,3 +148,13 @@ def test_a_group_in_two_splits_is_a_group_in_each_where_that_is_allowed(tmp_path
     rows = [row | {"split": ["train", "val"][i % 2]} for i, row in enumerate(clips(8, speakers=1))]
     snapshot = Snapshot(write(tmp_path, rows, groups_cross_splits=True))
     assert snapshot.groups().split.tolist() == [0, 1] and snapshot.index.group_counts() == [1, 1]
+
+
+def test_dropping_a_field_also_removes_its_earlier_version(tmp_path):
+    rows = [row | {"text": np.frombuffer(b"secret words", np.int32)} for row in clips(5, frames=(30, 40))]
+    redacted = derive(write(tmp_path / "source", rows), tmp_path / "redacted", clips(5), changed=["text"])
+    dropped = derive(redacted, tmp_path / "dropped", rows, {"codes": SPEECH["codes"]})
+    found = [
+        any(b"secret" in file.read_bytes() for file in Path(each, "parts").iterdir()) for each in (redacted, dropped)
+    ]
+    assert found == [True, False]

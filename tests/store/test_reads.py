@@ -14,8 +14,9 @@ from array_record.python.array_record_module import ArrayRecordReader
 
 import jaxdata
 from jaxdata.store.format import tensorstore
-from jaxdata.store.format.records import FieldRanges
+from jaxdata.store.format.records import DamagedRecordsError, FieldRanges
 from jaxdata.store.reading import local_files, mapped_files
+from jaxdata.store.reading.checks import damaged_records
 from jaxdata.store.reading.snapshot import Snapshot
 from tests import servers
 from tests.fixtures import SPEECH, clips, write
@@ -174,3 +175,18 @@ def test_requests_over_http_fetch_about_what_is_used(tmp_path, store):
             file.write_bytes(bytes(file.stat().st_size))
         with pytest.raises(jaxdata.DataError, match=f"{server.url}/parts/.* is damaged"):
             jaxdata.open(server.url)[0]
+
+
+@pytest.mark.parametrize("size", [50, 20_000])
+def test_a_read_names_all_its_damaged_records_and_fills_in_the_others(tmp_path, size):
+    write(tmp_path, rows := documents([size] * 9), TOKENS)
+    (file,) = tmp_path.glob("parts/*.array_record")
+    data = bytearray(file.read_bytes())
+    for record in (2, 7):
+        data[data.index(rows[record]["text"][-2:].tobytes())] ^= 1
+    file.write_bytes(data)
+    read = Snapshot(tmp_path).locate([FieldRanges("text", np.array([7, 8, 2]))])
+    with pytest.raises(DamagedRecordsError, match=str(file)) as error:
+        read.read_into(buffer := np.zeros(read.size, np.uint8))
+    assert error.value.records.tolist() == damaged_records(Snapshot(tmp_path), 0) == [2, 7]
+    assert buffer[read.starts[0][1] :][: 4 * size].tobytes() == rows[8]["text"].tobytes()

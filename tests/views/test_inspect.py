@@ -119,6 +119,20 @@ def test_a_large_dataset_is_sampled_and_says_so(speech, monkeypatch, command):
     assert "a sample of" in command("inspect", speech).stdout
 
 
+def test_a_very_large_dataset_is_described_from_some_of_its_pages(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXDATA_PAGE_SIZE", "10")
+    rows = [row | {"mood": "ab"[i >= 100]} for i, row in enumerate(fixtures.clips(400))]
+    specs = {"codes": fixtures.SPEECH["codes"] | {"frame_rate": 25}, "mood": {"kind": "category"}}
+    whole = views.inspect(path := fixtures.write(tmp_path, rows, specs))
+    monkeypatch.setattr(columns, "_MOST_READ", 80)
+    found = views.inspect(path)
+    assert (found["examples_read"], found["total_samples"], found["hours"]) == (80, 400, whole["hours"])
+    assert found["fields"]["mood"]["classes"] == {"a": 100, "b": 300}
+    lengths = found["fields"]["codes"]["length"]
+    assert not lengths["exact"] and lengths["count"] == 400
+    assert lengths["sum"] == pytest.approx(whole["fields"]["codes"]["length"]["sum"], rel=0.2)
+
+
 @given(st.lists(st.integers(-(2**40), 2**40), min_size=1) | st.lists(st.floats(-1e9, 1e9), min_size=1))
 def test_any_values_are_described_as_numpy_does(values):
     found = columns._described(*np.unique(values, return_counts=True))

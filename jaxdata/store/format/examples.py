@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxdata.fields.codes import repeats as repeats
 from jaxdata.fields.ragged import Ragged as Ragged
 
 if TYPE_CHECKING:

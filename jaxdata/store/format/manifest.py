@@ -87,9 +87,6 @@ class ShardInfo(pydantic.BaseModel, frozen=True):
         return sum(each.size for each in self.records.values())
 
 
-PartInfo = ShardInfo
-
-
 class ColumnInfo(Strict):
     """What is known of a whole column of the index."""
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import pyarrow as pa
 
-from jaxdata.fields.ragged import hash_texts as hash_texts
 from jaxdata.store.format.manifest import ShardInfo
 from jaxdata.store.format.moments import Moments
 from jaxdata.store.format.raw_text import read_arrow
@@ -53,6 +52,3 @@ def shard_of(shards: Sequence[ShardInfo], record: int) -> tuple[ShardInfo, int]:
             return shard, record
         record -= shard.count
     raise IndexError(record)
-
-
-part_of = shard_of

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.fields.ragged import hash_text as hash_text
 from jaxdata.store.index.memory import Holder, count_loaded
 
 _MISSING = 1 << 60

@@ -39,9 +39,6 @@ class PagedIndex(Index):
         self._links = Lookup(location, self._info.links)
 
     def _open(self, name: str) -> Column:
-        if name == "id.hash_order":
-            return np.concatenate(list(self.records_by_id_hash()))
-
         def load(pages: list[int]) -> list[np.ndarray]:
             return [section.columns[name] for section in self._sections[self._section_of[name]].get(pages)]
 

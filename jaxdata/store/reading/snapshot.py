@@ -59,8 +59,6 @@ class Snapshot:
         snapshot._open(location, manifest)
         return snapshot
 
-    for_one_pass = of
-
     def _open(self, location: Location, manifest: Manifest) -> None:
         self.location, self.manifest = location, manifest
         self.fields, self.fingerprint = manifest.fields, manifest.fingerprint
@@ -134,9 +132,10 @@ class Snapshot:
         numbers = self.split_numbers(records)
         return records[numbers != REFERENCE_ONLY if split is None else numbers == self._number_of(split)]
 
-    def scan(self, split: str | None) -> Iterator[np.ndarray]:
-        """All of a split's records in ascending order, about a million at a time."""
-        pages, step = np.flatnonzero(self.page_counts(split)), -(-_RECORDS_AT_ONCE // self.page_size)
+    def scan(self, split: str | None, pages: np.ndarray | None = None) -> Iterator[np.ndarray]:
+        """A split's records in all pages or in these, about a million at a time."""
+        pages = np.flatnonzero(self.page_counts(split)) if pages is None else pages
+        step = -(-_RECORDS_AT_ONCE // self.page_size)
         return (self.records_in(pages[first : first + step], split) for first in range(0, len(pages), step))
 
     def members(self, split: str | None) -> np.ndarray | None:

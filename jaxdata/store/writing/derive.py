@@ -17,9 +17,9 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 import numpy as np
 import pyarrow as pa
 
-from jaxdata.fields import Field
+from jaxdata.fields import Field, Ragged
 from jaxdata.store.format.column_groups import ColumnGroup, default_groups
-from jaxdata.store.format.examples import ExampleColumns, Ragged
+from jaxdata.store.format.examples import ExampleColumns
 from jaxdata.store.format.manifest import ShardInfo
 from jaxdata.store.format.raw_text import read_raw_text
 from jaxdata.store.format.shard_table import LABELS, read_table, sources_of, with_notes
@@ -183,9 +183,6 @@ class ShardEditor(ShardWriter):
             for name in names:
                 self._add_moments(name, examples.columns[name], splits.slice(done, len(examples.ids)))
             done += len(examples.ids)
-
-
-PartEditor = ShardEditor
 
 
 def _first_record(snapshot: Snapshot, shard_number: int) -> int:

@@ -36,7 +36,6 @@ from jaxdata.store.index.whole import column_keys
 from jaxdata.store.io.location import Location
 from jaxdata.store.reading.snapshot import Snapshot
 from jaxdata.store.writing import lookups, survey
-from jaxdata.store.writing.lineage import files_in_use as files_in_use
 from jaxdata.store.writing.lineage import with_ancestors
 from jaxdata.store.writing.lookups import Bucket, Sorted, Spill, Spiller
 from jaxdata.store.writing.rows import Schema, Slice, Sources

@@ -14,8 +14,7 @@ import xxhash
 
 from jaxdata.errors import DataError
 from jaxdata.fields import Field, Ragged, column_name
-from jaxdata.fields.ragged import as_binary as as_binary
-from jaxdata.fields.ragged import text_bytes as text_bytes
+from jaxdata.fields.ragged import as_binary
 from jaxdata.store.format import raw_text
 from jaxdata.store.format.back_ends import BACK_ENDS
 from jaxdata.store.format.column_groups import ColumnGroup, default_groups, padded
@@ -97,8 +96,8 @@ class ShardWriter:
         table, payloads = labels_of(examples), {}
         with self._location.naming(SCRATCH, "write"):
             for name, column in examples.columns.items():
-                aspects, payload = _describe(name, self._fields[name], column, count)
-                table |= {column_name(self._fields, name, aspect): values for aspect, values in aspects.items()}
+                columns, payload = _describe(name, self._fields[name], column, count)
+                table |= {column_name(self._fields, name, key): values for key, values in columns.items()}
                 if payload is not None:
                     payloads[name] = payload
                 if name in self._moments:
@@ -179,7 +178,8 @@ class ShardWriter:
         with self._location.naming(SCRATCH, "write"):
             for writer in (*self._record_writers.values(), *self._text_writers.values()):
                 writer.close()
-            with pa.ipc.new_file(str(self._folder / f"{_STEM}.arrow"), table.schema) as writer:
+            options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
+            with pa.ipc.new_file(str(self._folder / f"{_STEM}.arrow"), table.schema, options=options) as writer:
                 writer.write_table(table)
             paths = sorted(path for path in self._folder.rglob("*") if path.is_file())
             infos = [FileInfo(size=path.stat().st_size, checksum=file_checksum(path)) for path in paths]
@@ -195,9 +195,6 @@ class ShardWriter:
             records={each.number: RecordFiles(_stem_of(each, name), self._sizes[each.number]) for each in self._groups},
             raw_text={field: f"parts/{self._text_file(field, name)}" for field in self._text_writers},
         )
-
-
-PartWriter = ShardWriter
 
 
 def _stem_of(group: ColumnGroup, shard_name: str) -> str:
