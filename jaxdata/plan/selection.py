@@ -18,11 +18,25 @@ from jaxdata.plan.choices.pieces import Pieces
 from jaxdata.plan.config import SourceConfig
 from jaxdata.plan.filters import Filter, present
 from jaxdata.plan.lineage import same_records
-from jaxdata.plan.pages import PAGE, SMALL_SOURCE, Pages, Pooling, deal, holds, pages_of_split, record_count, records_of
+from jaxdata.plan.pages import (
+    PAGE,
+    SMALL_SOURCE,
+    Pages,
+    Pooling,
+    deal,
+    holds,
+    numbered_pages,
+    pages_of_split,
+    record_count,
+    records_of,
+)
 from jaxdata.plan.sizes import Sizes
 from jaxdata.rules import Rules
 from jaxdata.store.index.columns import look_up
 
+_MOST_SUMMARIZED = 1 << 26
+"""The summaries of so many records take 64 requests."""
+_EXAMINED_AHEAD = 1 << 18
 _NOT_REPORTED = ("members", "positions", "too_long_positions")
 
 
@@ -158,13 +172,27 @@ class Selection:
         """Of the positions of the examples that pass the filter, the share in examples that are too long."""
         return too_long_share(self._count_all())
 
-    def check_longest(self) -> None:
-        """Refuses a large source at once if the manifest shows an example that is too long, and no pool need."""
-        config, capacity = self._config, self._fit.capacity
-        if capacity is None or self._skip or self._fit.pieces or config.filter or len(self._sizes.own_slots) > 1:
+    def check_ahead(self) -> None:
+        """Refuses before the first batch what a later pool would refuse, as far as the summaries of the index show it.
+
+        It examines those pages whose least and greatest lengths leave room for a fault, the longest first.
+        """
+        snapshot, least, greatest = self._snapshot, self._sizes.least()[:1], self._sizes.greatest()[:1]
+        if not (self._nullable or self._may_be_refused(least, greatest)[0]):
             return
-        if (longest := int(self._layout.length(self._sizes.greatest())[0])) > capacity[0]:
-            raise self._too_long_error(f"The longest example of {self._snapshot}", longest, 0)
+        if snapshot.record_count > _MOST_SUMMARIZED:
+            # Only the manifest is at hand. It tells for certain where one field decides, and no filter helps.
+            if len(self._sizes.own_slots) == 1 and not self._config.filter and self._may_be_too_long(greatest)[0]:
+                raise self._too_long_error(f"The longest example of {snapshot}", self._layout.length(greatest)[0], 0)
+            return
+        numbers = np.flatnonzero(snapshot.page_counts(self._config.split))
+        least, greatest = self._sizes.in_pages(numbers)
+        suspect = self._may_be_refused(least, greatest)
+        for field in self._nullable:
+            suspect |= snapshot.page_bounds(field, "present", numbers)[0] == 0
+        worst = numbers[suspect][np.argsort(-self._layout.length(greatest)[suspect], kind="stable")]
+        if len(examined := np.sort(worst[: max(_EXAMINED_AHEAD // snapshot.page_size, 1)])):
+            self.members(numbered_pages(examined, snapshot.page_size, snapshot), whole_subset=True)
 
     def none_left(self) -> ConfigError:
         return ConfigError(
@@ -213,8 +241,20 @@ class Selection:
             (capacity is None or (lengths <= capacity).all())
             and self._layout.length(least)[0] > 0
             and not self._nullable
-            and not any(_may_be_broken(each, least[0], greatest[0]) for each in self._layout.requirements)
+            and not any(_may_be_broken(each, least, greatest)[0] for each in self._layout.requirements)
         )
+
+    def _may_be_refused(self, least: np.ndarray, greatest: np.ndarray) -> np.ndarray:
+        """For each row of bounds, whether an example within them could be an error."""
+        errors = [each for each in self._layout.requirements if not (self._skip and each.reason)]
+        broken = [_may_be_broken(each, least, greatest) for each in errors]
+        return np.logical_or.reduce([self._may_be_too_long(greatest), *broken])
+
+    def _may_be_too_long(self, greatest: np.ndarray) -> np.ndarray:
+        capacity, pieces, _ = self._fit
+        if capacity is None or self._skip:
+            return np.zeros(len(greatest), bool)
+        return ((pieces.first_lengths(greatest) if pieces else self._layout.lengths(greatest)) > capacity).any(axis=1)
 
     def _examine(self, records: np.ndarray, counts: collections.Counter[str]) -> np.ndarray:
         """Which of these records of the split are eligible. The others are added to `counts`."""
@@ -326,10 +366,13 @@ class Selection:
         return None if self.is_small else pages[round_of_page <= number], highest
 
 
-def _may_be_broken(requirement: Requirement, least: np.ndarray, greatest: np.ndarray) -> bool:
-    """Tries the extremes of each size. A size of 0 may be a special case, so 1 counts as an extreme too."""
-    extremes = [(least[slot], min(max(least[slot], 1), greatest[slot]), greatest[slot]) for slot in requirement.slots]
-    return any(requirement.fails(*sizes) for sizes in itertools.product(*extremes))
+def _may_be_broken(requirement: Requirement, least: np.ndarray, greatest: np.ndarray) -> np.ndarray:
+    """For each row of bounds, whether an extreme of the sizes breaks it. As 0 may be a special case, 1 is tried too."""
+    extremes = [
+        (least[:, slot], np.minimum(np.maximum(least[:, slot], 1), greatest[:, slot]), greatest[:, slot])
+        for slot in requirement.slots
+    ]
+    return np.logical_or.reduce([requirement.fails(*sizes) for sizes in itertools.product(*extremes)])
 
 
 def reported(counts: collections.Counter[str]) -> dict[str, int]:

@@ -66,6 +66,15 @@ class Sizes:
         """Like `least`, for the greatest sizes at any speed."""
         return self.at_slowest(self._bounds(1))
 
+    def in_pages(self, pages: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The least and the greatest sizes in each of these pages of the index, without a reference."""
+        bounds = np.zeros((2, len(pages), len(self.layout.slots)), np.int64)
+        for number in self.own_slots:
+            slot = self.layout.slots[number]
+            stored = np.array(self.snapshot.page_bounds(slot.field, slot.column, pages), np.int64)
+            bounds[:, :, number] = self._limited(number, stored)
+        return bounds[0], self.at_slowest(bounds[1])
+
     def with_shortest_reference(self, sizes: np.ndarray) -> np.ndarray:
         """These sizes with a reference of one frame and no transcript."""
         sizes = sizes.copy()

@@ -159,10 +159,26 @@ def test_a_subset_of_a_large_source_is_the_same_in_each_epoch(tmp_path, large, s
     assert sum(run.left_out[0].values()) == 1000 - len(counts)
 
 
-def test_an_example_that_is_too_long_is_refused_before_its_pool_is_opened(tmp_path):
+def test_the_manifest_refuses_a_document_that_is_too_long_for_a_very_large_source(tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxdata.plan.selection._MOST_SUMMARIZED", 100)
     path = write(tmp_path, [*documents(500), {"id": "long", "text": np.ones(99)}], TEXT)
     with pytest.raises(jaxdata.ConfigError, match="too long: it takes 98 positions"):
         pipeline(path, layout="text", length=64, shuffle={"pool": 20, "order": "stored"})
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [({"codes": np.ones((999, 8))}, "too long"), ({"codes": np.ones((0, 8))}, "empty"), ({"text": None}, "null")],
+)
+def test_the_summaries_find_a_fault_before_its_pool_is_opened(tmp_path, fault, message):
+    rows, fields = clips(300), SPEECH | {"text": {"kind": "tokens", "optional": True}}
+    rows[-1] |= fault
+    path = write(tmp_path, rows, fields)
+    config = {"layout": {"parts": [{"codes": "codes", "offset": 1000}, {"text": "text"}]}, "length": 512}
+    config["shuffle"] = {"pool": 20, "order": "stored"}
+    with pytest.raises(jaxdata.ConfigError, match=f"'clip-299'.*{message}"):
+        pipeline(path, **config)
+    assert pipeline(path, filter={"id": {"not": "clip-299"}}, **config).batch_at(0)["segment_ids"].any()
 
 
 def test_a_filter_that_leaves_most_pools_empty_or_all_of_them(tmp_path):
