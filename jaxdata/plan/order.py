@@ -142,7 +142,7 @@ class EpochStream:
     def check(self) -> None:
         if not self._is_whole:
             for source in self.sources:
-                source.selection.check_ahead()
+                source.selection.check_longest()
         for pool in self.pools(0, 0):
             if faults := {reason: count for reason, count in reported(pool.counts).items() if reason != "filtered"}:
                 share = f" Those that are too long hold {too_long_share(pool.counts):.1%} of the positions."

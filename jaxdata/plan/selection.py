@@ -172,7 +172,7 @@ class Selection:
         """Of the positions of the examples that pass the filter, the share in examples that are too long."""
         return too_long_share(self._count_all())
 
-    def check_ahead(self) -> None:
+    def check_longest(self) -> None:
         """Refuses before the first batch what a later pool would refuse, as far as the summaries of the index show it.
 
         It examines those pages whose least and greatest lengths leave room for a fault, the longest first.
