@@ -59,13 +59,14 @@ class FieldSpec(Strict):
     """Whether the value may be null or absent. Otherwise such a row is rejected."""
     function: str | None = None
     """`module:name` of a function that gives the field's values. It gets a list for each column under `from`, and
-    returns a list of as many results. Audio comes as mono float32 arrays. A row with a null among its columns is not
-    passed, and gets a null. Later fields can name this one under `from` to get the results."""
+    returns a list of as many results. Audio comes as mono float32 arrays, and so does its path if a field is made
+    from that file. A row with a null among its columns is not passed, and gets a null. Later fields can name this one
+    under `from` to get the results. A class is made once in each process and then called, so it can load a model."""
     batch_size: Positive = 64
     """The most rows that the `function` gets in one call."""
     sample_rate: Positive | None = None
     """The rate in Hz of a field of audio, or of the audio that a `function` gets. Clips are resampled to it. The
-    default is the rate of the first clip."""
+    default is the rate of the first clip or, for a function, that of the field which stores the clip."""
 
     tokenises: ClassVar[bool] = False
     """The field's tokens are made from text, which the dataset keeps."""

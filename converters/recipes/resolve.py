@@ -103,7 +103,8 @@ class _Resolver:
         fields = {name: field for name, field in keys["fields"].items() if field is not None}
         if not fields:
             raise ConfigError("fields: name at least one field, or leave `infer` out to have them inferred.")
-        specs, takers = {}, _takers_of_tokenizer(fields) if keys.get("tokenizer") and not self.appending else []
+        takers = _takers_of_tokenizer(fields) if keys.get("tokenizer") and not self.appending else []
+        specs = {}
         for name, given in fields.items():
             implied = {"tokenizer": keys["tokenizer"]} if name in takers else {}
             if spec_class(given.get("kind")).holds_frames and not is_from_audio(given):
@@ -143,10 +144,18 @@ class _Resolver:
         return first
 
     def _settle_sample_rates(self, recipe: Recipe, first: list[Rows]) -> None:
-        """A field that takes audio and states no rate gets that of its first clip."""
+        """A field that takes audio and states no rate gets that of its first clip.
+
+        A function gets a clip at the rate at which a field stores it, as it would from the dataset.
+        """
         for name, spec in recipe.specs.items():
             if spec.function and (rate := functions.first_rate(name, spec, first)):
-                _add_guesses(recipe, name, {"sample_rate": rate})
+                stored = (
+                    each.sample_rate
+                    for key, each in recipe.specs.items()
+                    if each.from_audio and each.columns(key)[0] in spec.columns(name)
+                )
+                _add_guesses(recipe, name, {"sample_rate": next(filter(None, stored), rate)})
             elif spec.from_audio and spec.sample_rate is None and "sample_rate" not in spec.idle_keys():
                 _add_guesses(recipe, name, {"sample_rate": AudioFields({name: spec}).first_rate(name, first)})
 
@@ -157,10 +166,10 @@ class _Resolver:
         calls = any(
             recipe.specs[name].function or offered.intersection(recipe.specs[name].columns(name)) for name in shapes
         )
-        batches = itertools.chain(first, later)
+        batches: Iterator[Rows] = itertools.chain(first, later)
         if calls:
             starts = ((rows, start) for rows in batches for start in range(0, len(rows), _FUNCTION_ROWS))
-            batches = itertools.chain(rows.slice(start, start + _FUNCTION_ROWS) for rows, start in starts)
+            batches = (rows.slice(start, start + _FUNCTION_ROWS) for rows, start in starts)
         for number, rows in enumerate(batches if shapes else (), 1):
             for name in recipe.specs:
                 own, rows = recipe.with_results(name, rows) if calls else (rows, rows)

@@ -83,7 +83,7 @@ class ChatTemplate:
     def _run(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
         keys = {"tools": None, "documents": None, PROMPTING: False, **variables}
         try:
-            return self._template.render(self._tokens | keys | {"messages": list(map(self._as_wanted, messages))})
+            return self._template.render(keys | self._tokens | {"messages": list(map(self._as_wanted, messages))})
         except Exception as error:  # a template is a program, and may fail in any way on a row
             raise BadRow("template_error", f"{type(error).__name__}: {error!s:.200}") from None
 
@@ -181,9 +181,11 @@ class ChatTemplate:
     def _try_audio(self, token: str, added_tokens: Collection[str]) -> bool:
         """Whether a clip leaves a marker in the text."""
         question, *rest = _chat()
-        silent = self._run([question, *rest], {})
+        markers = len(self._added.findall(self._run(_chat(), {})))
         heard = [question | {"content": [Audio(None), question["content"]]}, *rest]
-        if self._writes(heard, "Question1", lambda text: "'type'" not in text and _bare(text) != _bare(silent)):
+        if self._writes(
+            heard, "Question1", lambda text: "'type'" not in text and len(self._added.findall(text)) > markers
+        ):
             return True
         self._audio_token = token if token in added_tokens and not self._takes_parts else None
         return self._audio_token is not None
