@@ -55,7 +55,7 @@ def inspect(path: str | os.PathLike[str], split: str | None = None) -> dict[str,
     seconds = scaled(frames, rate) if frames and rate else fields.get("duration", {}).get("value")
 
     groups = snapshot.index.group_counts() if snapshot.has_groups else None
-    splits = {}
+    splits: dict[str, Any] = {}
     for number, (name, info) in enumerate(manifest.splits.items()):
         hours = None
         if audio and rate:

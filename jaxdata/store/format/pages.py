@@ -130,8 +130,8 @@ class Volume(pydantic.BaseModel, frozen=True, defer_build=True):
     pages: tuple[PageInfo, ...]
 
     def stripe(self, page: int, section: str) -> Stripe:
-        file, *rest = self.pages[page].sections[section]
-        return Stripe(self.files[file].key, *rest)
+        file, start, size, checksum = self.pages[page].sections[section]
+        return Stripe(self.files[file].key, start, size, checksum)
 
     def files_planned_with(self) -> set[IndexFile]:
         sections = (each for page in self.pages for each in page.sections.items())

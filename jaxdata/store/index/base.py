@@ -36,10 +36,10 @@ class Index(abc.ABC):
 
     def __getitem__(self, name: str) -> Column:
         if name not in self._opened:
-            info = self.columns.get(name)
-            is_constant = info is not None and info.constant
-            column = np.broadcast_to(np.array(info.low, info.dtype), info.count) if is_constant else self._open(name)
-            self._opened.setdefault(name, column)
+            if (info := self.columns.get(name)) is not None and info.constant:
+                self._opened[name] = np.broadcast_to(np.array(info.low, info.dtype), info.count)
+            else:
+                self._opened.setdefault(name, self._open(name))
         return self._opened[name]
 
     def lists(self, name: str, records: np.ndarray) -> list[np.ndarray]:

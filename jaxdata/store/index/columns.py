@@ -1,6 +1,6 @@
 """A column of the index, of which only the pages in use are in memory."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ class PagedColumn(Holder):
     """
 
     def __init__(
-        self, count: int, page_size: int, dtype: np.typing.DTypeLike, load: Callable[[list[int]], Sequence[np.ndarray]]
+        self, count: int, page_size: int, dtype: np.typing.DTypeLike, load: Callable[[list[int]], Iterable[np.ndarray]]
     ) -> None:
         self.dtype = np.dtype(dtype)
         self._count, self._page_size, self._load = count, min(page_size, count), load
@@ -39,7 +39,7 @@ class PagedColumn(Holder):
     def __len__(self) -> int:
         return self._count
 
-    def __array__(self, dtype: np.typing.DTypeLike = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: np.typing.DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         if (whole := self._whole) is None:
             whole = self._fetch(np.arange(len(self._used)))[1][: self._count]
         self._whole_used = True

@@ -194,7 +194,7 @@ class WholeIndex(Index):
 
 
 def column_folder(name: str, info: ColumnInfo) -> str:
-    return f"index/{info.stored_as or name}-{info.dtype}-{info.checksum[:16]}"
+    return f"index/{info.stored_as or name}-{info.dtype}-{str(info.checksum)[:16]}"
 
 
 def column_keys(manifest: Manifest) -> set[str]:

@@ -86,7 +86,8 @@ def read_entries(
     """Reads `Extents` to the address `buffer`, end to end. An entry that cannot be read whole keeps its old digest.
 
     A file is copied from its address in memory. If that is 0, it is read by its descriptor. If that is -1, it is opened
-    by the address of its path, and closed again. `clock` is room for a timespec, or is empty if no disk is involved.
+    by the address of its path, and closed again. `clock` is empty if no disk is involved. Otherwise it is room for a
+    timespec and one more number, which is set to 1 if the read had to wait for the disk.
     """
     extent, opened_file, opened = 0, -1, -1
     watching, last_slow, before = _CAN_ADVISE and len(clock) > 0, -_NEAR_READS, 0
@@ -122,7 +123,7 @@ def read_entries(
             if entry and now - before > _SLOW_NANOSECONDS:
                 if entry - last_slow < _NEAR_READS:
                     _advise(extent, files, positions, sizes, addresses, descriptors, paths)
-                    watching = False
+                    watching, clock[2] = False, 1
                 last_slow = entry
             before = now
     _close(opened)

@@ -13,8 +13,8 @@ from jaxdata.store.reading.mapped_files import MappedFiles, guard, worth_mapping
 
 _MOST_KEPT = 16384
 _MAPPED_AFTER = 8
-"""A file is mapped once an eighth of its size has been read. The first touch of a mapped page costs three `pread`s,
-so a host that takes a thin share of a large dataset is better off without."""
+"""A file is mapped once an eighth of its size has been read without a wait for the disk. The first touch of a mapped
+page costs three `pread`s, so a host that takes a thin share of a large dataset is better off without."""
 _NEVER = 1 << 62
 _kept_by_all: set[int] = set()
 
@@ -48,12 +48,14 @@ class LocalFiles:
         )
         if len(beyond):
             raise self._location.damaged(self._keys[extents.files[beyond[0]]], "the index has records beyond its end")
-        if not self._mapped.addresses[extents.files].all():
+        if not (all_mapped := self._mapped.addresses[extents.files].all()):
             self._prepare(extents)
         files = self._mapped.addresses, self._descriptors, self._path_addresses
-        digests, clock = np.zeros(len(extents.per_entry), np.uint64), np.zeros(2, np.int64)
+        digests, clock = np.zeros(len(extents.per_entry), np.uint64), np.zeros(3, np.int64)
         with guard():
             kernels.read_entries(*extents, *files, buffer.ctypes.data, digests, clock, clock.ctypes.data)
+        if not (all_mapped or clock[2]):
+            np.subtract.at(self._until_mapped, extents.files, extents.sizes)
         return digests
 
     def keep_open(self, file: int) -> int | None:
@@ -93,7 +95,6 @@ class LocalFiles:
                 descriptor = self._open(file)
                 self._mapped.add(file, descriptor, self._sizes.item(file))
                 os.close(descriptor)
-        np.subtract.at(self._until_mapped, extents.files, extents.sizes)
 
     def _open(self, file: int) -> int:
         key = self._keys[file]

@@ -25,27 +25,23 @@ from jaxdata.store.reading.snapshot import Snapshot
 from jaxdata.store.writing.sharing import share_files
 
 _NOT_PLANNED_WITH = re.compile(r"(records\d+\.|field\d+\.)?(offset|extra_pieces|entry_digest|digest|unused\d+)")
-"""The columns that an ancestor of format 1 or 2 does without."""
+"""The columns that an ancestor does without."""
 
 
 def with_ancestors(location: Location, manifest: Manifest, snapshots: Sequence[Snapshot]) -> Manifest:
     """Stores an index of these snapshots and of all that came before them, and returns the manifest that names them."""
-    ancestors = list(manifest.ancestors)
+    ancestors = dict.fromkeys(manifest.ancestors)
     for snapshot in snapshots:
-        ancestors += _keep_ancestors(location, snapshot, manifest.fingerprint)
-        share_files(location, snapshot.location, tokenizer_files(manifest) & tokenizer_files(snapshot.manifest))
-    return manifest.model_copy(update={"ancestors": tuple(dict.fromkeys(ancestors))})
-
-
-def _keep_ancestors(location: Location, parent: Snapshot, fingerprint: str) -> list[str]:
-    """Returns their fingerprints, oldest first. `fingerprint` is the derived dataset's own."""
-    line = {each.fingerprint: each for each in _line_of(parent) if each.fingerprint != fingerprint}
-    stripped = [_index_only(location, Snapshot.of(parent.location, each)) for each in line.values()]
-    keys = _index_keys(parent.location, stripped)
-    share_files(location, parent.location, keys - _written_anew(stripped, list(line.values())))
-    for manifest in stripped:
-        location.write(ancestor_key(manifest.fingerprint), manifest_bytes(manifest))
-    return list(line)
+        source, line = snapshot.location, {each.fingerprint: _index_only(each) for each in _line_of(snapshot)}
+        line.pop(manifest.fingerprint, None)
+        tokenizers = tokenizer_files(manifest) & tokenizer_files(snapshot.manifest)
+        share_files(location, source, _index_keys(source, list(line.values())) | tokenizers)
+        for fingerprint, ancestor in line.items():
+            if ancestor.index is None and whole.REFERENCE_GROUPS not in ancestor.columns:
+                ancestor = _with_reference_groups(location, ancestor, Snapshot(source.url, fingerprint))
+            location.write(ancestor_key(fingerprint), manifest_bytes(ancestor))
+        ancestors |= dict.fromkeys(line)
+    return manifest.model_copy(update={"ancestors": tuple(ancestors)})
 
 
 def files_in_use(location: Location, manifest: Manifest) -> set[str]:
@@ -79,22 +75,15 @@ def _line_of(parent: Snapshot) -> Iterator[Manifest]:
     yield parent.manifest
 
 
-def _index_only(location: Location, snapshot: Snapshot) -> Manifest:
-    """The manifest of an ancestor. Format 1 has the groups of references in its shards, so these get a column."""
-    manifest = snapshot.manifest
-    stripped = {"listed_shards": None, "shard_lists": (), "shard_count": 0, "conversion": ConversionNotes()}
-    if manifest.index is None:
-        columns = {name: info for name, info in manifest.columns.items() if not _NOT_PLANNED_WITH.fullmatch(name)}
-        if whole.REFERENCE_GROUPS not in columns:
-            hashes = snapshot.index[GROUP_HASH][:] * (snapshot.index["split"][:] == REFERENCE_ONLY)
-            columns[whole.REFERENCE_GROUPS] = whole.write_column(location, whole.REFERENCE_GROUPS, hashes)
-        stripped |= {"columns": columns}
-    return manifest.model_copy(update=stripped | {"index_only": True})
+def _index_only(manifest: Manifest) -> Manifest:
+    """The manifest that a snapshot has as an ancestor."""
+    columns = {name: info for name, info in manifest.columns.items() if not _NOT_PLANNED_WITH.fullmatch(name)}
+    no_shards = {"listed_shards": None, "shard_lists": (), "shard_count": 0, "index_only": True}
+    return manifest.model_copy(update=no_shards | {"columns": columns, "conversion": ConversionNotes()})
 
 
-def _written_anew(stripped: Sequence[Manifest], originals: Sequence[Manifest]) -> set[str]:
-    """The files that `_index_only` wrote, which the parent does not have."""
-    before, after = (
-        {key for each in line if not each.index for key in whole.column_keys(each)} for line in (originals, stripped)
-    )
-    return after - before
+def _with_reference_groups(location: Location, ancestor: Manifest, original: Snapshot) -> Manifest:
+    """Format 1 has the groups of references in its shards alone, so an ancestor gets a column for them."""
+    hashes = original.index[GROUP_HASH][:] * (original.index["split"][:] == REFERENCE_ONLY)
+    column = whole.write_column(location, whole.REFERENCE_GROUPS, hashes)
+    return ancestor.model_copy(update={"columns": ancestor.columns | {whole.REFERENCE_GROUPS: column}})

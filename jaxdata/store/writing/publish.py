@@ -199,7 +199,9 @@ class _IndexBuilder:
             shard, start = self._shards[number], self._starts.item(number)
             in_parent = None if shard.inherits is None else self._in_parent.item(shard.inherits)
             slices.append(Slice(shard, max(first - start, 0), min(end - start, shard.count), in_parent))
-        return Sources(self._location, self._earlier, slices, {name: each[first:end] for name, each in values.items()})
+        # A slice of an Arrow array would take the whole array along to a worker.
+        own_values = {name: each.take(np.arange(first, end)) for name, each in values.items()}
+        return Sources(self._location, self._earlier, slices, own_values)
 
     def _volume_task(self, first: int, schema: Schema, values: Mapping[str, pa.Array]) -> VolumeTask:
         old_rows = max(self._old_count - first, 0)

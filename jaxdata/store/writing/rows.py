@@ -155,7 +155,7 @@ class Rows:
     def _exactly(self, batch: Batch, name: str, values: np.ndarray) -> np.ndarray:
         with np.errstate(invalid="ignore"):
             converted = values.astype(self._schema.fields[name].dtype)
-            wrong = np.flatnonzero(converted.astype(values.dtype) != values) if converted.dtype != values.dtype else ()
+            wrong = np.flatnonzero(converted.astype(values.dtype) != values)
         if len(wrong):
             shards = [each.shard for each in batch.slices]
             _, source = read_row(self._location, shards, batch.slices[0].first + int(wrong[0]))
