@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks.corpus import DOCUMENTS, FOLDER, HEADLINE, Corpus, built
-from jaxdata.store.format.manifest import FORMAT_VERSION, SplitInfo, digest, write_manifest
+from jaxdata.checksums import digest
+from jaxdata.store.format.manifest import FORMAT_VERSION, SplitInfo, write_manifest
 from jaxdata.store.format.pages import PAGE_SIZE, Volume, read_volumes
 from jaxdata.store.index.groups import Links
 from jaxdata.store.index.lookup import encode_lookup, sorted_rows

@@ -78,7 +78,10 @@ def test_the_example_trains_and_resumes_where_it_stopped(tmp_path):
     assert refused.exit_code == 1 and "does not load into this model" in refused.stderr
 
 
-@pytest.mark.parametrize("name", [name for name in PRESETS if name not in ("waveform", "whisper")])
+WITH_WAVEFORMS = ("waveform", "whisper", "qwen2_audio", "qwen2_5_omni", "qwen3_omni", "gemma4", "ultravox")
+
+
+@pytest.mark.parametrize("name", [name for name in PRESETS if name not in (*WITH_WAVEFORMS, "preference")])
 def test_the_model_takes_every_preset(tmp_path, name):
     width = CODEBOOKS.get(name, 4)
     codes = {"kind": "codes", "codebook_size": 16, "axes": "frames_first", "frame_rate": 25}

@@ -17,10 +17,11 @@ from converters.jobs import sources
 from converters.jobs.tasks import Task
 from converters.jobs.work import Executor, Outcome, TaskTally, Work, add_numbers, write_shards
 from converters.reading.reader import Unit
+from jaxdata.checksums import digest
 from jaxdata.fields import Field, Ragged
 from jaxdata.plan.conditions import Conditions
 from jaxdata.store.format.examples import ExampleColumns
-from jaxdata.store.format.manifest import REFERENCE_ONLY, Manifest, ShardInfo, digest
+from jaxdata.store.format.manifest import REFERENCE_ONLY, Manifest, ShardInfo
 from jaxdata.store.format.notes import ConversionNotes, Parent
 from jaxdata.store.reading.snapshot import Snapshot
 from jaxdata.store.writing.derive import ShardEditor, read_columns

@@ -9,8 +9,9 @@ from converters.jobs.lock import Lock
 from converters.jobs.plan import JobPlan
 from converters.jobs.work import JOBS, Outcome
 from converters.report import listed
+from jaxdata.checksums import file_checksum
 from jaxdata.errors import DataError
-from jaxdata.store.format.manifest import LEDGER, MANIFEST, checksum, file_checksum
+from jaxdata.store.format.manifest import LEDGER, MANIFEST, checksum
 from jaxdata.store.format.notes import ConversionNotes, LedgerFile
 from jaxdata.store.io.location import Location
 

@@ -10,9 +10,10 @@ from typing import Any
 import xxhash
 
 from converters.reading import files
+from jaxdata.checksums import digest
 from jaxdata.configuration import is_url
 from jaxdata.errors import DataError
-from jaxdata.store.format.manifest import checksum, digest
+from jaxdata.store.format.manifest import checksum
 from jaxdata.store.format.notes import SourceNotes
 from jaxdata.store.io.location import Location
 from jaxdata.urls import without_secrets

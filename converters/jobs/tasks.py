@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from converters.jobs.sources import SourceFile
 from converters.reading.reader import UNIT_BYTES, Unit
-from jaxdata.store.format.manifest import digest
+from jaxdata.checksums import digest
 
 SHARED_BYTES = UNIT_BYTES // 4
 _SHARED_UNITS = 64

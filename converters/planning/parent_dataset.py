@@ -25,13 +25,14 @@ from converters.planning.origin import ConflictError, Origin
 from converters.reading.reader import Source
 from converters.reading.rows import SPLIT
 from converters.recipes.recipe import Recipe
+from jaxdata.checksums import digest
 from jaxdata.configuration import Strict, differences, resolve, validate
 from jaxdata.errors import ConfigError
 from jaxdata.fields import Field
 from jaxdata.plan.conditions import Conditions, with_files
 from jaxdata.plugins import is_plugin
 from jaxdata.store.format.column_groups import default_groups
-from jaxdata.store.format.manifest import FORMAT_VERSION, Manifest, digest
+from jaxdata.store.format.manifest import FORMAT_VERSION, Manifest
 from jaxdata.store.format.notes import Identities
 from jaxdata.store.format.tokenizer import load_tokenizer
 from jaxdata.store.io.location import Location

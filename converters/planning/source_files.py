@@ -24,9 +24,10 @@ from converters.reading.rows import SPLIT
 from converters.reading.splits import TRAIN, named_splits
 from converters.recipes.recipe import Recipe
 from converters.recipes.resolve import requested_keys, resolve_schema
+from jaxdata.checksums import digest
 from jaxdata.errors import ConfigError, DataError
 from jaxdata.plugins import is_plugin
-from jaxdata.store.format.manifest import FORMAT_VERSION, Manifest, StoreName, digest
+from jaxdata.store.format.manifest import FORMAT_VERSION, Manifest, StoreName
 from jaxdata.store.format.notes import ConversionNotes, Identities
 from jaxdata.store.format.tokenizer import load_tokenizer
 from jaxdata.store.io.location import Location

@@ -20,11 +20,11 @@ from converters.fields.text import TextMaker
 from converters.reading.reader import Reader, Unit
 from converters.reading.rows import KEY, Column, Rows
 from converters.reading.splits import TRAIN, is_held_out
+from jaxdata.checksums import digest
 from jaxdata.fields import Field, Ragged
 from jaxdata.fields.ragged import hash_texts
 from jaxdata.plugins import is_plugin
 from jaxdata.store.format.examples import ExampleColumns
-from jaxdata.store.format.manifest import digest
 from jaxdata.text.encoder import Encoder
 
 

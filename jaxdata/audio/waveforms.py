@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,9 @@ from jaxdata.audio.codecs import load_codec
 from jaxdata.audio.wav import wav_bytes
 from jaxdata.errors import ConfigError
 from jaxdata.plugins import is_plugin
-from jaxdata.store.reading.snapshot import Snapshot
+
+if TYPE_CHECKING:
+    from jaxdata.store.reading.snapshot import Snapshot
 
 
 class Waveform(NamedTuple):
@@ -31,7 +33,7 @@ class Waveform(NamedTuple):
 
 
 def decode_codes(
-    codes: np.ndarray, snapshot: Snapshot, field: str, codec: str | None = None, device: str = "auto"
+    codes: np.ndarray, snapshot: "Snapshot", field: str, codec: str | None = None, device: str = "auto"
 ) -> Waveform:
     """The sound of `[frames, codebooks]` that are like those of a dataset's field, or its first codebooks.
 
@@ -52,7 +54,7 @@ def decode_codes(
     return Waveform(samples, loaded.info.decoded_rate or loaded.info.sample_rate)
 
 
-def _recorded_codec(snapshot: Snapshot, field: str) -> str:
+def _recorded_codec(snapshot: "Snapshot", field: str) -> str:
     """A dataset may name a model. It never names code to run, so the user must repeat a codec of their own."""
     converted = snapshot.manifest.conversion.spec(field).get("codec")
     recorded = snapshot.fields[field].codec

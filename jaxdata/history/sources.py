@@ -10,6 +10,7 @@ from typing import Any
 import cloudpickle
 
 from jaxdata import configuration
+from jaxdata.checksums import digest
 from jaxdata.errors import DataError, StateError, check_converters
 from jaxdata.history.caching import cached
 from jaxdata.history.header import StateHeader
@@ -23,7 +24,6 @@ from jaxdata.plan.mixture import for_each
 from jaxdata.plan.pages import Pooling, default_pooling
 from jaxdata.plan.source import BoundSource
 from jaxdata.rules import NEWEST, Rules
-from jaxdata.store.format.manifest import digest
 from jaxdata.store.reading.snapshot import Snapshot
 from jaxdata.urls import without_secrets
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import pydantic
 
+from jaxdata.checksums import digest
 from jaxdata.configuration import describe
 from jaxdata.errors import StateError
 from jaxdata.history.header import StateHeader
@@ -13,7 +14,6 @@ from jaxdata.history.packing import pack_window, unpack_window
 from jaxdata.history.released import ReleasedCursor, ReleasedStart
 from jaxdata.history.versions import PLAN_VERSION
 from jaxdata.plan.cursor import Cursor
-from jaxdata.store.format.manifest import digest
 
 _FEW_SOURCES = 16
 """The window of a run with more sources is packed."""

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from jaxdata.audio import effects
-from jaxdata.audio.crops import locate_samples
 from jaxdata.errors import ConfigError
 from jaxdata.layouts.engine.examples import Allocate
 from jaxdata.layouts.engine.renderer import Group
@@ -19,6 +18,7 @@ from jaxdata.pipeline.stats import timed
 from jaxdata.plan.examples import PlannedExamples
 from jaxdata.plan.source import BoundSource
 from jaxdata.store.format.records import FieldRanges, offsets
+from jaxdata.store.reading.samples import locate_samples
 from jaxdata.store.reading.snapshot import Snapshot
 
 Sounds = Mapping[tuple[int, str], Snapshot]

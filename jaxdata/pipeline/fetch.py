@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxdata.audio.crops import locate_samples
 from jaxdata.layouts.engine.examples import NO_DATA, Allocate, ExampleSizes, Turns
 from jaxdata.layouts.engine.reads import value_type
 from jaxdata.layouts.engine.renderer import Group
@@ -13,6 +12,7 @@ from jaxdata.pipeline.damage import DamagedExamplesError
 from jaxdata.plan.examples import PlannedExamples
 from jaxdata.plan.source import BoundSource
 from jaxdata.store.format.records import DamagedRecordsError, FieldRanges, Read
+from jaxdata.store.reading.samples import locate_samples
 from jaxdata.store.reading.snapshot import Snapshot
 
 _ALIGNMENT = 64

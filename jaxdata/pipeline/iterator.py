@@ -13,6 +13,7 @@ import numpy as np
 from jaxdata.errors import ConfigError, Error
 from jaxdata.history.resuming import restored
 from jaxdata.history.run import Run
+from jaxdata.hosts.job import Job
 from jaxdata.layouts import LatentStats
 from jaxdata.machine import cores
 from jaxdata.pipeline import reports, tasks
@@ -21,7 +22,6 @@ from jaxdata.pipeline.batchers import batcher_of
 from jaxdata.pipeline.buffers import Buffers, aligned_bytes
 from jaxdata.pipeline.checkpointable import CheckpointableDataset, CheckpointableIterator
 from jaxdata.pipeline.damage import SkippedExamples
-from jaxdata.pipeline.hosts import Job
 from jaxdata.pipeline.prefetch import Prefetch
 from jaxdata.pipeline.stats import ActivityMeter, Stats
 from jaxdata.plan.cursor import Cursor

@@ -154,7 +154,7 @@ class Pipeline:
         The host's index and count default to those of the JAX or torch job. `threads` make `prefetch` batches ahead,
         and neither changes any batch.
         """
-        from jaxdata.distributed import place_in_job
+        from jaxdata.hosts.joining import place_in_job
 
         host, job = place_in_job(host_index, host_count)
         for rows, _ in self.shapes_ahead:
@@ -177,7 +177,7 @@ class Pipeline:
 
         `sharding` is for `[rows, length]`, or with `microbatches`, for `[microbatches, rows / microbatches, length]`.
         """
-        from jaxdata.jax.placement import Placement
+        from jaxdata.hosts.placement import Placement
 
         placement = Placement(sharding, microbatches, self.shapes_ahead, self.description.sequences)
         return self.batches(Options(placement.host_rows, threads, prefetch, placement.put, job=placement.job))
@@ -209,7 +209,7 @@ class Pipeline:
         `stages`. `source` takes them from elsewhere: a path, or a dict of `path`, `split`, `filter`, `subset` and
         `epochs`. That data needs no target, and its drawn references come from this pipeline's first source.
         """
-        from jaxdata.distributed import place_in_job
+        from jaxdata.hosts.joining import place_in_job
         from jaxdata.pipeline.prompts import Prompts
 
         return Prompts(self, repeats, keep, source, length, *place_in_job(host_index, host_count))

@@ -19,10 +19,10 @@ from jaxdata.fields import CodesField
 from jaxdata.history.resuming import begun, restored
 from jaxdata.history.run import Run
 from jaxdata.history.sources import OpenSources, with_paths
+from jaxdata.hosts.job import Host, Job
 from jaxdata.pipeline import reports
 from jaxdata.pipeline.batchers import batcher_of
 from jaxdata.pipeline.checkpointable import CheckpointableDataset, CheckpointableIterator
-from jaxdata.pipeline.hosts import Host, Job
 from jaxdata.pipeline.processes import as_function, call_on_each
 from jaxdata.pipeline.prompt_references import OutsideReferences, check_fields_agree, cropped
 from jaxdata.pipeline.transform import add_random_keys, seeds_of

@@ -11,12 +11,13 @@ from torch.utils.data import IterableDataset, get_worker_info
 from jaxdata.conventions import CONVENTIONS
 from jaxdata.errors import ConfigError, suggest
 from jaxdata.history.state import sealed
+from jaxdata.hosts import ranks
+from jaxdata.hosts.job import Host, State
 from jaxdata.pipeline.examples import prepare_for_fork
-from jaxdata.pipeline.hosts import Host, State
 from jaxdata.pipeline.iterator import BatchIterator, Options
 from jaxdata.pipeline.pipeline import Pipeline
 from jaxdata.pipeline.stats import Stats
-from jaxdata.torch import ranks, wrappers
+from jaxdata.torch import wrappers
 from jaxdata.torch.tensors import Transfer, transfer_to
 
 _log = logging.getLogger("jaxdata")

@@ -4,7 +4,8 @@ import re
 import pytest
 import torch
 
-from jaxdata.torch import Loader, ranks
+from jaxdata.hosts import ranks
+from jaxdata.torch import Loader
 from tests.torch import support
 
 

@@ -13,7 +13,8 @@ from torch.testing._internal.distributed import fake_pg  # noqa: F401 - register
 
 import jaxdata
 from examples.torch_ddp import Model
-from jaxdata.torch import Loader, ranks
+from jaxdata.hosts import ranks
+from jaxdata.torch import Loader
 from tests import fixtures
 from tests.torch import support
 from tests.torch.support import ROOT, assert_same

@@ -5,8 +5,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from jaxdata.checksums import file_checksum
 from jaxdata.errors import ConfigError
-from jaxdata.store.format.manifest import file_checksum
 
 _SNAC_WEIGHTS = "pytorch_model.bin"
 

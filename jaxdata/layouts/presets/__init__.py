@@ -10,6 +10,7 @@ from typing import Any
 import pydantic
 import pydantic_core
 
+from jaxdata.checksums import digest
 from jaxdata.configuration import describe, validate
 from jaxdata.errors import ConfigError, suggest
 from jaxdata.layouts.engine.schema import plain_name
@@ -23,7 +24,6 @@ from jaxdata.layouts.presets.vocabulary import kani, llasa, neutts, orpheus
 from jaxdata.layouts.presets.waveform import waveform, whisper
 from jaxdata.plugins import is_plugin, load_plugin
 from jaxdata.rules import NEWEST, Rules
-from jaxdata.store.format.manifest import digest
 from jaxdata.store.reading.snapshot import Snapshot
 
 _ALL = (

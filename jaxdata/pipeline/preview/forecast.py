@@ -8,9 +8,9 @@ from typing import Any
 from jaxdata.configuration import ConfigLike
 from jaxdata.errors import ConfigError
 from jaxdata.history.run import Run
+from jaxdata.hosts.job import Host
 from jaxdata.pipeline import reports
 from jaxdata.pipeline.batchers import batcher_of
-from jaxdata.pipeline.hosts import Host
 from jaxdata.pipeline.pipeline import Pipeline
 from jaxdata.pipeline.preview.mixture import course
 from jaxdata.pipeline.preview.outline import opened

@@ -4,16 +4,13 @@ Every host reads it, so it names the files that list the shards and the pages, a
 """
 
 import functools
-import hashlib
 import json
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import orjson
 import pydantic
-import xxhash
 
 from jaxdata.configuration import Strict, describe
 from jaxdata.errors import DataError
@@ -31,20 +28,6 @@ REFERENCE_ONLY = 255
 """The split number of a record that serves as a reference and is no example."""
 
 StoreName = Literal["array_record", "tensorstore"]
-
-
-def file_checksum(*paths: Path) -> str:
-    """The `checksum` of some files' bytes, end to end."""
-    hasher: Any = xxhash.xxh3_128()
-    for path in paths:
-        with path.open("rb") as file:
-            hashlib.file_digest(file, lambda: hasher)
-    return str(hasher.hexdigest())
-
-
-def digest(value: Any) -> str:
-    """A hash of a JSON value, whatever the order of its keys."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()[:32]
 
 
 # Files and shards are not `Strict`, whose check in Python is slow for tens of thousands of them.

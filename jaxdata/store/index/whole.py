@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from jaxdata.checksums import digest
 from jaxdata.store.format import zarr
 from jaxdata.store.format.column_groups import ColumnGroup
-from jaxdata.store.format.manifest import REFERENCE_ONLY, ColumnInfo, Manifest, as_stored, checksum, digest
+from jaxdata.store.format.manifest import REFERENCE_ONLY, ColumnInfo, Manifest, as_stored, checksum
 from jaxdata.store.format.pages import GROUP_HASH, ID, ID_HASH, Lists, default_page_size
 from jaxdata.store.format.records import offsets, ranges
 from jaxdata.store.index import cache

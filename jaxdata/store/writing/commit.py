@@ -9,8 +9,9 @@ them, and `complete` moves them.
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from jaxdata.checksums import file_checksum
 from jaxdata.errors import DataError
-from jaxdata.store.format.manifest import MANIFEST, Manifest, file_checksum, manifest_bytes, snapshot_key
+from jaxdata.store.format.manifest import MANIFEST, Manifest, manifest_bytes, snapshot_key
 from jaxdata.store.io.location import Location
 from jaxdata.store.io.remote import Version
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from jaxdata.checksums import digest
 from jaxdata.errors import DataError
 from jaxdata.fields import Field, column_name
 from jaxdata.store.format import pages
@@ -26,7 +27,6 @@ from jaxdata.store.format.manifest import (
     ShardInfo,
     SplitInfo,
     StoreName,
-    digest,
     integer_type,
 )
 from jaxdata.store.format.notes import ConversionNotes

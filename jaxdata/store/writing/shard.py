@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
+from jaxdata.checksums import file_checksum
 from jaxdata.errors import DataError
 from jaxdata.fields import Field, Ragged, column_name
 from jaxdata.fields.ragged import as_binary
@@ -20,7 +21,7 @@ from jaxdata.store.format.back_ends import BACK_ENDS
 from jaxdata.store.format.column_groups import ColumnGroup, default_groups, padded
 from jaxdata.store.format.examples import ExampleColumns
 from jaxdata.store.format.framing import WHOLE_BYTES, extra_pieces, split_into_entries
-from jaxdata.store.format.manifest import FileInfo, RecordFiles, ShardInfo, StoreName, checksum, file_checksum
+from jaxdata.store.format.manifest import FileInfo, RecordFiles, ShardInfo, StoreName, checksum
 from jaxdata.store.format.moments import Moments
 from jaxdata.store.format.records import offsets
 from jaxdata.store.format.shard_table import with_notes

@@ -7,11 +7,12 @@ from typing import NamedTuple
 import numpy as np
 import orjson
 
+from jaxdata.checksums import digest
 from jaxdata.store.format.back_ends import BACK_ENDS
 from jaxdata.store.format.column_groups import ColumnGroup
 from jaxdata.store.format.framing import Framing
 from jaxdata.store.format.index_files import IndexFile, checksum
-from jaxdata.store.format.manifest import REFERENCE_ONLY, ColumnInfo, StoreName, as_stored, digest
+from jaxdata.store.format.manifest import REFERENCE_ONLY, ColumnInfo, StoreName, as_stored
 from jaxdata.store.format.pages import (
     GROUP_HASH,
     ID,

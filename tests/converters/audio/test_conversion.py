@@ -14,8 +14,8 @@ import xxhash
 
 import jaxdata
 from jaxdata.audio import stored
-from jaxdata.audio.crops import locate_samples
 from jaxdata.store.format.records import FieldRanges
+from jaxdata.store.reading.samples import locate_samples
 from tests.converters.audio.sounds import LOUDNESS, Loudness, audio_file, sound
 from tests.converters.corpora.producers import convert, write_tar
 

@@ -15,7 +15,7 @@ from jax._src import distributed, xla_bridge
 from jax.experimental import multihost_utils
 
 from jaxdata.errors import Error
-from jaxdata.pipeline.hosts import Job, State, check_agreement, summarize
+from jaxdata.hosts.job import Job, State, check_agreement, summarize
 
 _FAILURE_KEY = "jaxdata/failure"
 _POLL_SECONDS = 2.0

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata.checksums import digest
 from jaxdata.errors import ConfigError
-from jaxdata.store.format.manifest import digest
 
 State = dict[str, Any]
 Summary = Sequence[int]

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 
 from jaxdata.errors import ConfigError
-from jaxdata.pipeline.hosts import Host, Job, State
+from jaxdata.hosts.job import Host, Job, State
 
 
 def place_in_job(host_index: int | None, host_count: int | None) -> tuple[Host, Job]:
@@ -23,11 +23,11 @@ def process_count() -> int:
 
 def _job_of(host_count: int) -> Job:
     if host_count > 1 and host_count == _jax_processes():
-        from jaxdata.jax.job import JaxJob
+        from jaxdata.hosts.jax_job import JaxJob
 
         return JaxJob()
     if host_count > 1 and _torch_processes() > 1:
-        from jaxdata.torch.ranks import TorchJob
+        from jaxdata.hosts.ranks import TorchJob
 
         return TorchJob()
     return Job()
@@ -37,9 +37,9 @@ def _jax_processes() -> int | None:
     """None while JAX has not looked for its devices."""
     if "jax" not in sys.modules:
         return None
-    from jaxdata.jax import job
+    from jaxdata.hosts import jax_job
 
-    return job.process_count()
+    return jax_job.process_count()
 
 
 def _torch_processes() -> int:

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from jaxdata.distributed import process_count
 from jaxdata.errors import ConfigError, suggest
-from jaxdata.pipeline.hosts import Host, Job, State, check_agreement, summarize
+from jaxdata.hosts.job import Host, Job, State, check_agreement, summarize
+from jaxdata.hosts.joining import process_count
 
 _DATA_DIMS = {"dp", "data", "batch", "ddp", "fsdp", "hsdp", "replicate", "shard", "dp_replicate", "dp_shard"}
 _DATA_DIMS |= {"data_parallel"}

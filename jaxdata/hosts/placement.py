@@ -9,8 +9,8 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxdata.errors import ConfigError
-from jaxdata.jax.job import JaxJob
-from jaxdata.pipeline.hosts import Job
+from jaxdata.hosts.jax_job import JaxJob
+from jaxdata.hosts.job import Job
 
 _Bounds = tuple[tuple[int, int], ...]
 
