@@ -1,25 +1,24 @@
 """The order of examples: epoch after epoch, and in each epoch pool after pool.
 
-A pool's order is a permutation that gives any place without those before it, so a resume costs one pool.
+A place in that order is an epoch, a pool and a position, so a resume costs one pool.
 """
 
 import functools
-import hashlib
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 
 from jaxdata.plan import hashing
-from jaxdata.plan.choices.references import Blocks
 from jaxdata.plan.config import PipelineConfig, Shuffle
 from jaxdata.plan.cursor import Place, Shapes
-from jaxdata.plan.examples import DrawnExamples, Picks
+from jaxdata.plan.examples import DrawnExamples
 from jaxdata.plan.pages import Pages, Pooling, deal, default_pooling, record_count, spread
 from jaxdata.plan.pool import SourcePool
 from jaxdata.plan.selection import reported, too_long_share
+from jaxdata.plan.shuffling import Picked, PoolOrder
 from jaxdata.plan.source import BoundSource
 
 _log = logging.getLogger("jaxdata")
@@ -42,7 +41,8 @@ class Stream(Protocol):
         """The examples in an epoch. It may be an estimate for a stream of several pools."""
 
     @property
-    def mean_length(self) -> float: ...
+    def mean_length(self) -> float:
+        """An estimate of the positions in an example, by which windows are sized."""
 
     def sample(self, count: int) -> np.ndarray:
         """The lengths of a fixed random sample of at most so many examples."""
@@ -50,7 +50,8 @@ class Stream(Protocol):
     def check(self) -> None:
         """Opens the first pool, which refuses examples that cannot be used, and logs what it leaves out."""
 
-    def finished(self, place: Place) -> bool: ...
+    def finished(self, place: Place) -> bool:
+        """Whether the stream has given all its epochs once it stands here."""
 
     def places_left(self, place: Place, to_boundary: bool, at_most: int) -> int:
         """The places up to the stream's end, or with `to_boundary`, up to the end of the epoch or of a large pool."""
@@ -60,17 +61,6 @@ class Stream(Protocol):
 
     def draw(self, place: Place, count: int, shapes: Shapes) -> DrawnExamples:
         """The examples at the next `count` places, which is at least one."""
-
-
-class Picked(NamedTuple):
-    """One source's examples in a stretch of a stream's order."""
-
-    pool: SourcePool
-    picks: Picks
-    epochs: np.ndarray
-    offsets: np.ndarray
-    """Where in the stretch each example stands."""
-    blocks: Blocks | None
 
 
 class EpochStream:
@@ -101,7 +91,7 @@ class EpochStream:
         self.pool_size = functools.lru_cache(1024)(self._pool_size)
         """The examples in a pool of an epoch. It opens that pool."""
         self._mean_length: float | None = None
-        self._by_id: tuple[int, np.ndarray] | None = None
+        self._order = PoolOrder(shuffle, seed, number)
 
     # Pools
 
@@ -261,7 +251,7 @@ class EpochStream:
                 numbers = np.arange(place.position, place.position + step)
                 epochs = numbers // size
                 positions = numbers - epochs * size
-                picked += self._pick(
+                picked += self._order.pick(
                     self.pools(place.epoch, place.pool), place.pool, epochs + place.epoch, positions, done
                 )
             place, done = self._moved(place, step), done + step
@@ -274,63 +264,6 @@ class EpochStream:
             drawn, place = _planned(self.picks(place, size), size, shapes), self.advance(place, size)
             chunks.append(drawn._replace(examples=drawn.examples.compact()) if count > _AT_ONCE else drawn)
         return DrawnExamples.joined(chunks)
-
-    def _pick(
-        self, pools: list[SourcePool], number: int, epochs: np.ndarray, positions: np.ndarray, first_offset: int
-    ) -> list[Picked]:
-        """The examples at some positions of pool `number`, in which the sources' places are numbered end to end."""
-        firsts = np.cumsum([0, *(pool.count for pool in pools)])
-        places, picked = self._permuted(pools, number, epochs, positions), []
-        by_pool: Sequence[np.ndarray | slice] = [slice(None)]
-        if len(pools) > 1:
-            owners = np.searchsorted(firsts, places, side="right") - 1
-            by_pool = np.split(np.argsort(owners, kind="stable"), np.cumsum(np.bincount(owners))[:-1])
-        offsets = np.arange(first_offset, first_offset + len(places))
-        for pool, first, which in zip(pools, firsts.tolist(), by_pool, strict=False):
-            if len(own := places[which]):
-                blocks = None
-                if (block := self._shuffle.block) and pool.source.drawn_references:
-                    low = own - own % block - first
-                    blocks = np.maximum(low, 0), np.minimum(low + block, pool.count)
-                picked.append(Picked(pool, pool.pick(own - first), epochs[which], offsets[which], blocks))
-        return picked
-
-    def _key(self, pool: int) -> np.uint64:
-        """A first pool has the key that a whole epoch has."""
-        purpose: tuple[str | int, ...] = ("order", self._number, pool) if pool else ("order", self._number)
-        return hashing.key(self._seed, *purpose)
-
-    def _permuted(self, pools: list[SourcePool], number: int, epochs: np.ndarray, positions: np.ndarray) -> np.ndarray:
-        """For positions in a pool's order, the places in stored order that stand there."""
-        if self._shuffle.order == "stored":
-            return positions
-        if self._shuffle.order == "id_hash":
-            return self._id_order(pools, int(epochs[0]))[positions]
-        size, key, block = sum(pool.count for pool in pools), self._key(number), self._shuffle.block
-        if block is None:
-            return hashing.permuted(key, epochs, positions, size)
-        whole_blocks, rest = divmod(size, block)
-        # The short last block takes a random place among the whole ones.
-        short_start = hashing.noise(key, epochs) % (whole_blocks + 1) * block
-        places = whole_blocks * block + positions - short_start
-        in_whole = (positions < short_start) | (positions >= short_start + rest)
-        blocks, offsets = np.divmod((positions - rest * (positions >= short_start))[in_whole], block)
-        places[in_whole] = hashing.permuted(key, epochs[in_whole], blocks, whole_blocks) * block + offsets
-        return places
-
-    def _id_order(self, pools: list[SourcePool], epoch: int) -> np.ndarray:
-        """Hashes every id once per epoch. No window spans epochs here, since this order is never mixed."""
-        known = self._by_id
-        if known is None or known[0] != epoch:
-            prefix = f"{self._seed}:{epoch}:" if epoch else f"{self._seed}:"
-            digests = []
-            for pool in pools:
-                for first in range(0, pool.count, _AT_ONCE):
-                    records = pool.pick(np.arange(first, min(first + _AT_ONCE, pool.count))).record
-                    texts = (f"{prefix}{id}".encode() for id in pool.source.snapshot.ids(records))
-                    digests.append(np.array([hashlib.sha256(text).digest() for text in texts], "S32"))
-            self._by_id = known = epoch, np.argsort(np.concatenate(digests), kind="stable")
-        return known[1]
 
     # Estimates
 
@@ -363,8 +296,8 @@ class EpochStream:
         positions = np.arange(min(count, size))
         epochs = np.zeros_like(positions)
         # Whatever the order of the run, the sample is random.
-        shuffled = self if self._shuffle.block else EpochStream([], 1, Shuffle(), self._seed, self._number)
-        return _planned(shuffled._pick(pools, 0, epochs, positions, 0), len(positions), ()).lengths
+        order = self._order if self._shuffle.block else PoolOrder(Shuffle(), self._seed, self._number)
+        return _planned(order.pick(pools, 0, epochs, positions, 0), len(positions), ()).lengths
 
     def _first_with_examples(self) -> int:
         for pool in range(self.pool_count):

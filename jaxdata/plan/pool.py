@@ -141,7 +141,7 @@ class SourcePool:
         """The turns of this pool's conversations. A turn outside the `subset` is still context for the others."""
         source, turns = self.source, self.members
         if source.config.subset is not None:
-            turns, _ = source.selection.members(self.pages, whole_subset=True)
+            turns, _ = source.selection.members(self.pages, ignore_subset=True)
         if self.pages is None:
             return turns
         assert source.same_conversation is not None

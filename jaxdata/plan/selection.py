@@ -1,54 +1,24 @@
-"""Which records of a source take part in a run, and how many do not, by reason.
-
-Taking part is a test of each record by itself, so nothing here needs more of the index than it is asked about.
-"""
+"""Which records of a source take part in a run: those of its split that are eligible, or a `subset` of them."""
 
 import collections
-import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxdata.errors import ConfigError, suggest
-from jaxdata.layouts.engine.requirements import NotEmpty, Requirement
 from jaxdata.plan import hashing
-from jaxdata.plan.choices.named_references import NamedReferences
-from jaxdata.plan.choices.pieces import Pieces
 from jaxdata.plan.config import SourceConfig
-from jaxdata.plan.filters import Filter, present
+from jaxdata.plan.eligibility import Eligibility
 from jaxdata.plan.lineage import same_records
-from jaxdata.plan.pages import (
-    PAGE,
-    SMALL_SOURCE,
-    Pages,
-    Pooling,
-    deal,
-    holds,
-    numbered_pages,
-    pages_of_split,
-    record_count,
-    records_of,
-)
-from jaxdata.plan.sizes import Sizes
+from jaxdata.plan.pages import PAGE, SMALL_SOURCE, Pages, Pooling, deal, holds, pages_of_split, record_count, records_of
 from jaxdata.rules import Rules
 from jaxdata.store.index.columns import look_up
+from jaxdata.store.reading.snapshot import Snapshot
 
-_MOST_SUMMARIZED = 1 << 26
-"""The summaries of so many records take 64 requests."""
-_EXAMINED_AHEAD = 1 << 18
 _NOT_REPORTED = ("members", "positions", "too_long_positions")
-
-
-class RowFit(NamedTuple):
-    """What an example must fit, and what can be done for one that does not."""
-
-    capacity: np.ndarray | None
-    """A row's length in the main sequence and in each side. None in stream mode, where any length fits."""
-    pieces: Pieces | None
-    """How long examples are cut, if they are."""
-    why_not_cut: str
-    """For the error that names an example which is too long."""
+_LARGEST_UNCUT = 8 * SMALL_SOURCE
+"""Up to so many records, a small source is taken as one page. Beyond, only the pages of its split are read."""
 
 
 class Members(NamedTuple):
@@ -74,7 +44,7 @@ class Members(NamedTuple):
 
 
 class Selection:
-    """A record is *eligible* if it is in the split, passes the filter and fits a row. A `subset` is taken from those.
+    """Tests records, and lists the *members* of any pages, which are the records that take part.
 
     With `subset_of`, the subset is the one that an earlier selection has drawn, perhaps from an ancestor of the data.
     """
@@ -82,16 +52,13 @@ class Selection:
     def __init__(
         self,
         config: SourceConfig,
-        sizes: Sizes,
-        filter: Filter,
-        named: NamedReferences | None,
-        fit: RowFit,
+        snapshot: Snapshot,
+        eligibility: Eligibility,
         rules: Rules,
         subset_key: np.uint64,
         subset_of: "Selection | None",
     ) -> None:
-        self._config, self._sizes, self._filter, self._named, self._fit = config, sizes, filter, named, fit
-        self._layout, self._snapshot, self._skip = sizes.layout, sizes.snapshot, config.too_long == "skip"
+        self._config, self._snapshot, self._eligibility = config, snapshot, eligibility
         self._subset_key, self._subset_of = subset_key, subset_of
         splits = self._snapshot.manifest.splits
         if config.split not in splits:
@@ -101,21 +68,19 @@ class Selection:
         self.in_split = splits[config.split].count
         self.is_small = self.in_split <= SMALL_SOURCE or not rules.has("pools")
         """Whether the whole index may be looked at before the first batch."""
-        self._nullable = self._nullable_fields() if rules.has("nulls_are_refused") else []
-        self._all_pass = not (config.filter or (config.reference and config.reference.field)) and self._vouched_for()
         self._subset: tuple[Pages | None, int] | None = None
         self._totals: collections.Counter[str] | None = None
 
     @property
     def keeps_all(self) -> bool:
         """Whether the manifest alone shows that every example of the split takes part."""
-        return self._all_pass and self._config.subset is None
+        return self._eligibility.all_pass and self._config.subset is None
 
     def pages(self, pooling: Pooling | None) -> Pages:
         """The pages that may hold members."""
         if isinstance(self._config.subset, int) and not self._subset_of and (chosen := self._drawn()[0]) is not None:
             return chosen
-        if pooling is None and self.is_small and self._snapshot.record_count <= 8 * SMALL_SOURCE:
+        if pooling is None and self.is_small and self._snapshot.record_count <= _LARGEST_UNCUT:
             return np.array([[0, self._snapshot.record_count]])
         return pages_of_split(self._snapshot, self._config.split, pooling or Pooling(SMALL_SOURCE, PAGE))
 
@@ -124,7 +89,7 @@ class Selection:
         found = np.flatnonzero(records >= 0)
         found = found[self._is_in_split(records[found])]
         passed = np.zeros(len(records), bool)
-        passed[found] = self._examine(records[found], collections.Counter())
+        passed[found] = self._eligibility.examine(records[found], collections.Counter())
         return passed
 
     def takes_part(self, records: np.ndarray) -> np.ndarray:
@@ -133,20 +98,20 @@ class Selection:
         passed[passed] = self._in_subset(records[passed])
         return passed
 
-    def members(self, pages: Pages | None, whole_subset: bool = False) -> tuple[Members, collections.Counter[str]]:
+    def members(self, pages: Pages | None, ignore_subset: bool = False) -> tuple[Members, collections.Counter[str]]:
         """The members of some pages or of the whole source, and counts of what is left out there.
 
-        With `whole_subset`, they are all the eligible records.
+        With `ignore_subset`, they are all the eligible records.
         """
         counts: collections.Counter[str] = collections.Counter()
         if pages is None and self.keeps_all and self.in_split == self._snapshot.record_count:
             members = Members(None, self.in_split)
         else:
             dtype = np.promote_types(np.uint32, np.min_scalar_type(self._snapshot.record_count))
-            chunks = self._scan(self.pages(None) if pages is None else pages, counts, whole_subset)
+            chunks = self._scan(self.pages(None) if pages is None else pages, counts, ignore_subset)
             records = np.concatenate([chunk.astype(dtype) for chunk in chunks])
             members = Members(records, len(records))
-        if pages is None and not whole_subset:
+        if pages is None and not ignore_subset:
             self._totals = counts + collections.Counter(members=members.size)
             if not members.size:
                 raise self.none_left()
@@ -173,26 +138,9 @@ class Selection:
         return too_long_share(self._count_all())
 
     def check_longest(self) -> None:
-        """Refuses before the first batch what a later pool would refuse, as far as the summaries of the index show it.
-
-        It examines those pages whose least and greatest lengths leave room for a fault, the longest first.
-        """
-        snapshot, least, greatest = self._snapshot, self._sizes.least()[:1], self._sizes.greatest()[:1]
-        if not (self._nullable or self._may_be_refused(least, greatest)[0]):
-            return
-        if snapshot.record_count > _MOST_SUMMARIZED:
-            # Only the manifest is at hand. It tells for certain where one field decides, and no filter helps.
-            if len(self._sizes.own_slots) == 1 and not self._config.filter and self._may_be_too_long(greatest)[0]:
-                raise self._too_long_error(f"The longest example of {snapshot}", self._layout.length(greatest)[0], 0)
-            return
-        numbers = np.flatnonzero(snapshot.page_counts(self._config.split))
-        least, greatest = self._sizes.in_pages(numbers)
-        suspect = self._may_be_refused(least, greatest)
-        for field in self._nullable:
-            suspect |= snapshot.page_bounds(field, "present", numbers)[0] == 0
-        worst = numbers[suspect][np.argsort(-self._layout.length(greatest)[suspect], kind="stable")]
-        if len(examined := np.sort(worst[: max(_EXAMINED_AHEAD // snapshot.page_size, 1)])):
-            self.members(numbered_pages(examined, snapshot.page_size, snapshot), whole_subset=True)
+        """Refuses before the first batch what a later pool would refuse, as far as the index's summaries show it."""
+        if (pages := self._eligibility.suspect_pages()) is not None:
+            self.members(pages, ignore_subset=True)
 
     def none_left(self) -> ConfigError:
         return ConfigError(
@@ -207,128 +155,19 @@ class Selection:
             self._totals = counts + collections.Counter(members=members)
         return self._totals
 
-    def _scan(self, pages: Pages, counts: collections.Counter[str], whole_subset: bool = False) -> Iterator[np.ndarray]:
+    def _scan(
+        self, pages: Pages, counts: collections.Counter[str], ignore_subset: bool = False
+    ) -> Iterator[np.ndarray]:
         for records in records_of(pages):
             if self.in_split < self._snapshot.record_count:
                 records = records[self._is_in_split(records)]
-            if not self._all_pass:
-                records = records[self._examine(records, counts)]
-            yield records if whole_subset or self._config.subset is None else records[self._in_subset(records)]
+            if not self._eligibility.all_pass:
+                records = records[self._eligibility.examine(records, counts)]
+            yield records if ignore_subset or self._config.subset is None else records[self._in_subset(records)]
 
     def _is_in_split(self, records: np.ndarray) -> np.ndarray:
         number = list(self._snapshot.manifest.splits).index(self._config.split)
         return self._snapshot.split_numbers(records) == number
-
-    # Eligibility
-
-    def _nullable_fields(self) -> list[str]:
-        """The fields that hold a null somewhere, and that the layout reads without asking whether they are there."""
-        layout = self._layout
-        tested = {layout.slots[slot].field for slot in layout.conditions}
-        tested |= {each.fields[0] for each in layout.requirements if isinstance(each, NotEmpty)}  # refused as empty
-        read = [layout.slots[slot] for slot in self._sizes.own_slots]
-        names = {slot.field for slot in read if slot.role != "value" and slot.column != "present"} - tested
-        fields = self._snapshot.fields
-        return sorted(name for name in names if fields[name].optional and not self._snapshot.bounds(name, "present")[0])
-
-    def _vouched_for(self) -> bool:
-        """Whether the manifest's least and greatest lengths show that every example fits, and none is truncated."""
-        least, greatest, capacity = self._sizes.least(), self._sizes.greatest(), self._fit.capacity
-        longest = greatest if self._named else greatest[:1]
-        splits = self._fit.pieces if self._config.too_long == "split" else None
-        lengths = splits.first_lengths(longest) if splits else self._layout.lengths(longest)
-        return bool(
-            (capacity is None or (lengths <= capacity).all())
-            and self._layout.length(least)[0] > 0
-            and not self._nullable
-            and not any(_may_be_broken(each, least, greatest)[0] for each in self._layout.requirements)
-        )
-
-    def _may_be_refused(self, least: np.ndarray, greatest: np.ndarray) -> np.ndarray:
-        """For each row of bounds, whether an example within them could be an error."""
-        errors = [each for each in self._layout.requirements if not (self._skip and each.reason)]
-        broken = [_may_be_broken(each, least, greatest) for each in errors]
-        return np.logical_or.reduce([self._may_be_too_long(greatest), *broken])
-
-    def _may_be_too_long(self, greatest: np.ndarray) -> np.ndarray:
-        capacity, pieces, _ = self._fit
-        if capacity is None or self._skip:
-            return np.zeros(len(greatest), bool)
-        return ((pieces.first_lengths(greatest) if pieces else self._layout.lengths(greatest)) > capacity).any(axis=1)
-
-    def _examine(self, records: np.ndarray, counts: collections.Counter[str]) -> np.ndarray:
-        """Which of these records of the split are eligible. The others are added to `counts`."""
-        if self._all_pass:
-            return np.ones(len(records), bool)
-        passed = self._filter.passes(records)
-        counts["filtered"] += len(records) - int(passed.sum())
-        records = records[passed]
-        sizes = self._sizes.at_slowest(self._sizes.own(records))
-        self._refuse_nulls(records)
-        broken = self._broken_requirements(records, sizes)
-        whole = lengths = self._layout.lengths(sizes)
-        if self._named:
-            self._sizes.add_references(sizes, self._named.of(records)[0])
-            whole = lengths = np.maximum(lengths, self._layout.lengths(sizes))
-        if self._fit.pieces:
-            lengths = self._fit.pieces.first_lengths(sizes)
-        if self._config.too_long == "truncate":
-            counts["truncated"] += int((whole != lengths).any(axis=1).sum())
-            counts["truncated_positions"] += int((whole - lengths)[:, 0].sum())
-        too_long = self._too_long(records, lengths) | broken.pop("too_long", False)
-        faults = {"too_long": too_long, **broken, "empty": lengths[:, 0] == 0}
-        kept = np.ones(len(records), bool)
-        for reason, found in faults.items():
-            counts[reason] += int((found & kept).sum())
-            kept &= ~found
-        counts["too_long_positions"] += int(whole[too_long, 0].sum())
-        counts["positions"] += int(whole[:, 0].sum())
-        passed[passed] = kept
-        return passed
-
-    def _broken_requirements(self, records: np.ndarray, sizes: np.ndarray) -> dict[str, np.ndarray]:
-        """By reason, the records that break a requirement of the layout and may be skipped. Any other is refused."""
-        found: dict[str, np.ndarray] = {}
-        for requirement in self._layout.requirements:
-            broken = requirement.broken(sizes)
-            if self._skip and requirement.reason:
-                found[requirement.reason] = found.get(requirement.reason, False) | broken
-            elif broken.any():
-                at = broken.argmax()
-                raise ConfigError(f"{self._name(records[at])} {requirement.describe(sizes[at])}")
-        return found
-
-    def _refuse_nulls(self, records: np.ndarray) -> None:
-        for field in self._nullable:
-            if len(nulls := records[~present(self._snapshot, field, records)]):
-                raise ConfigError(
-                    f"{self._name(nulls[0])} has a null in {field!r}, which would be trained as an empty value. Leave "
-                    f"such examples out with `filter: {{{field}: {{min: 0}}}}`, or give the layout's part "
-                    f"`when: {field}` if it may be missing."
-                )
-
-    def _too_long(self, records: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-        if self._fit.capacity is None:
-            return np.zeros(len(records), bool)
-        over = lengths > self._fit.capacity
-        if over.any() and not self._skip:
-            sequence = int(over.any(axis=0).argmax())
-            longest = lengths[:, sequence].argmax()
-            raise self._too_long_error(self._name(records[longest]), lengths[longest, sequence], sequence)
-        return np.asarray(over.any(axis=1))
-
-    def _too_long_error(self, example: str, length: int, sequence: int) -> ConfigError:
-        assert self._fit.capacity is not None
-        key = f"batch.side_lengths.{self._layout.sides[sequence - 1]}" if sequence else "batch.length"
-        return ConfigError(
-            f"{example} is too long: it takes {length} positions, and `{key}` is {self._fit.capacity[sequence]}. "
-            f"Raise that, or leave such examples out with `too_long: skip`. {self._fit.why_not_cut}"
-        )
-
-    def _name(self, record: int) -> str:
-        return f"Example {self._snapshot.ids(np.array([record]))[0]!r} of {self._snapshot}"
-
-    # The subset
 
     def _in_subset(self, records: np.ndarray) -> np.ndarray:
         """Whether each of these eligible records is in the subset."""
@@ -356,7 +195,7 @@ class Selection:
         rounds = 1 if self.is_small else -(-record_count(pages) // SMALL_SOURCE)
         round_of_page, found = deal(len(pages), rounds, self._subset_key, 0), []
         for number in range(rounds):
-            eligible = self._scan(pages[round_of_page == number], collections.Counter(), whole_subset=True)
+            eligible = self._scan(pages[round_of_page == number], collections.Counter(), ignore_subset=True)
             found += [hashing.noise(self._subset_key, records) for records in eligible]
             if sum(map(len, found)) >= subset:
                 break
@@ -366,19 +205,11 @@ class Selection:
         return None if self.is_small else pages[round_of_page <= number], highest
 
 
-def _may_be_broken(requirement: Requirement, least: np.ndarray, greatest: np.ndarray) -> np.ndarray:
-    """For each row of bounds, whether an extreme of the sizes breaks it. As 0 may be a special case, 1 is tried too."""
-    extremes = [
-        (least[:, slot], np.minimum(np.maximum(least[:, slot], 1), greatest[:, slot]), greatest[:, slot])
-        for slot in requirement.slots
-    ]
-    return np.logical_or.reduce([requirement.fails(*sizes) for sizes in itertools.product(*extremes)])
-
-
 def reported(counts: collections.Counter[str]) -> dict[str, int]:
     """Those of a scan's counts that `pipeline.left_out` shows."""
     return {reason: count for reason, count in counts.items() if count and reason not in _NOT_REPORTED}
 
 
 def too_long_share(counts: collections.Counter[str]) -> float:
+    """The share of a scan's positions that lie in examples which are too long."""
     return counts["too_long_positions"] / max(counts["positions"], 1)

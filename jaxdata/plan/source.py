@@ -23,6 +23,7 @@ from jaxdata.plan.choices.speed import Speeds, as_factors
 from jaxdata.plan.choices.stated_lengths import LengthsOfTransform
 from jaxdata.plan.config import PipelineConfig
 from jaxdata.plan.cursor import Shapes
+from jaxdata.plan.eligibility import Eligibility, RowFit
 from jaxdata.plan.examples import EarlierTurns, Picks, PlannedExamples
 from jaxdata.plan.filters import Filter
 from jaxdata.plan.lineage import same_records
@@ -30,7 +31,7 @@ from jaxdata.plan.modes import MODES
 from jaxdata.plan.neighbours import Sameness
 from jaxdata.plan.pages import Pages, Pooling
 from jaxdata.plan.pool import SourcePool
-from jaxdata.plan.selection import RowFit, Selection
+from jaxdata.plan.selection import Selection
 from jaxdata.plan.sizes import Sizes
 from jaxdata.rules import NEWEST, Rules
 from jaxdata.store.reading.snapshot import Snapshot
@@ -104,15 +105,10 @@ class BoundSource:
         fit = self._row_fit()
         self.pieces = fit.pieces
         """How records that exceed a row are cut, if they are."""
+        eligibility = Eligibility(self.config, self.sizes, self.filter, self.named_references, fit, rules)
+        earlier = subset_of.selection if subset_of else None
         self.selection: Selection = Selection(
-            self.config,
-            self.sizes,
-            self.filter,
-            self.named_references,
-            fit,
-            rules,
-            self.chance.key("subset"),
-            subset_of.selection if subset_of else None,
+            self.config, snapshot, eligibility, rules, self.chance.key("subset"), earlier
         )
         self.stated_lengths = stated_lengths
         if stated_lengths and (context or isinstance(self.pieces, TextPieces)):
@@ -131,11 +127,6 @@ class BoundSource:
     def splits(self) -> bool:
         """Whether records that exceed a row are cut."""
         return self.pieces is not None
-
-    @property
-    def piece_size(self) -> int | None:
-        """The most that one piece holds. None if records are not cut."""
-        return self.pieces.size if self.pieces else None
 
     @property
     def divides_records(self) -> bool:
@@ -274,7 +265,7 @@ class BoundSource:
         """Cuts one epoch's examples anew for this source's row. For each new one, it also names one of the old ones."""
         picks = self._own_form(picks)
         if picks.start is not None:
-            return recut(picks, self.piece_size)
+            return recut(picks, self.pieces.size if self.pieces else None)
         if picks.turns is None or self.config.context is None:
             return picks, np.arange(len(picks.record))
         counts = picks.turns.counts + 1

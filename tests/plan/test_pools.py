@@ -11,9 +11,9 @@ import pytest
 import jaxdata
 from jaxdata.plan import pages, planner
 from jaxdata.plan.choices.pieces import recut
+from jaxdata.plan.eligibility import Eligibility
 from jaxdata.plan.examples import Picks
 from jaxdata.plan.lineage import same_records
-from jaxdata.plan.selection import Selection
 from jaxdata.store.reading.snapshot import Snapshot
 from tests.fixtures import SPEECH, clips, derive, write
 from tests.runs import all_segments, assert_same, pipeline, state_at
@@ -127,8 +127,8 @@ def test_conversations_are_the_same_in_any_pools(tmp_path, scattered, by, window
 
 def test_a_start_and_a_resume_open_only_a_few_pools(tmp_path, monkeypatch, large):
     path, opened = write(tmp_path, documents(4000), TEXT, per_part=4000), []
-    examine = Selection._examine
-    monkeypatch.setattr(Selection, "_examine", lambda self, *args: opened.extend(args[0]) or examine(self, *args))
+    examine = Eligibility.examine
+    monkeypatch.setattr(Eligibility, "examine", lambda self, *args: opened.extend(args[0]) or examine(self, *args))
     monkeypatch.setattr("jaxdata.plan.order._LARGE_POOL", 1)
     monkeypatch.setattr("jaxdata.plan.order._SAMPLE", 64)
     config = {"layout": "text", "mode": "pad", "rows": 50, "shuffle": {"pool": 200}, "filter": {"text": {"min": 3}}}
@@ -160,7 +160,7 @@ def test_a_subset_of_a_large_source_is_the_same_in_each_epoch(tmp_path, large, s
 
 
 def test_the_manifest_refuses_a_document_that_is_too_long_for_a_very_large_source(tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxdata.plan.selection._MOST_SUMMARIZED", 100)
+    monkeypatch.setattr("jaxdata.plan.eligibility._MOST_SUMMARIZED", 100)
     path = write(tmp_path, [*documents(500), {"id": "long", "text": np.ones(99)}], TEXT)
     with pytest.raises(jaxdata.ConfigError, match="too long: it takes 98 positions"):
         pipeline(path, layout="text", length=64, shuffle={"pool": 20, "order": "stored"})
