@@ -29,7 +29,9 @@ def role_of(column: str) -> str:
     return column.rpartition(".")[2]
 
 
-def conversation(name: str, spec: "ChatSpec", values: Mapping[str, Any], reply: str, other: str | None) -> Any:
+def conversation(
+    name: str, spec: "ChatSpec", values: Mapping[str, Any], reply: str, other: str | None
+) -> list[Message] | Completion | None:
     """A list of messages, a `Completion`, or None if the row has a null.
 
     `reply` is the column with the loss, and `other` that of the other half of a pair. Raises `BadRow`.
@@ -95,7 +97,7 @@ def _as_messages(value: Any, role: str) -> list[Message]:
 
 
 def _prompt_messages(prompts: Mapping[str, Any]) -> list[Message]:
-    """They have no loss."""
+    """The messages of a prompt's columns, none of which has loss."""
     messages: list[Message] = []
     for column, value in prompts.items():
         role = role_of(column)

@@ -115,7 +115,7 @@ class ChatMaker:
         if self._spec.prompt_only:
             return prompt
         if self._eos is None:
-            raise ConfigError(f"fields.{self._name}: a completion ends with the end token. Name it under `eos`.")
+            raise ConfigError(f"fields.{self._name}: a completion ends with a special token. Name it under `eos`.")
         return f"{prompt}{START}{self._guarded(chat.completion.removesuffix(self._eos))}{self._eos}{END}"
 
     def _without_stop(self, message: Message) -> Message:

@@ -1,8 +1,9 @@
 """Brings a row's messages into the form that chat templates take, however the source spells them."""
 
+import dataclasses
 import json
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
 
@@ -31,10 +32,11 @@ class Reply(dict[str, Any]):
     """A message whose tokens have loss."""
 
 
-class Audio(NamedTuple):
-    """A clip in a message's content."""
+@dataclasses.dataclass(frozen=True)
+class Audio:
+    """A clip in a message's content. Messages are compared without their clips' samples."""
 
-    cell: Any
+    cell: Any = dataclasses.field(compare=False)
     """Its path, its bytes or its samples, as the source has them."""
 
 
