@@ -1,5 +1,7 @@
 """Chooses the reader for a source: the one that `format` names, or else the first that recognises the files."""
 
+import contextlib
+import functools
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -12,6 +14,7 @@ from converters.corpora.kani import Kani
 from converters.corpora.latent_dir import LatentDir
 from converters.corpora.shar import Shar
 from converters.corpora.speech.corpus import SpeechCorpus
+from converters.corpora.timed_rows import by_segment
 from converters.corpora.token_shards import TokenShards
 from converters.corpora.turns import by_turn
 from converters.exports.reader import Export
@@ -19,7 +22,9 @@ from converters.formats.iterable import IterableReader
 from converters.formats.listing import SUFFIXES
 from converters.formats.shards import Shards
 from converters.reading.reader import Reader, Source
-from jaxdata.errors import ConfigError, suggest
+from converters.reading.rows import Rows
+from converters.reading.times import TimeOptions
+from jaxdata.errors import ConfigError, DataError, suggest
 from jaxdata.plugins import is_plugin, load_plugin
 
 CORPORA = (Export, Kani, HuggingFaceReader, IndexedManifest, TokenShards, CodecCache, LatentDir)
@@ -45,10 +50,30 @@ def open_reader(given: Any, source: Source, format: str | None) -> Reader:
     else:
         reader = _reader_of_format(given, source, format)
         if isinstance(reader, _GENERAL):
-            return by_turn(reader)
+            return _by_example(reader)
     if source.turns and source.turns != reader.turns:
         raise ConfigError(f"turns: the rows of the format {reader.name} hold no lists of turns. Leave it out.")
     return reader
+
+
+def _by_example(reader: Reader) -> Reader:
+    """A row is an example, unless it holds turns, or a recording of which its times name a segment."""
+
+    @functools.cache
+    def first_rows() -> Rows | None:
+        # Only the first file's units are listed, which may be far quicker than listing all.
+        units = reader.new_units(set(reader.files()[1:]) if isinstance(reader, Shards) else ())
+        return next((rows for unit in units for rows in reader.sample(unit, None) if rows), None)
+
+    by_turns = by_turn(reader, first_rows)
+    if isinstance(reader, SpeechCorpus) and reader.has_lists:
+        return by_turns  # it has cut the recordings as its lists say
+    if by_turns is reader and reader.source.encodes_audio:
+        with contextlib.suppress(DataError):  # the columns that the fields read may be sound
+            if rows := first_rows():
+                return by_segment(reader, rows)
+    reader.refuse_options(TimeOptions.model_fields, "no field is made from the audio of a whole row")
+    return by_turns
 
 
 def _reader_of_format(given: Any, source: Source, format: str | None) -> Reader:

@@ -63,7 +63,7 @@ class AudioFields:
         if not width:
             raise ConfigError(f"fields.{name}: the codec {spec.codec} gives no {spec.kind}.")
         for key, made in (("codebooks", width), ("dim", width), ("codebook_size", size)):
-            if getattr(spec, key) not in (None, made):
+            if getattr(spec, key, None) not in (None, made):
                 raise ConfigError(
                     f"fields.{name}.{key}: the codec {spec.codec} gives {made}, not {getattr(spec, key)}."
                 )
@@ -172,7 +172,7 @@ class AudioFields:
             if "device" in spec.codec_options:
                 raise ConfigError(f"fields.{name}.codec_options.device has no effect, since the field has no codec.")
             return RecordEncoder(spec.channel)
-        codebooks = next((each.codebooks for each in [spec, *mates] if each.codebooks), None)
+        codebooks = next(filter(None, (getattr(each, "codebooks", None) for each in [spec, *mates])), None)
         return CodecEncoder(spec.codec, codebooks, options.device, spec.channel)
 
     def _max_clip_bytes(self, source: str) -> int:

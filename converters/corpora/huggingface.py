@@ -10,13 +10,14 @@ from converters.corpora import arrow_sets, folders
 from converters.corpora.arrow_sets import DICTIONARY, STATE
 from converters.reading.reader import ListOnceReader, Source, Unit
 from converters.reading.rows import SPLIT, Rows
-from jaxdata.configuration import Strict, is_url
+from converters.reading.times import TimeOptions
+from jaxdata.configuration import is_url
 from jaxdata.errors import ConfigError
 
 _HUB = "hf://"
 
 
-class HuggingFaceOptions(Strict):
+class HuggingFaceOptions(TimeOptions):
     """The `options` of the format `huggingface`."""
 
     name: str | None = None

@@ -19,12 +19,22 @@ def find_turns(columns: Mapping[str, Sequence[Any]], has_audio: bool) -> str | N
         first = next((cell[0] for cell in values if isinstance(cell, list) and cell), None)
         if not isinstance(first, Mapping) or roles.find(roles.WORDS, [name.rpartition(".")[2]]):
             continue
+        turns = (each for cell in values if isinstance(cell, list) for each in cell if isinstance(each, Mapping))
+        if any(map(_is_written_reply, turns)):
+            continue  # a chat about audio, whose replies are text
         turn = turn_keys(first)
-        has_speech = audio_key(turn) or any(map(roles.CODES.search, turn))
         is_timed = has_audio and times.start_column(turn) and not _has_transcript(columns)
-        if roles.find(roles.TEXT, turn) and (has_speech or is_timed):
+        if roles.find(roles.TEXT, turn) and (_has_speech(turn) or is_timed):
             return name
     return None
+
+
+def _is_written_reply(turn: Mapping[str, Any]) -> bool:
+    return turn.get("role") == "assistant" and not _has_speech(turn_keys(turn)) and not times.start_column(turn)
+
+
+def _has_speech(turn: Mapping[str, Any]) -> bool:
+    return bool(audio_key(turn)) or any(map(roles.CODES.search, turn))
 
 
 def _has_transcript(columns: Mapping[str, Sequence[Any]]) -> bool:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from converters.audio import Clip, is_audio
@@ -10,9 +10,8 @@ from converters.audio.paths import AudioRoot, find_root
 from converters.corpora.speech.corpus import SpeechCorpus
 from converters.corpora.turn_lists import AUDIO, audio_key, find_turns, turn_keys
 from converters.formats import listing
-from converters.formats.shards import Shards
 from converters.reading import roles, times
-from converters.reading.reader import Reader, Unit
+from converters.reading.reader import Reader, Unit, WrappingReader
 from converters.reading.rows import SPLIT, BadRow, Rows, cells, first_values
 from jaxdata.errors import ConfigError, suggest
 
@@ -20,25 +19,21 @@ CONVERSATION, TURN = "conversation", "turn"
 _EARLY_WORD_SECONDS = 0.1
 
 
-def by_turn(reader: Reader) -> Reader:
+def by_turn(reader: Reader, first_rows: Callable[[], Rows | None]) -> Reader:
     """The reader of the source's turns if it has any, and else the reader as it is."""
     source = reader.source
     names_kinds = any(keys and "kind" in keys for keys in source.fields.values())
-    wants_whole_rows = (
-        names_kinds and not source.codec and not (isinstance(reader, SpeechCorpus) and reader.has_only_turns)
-    )
-    if source.turns is False or (source.turns is None and wants_whole_rows):
+    has_only_turns = isinstance(reader, SpeechCorpus) and reader.has_only_turns
+    if source.turns is False or (source.turns is None and names_kinds and not source.codec and not has_only_turns):
         return reader
-    # Only the first file's units are listed, which may be far quicker than listing all.
-    later_files = set(reader.files()[1:]) if isinstance(reader, Shards) else ()
-    first = next((rows for unit in reader.new_units(later_files) for rows in reader.sample(unit, None) if rows), None)
+    first = first_rows()
     if first is None:
         return reader
     column = source.turns or reader.defaults().get("turns") or find_turns(first_values(first), source.encodes_audio)
     return TurnReader(reader, column, first) if column else reader
 
 
-class TurnReader(Reader):
+class TurnReader(WrappingReader):
     """A row has its turn's keys, the conversation's plain values, `conversation` and `turn` (its order, from 0)."""
 
     name = "turns"
@@ -48,41 +43,23 @@ class TurnReader(Reader):
         if first.find(column) is None:
             known = suggest(column, (name for name, _ in first.leaves()))
             raise ConfigError(f"turns: the first rows have no column {column!r}. {known}")
-        self.source, self.options = conversations.source, conversations.options
-        self._conversations, self._column, self.turns = conversations, column, column
+        super().__init__(conversations)
+        self._column = self.turns = column
         self._columns = list(first.columns)
 
     def defaults(self) -> dict[str, Any]:
         """A conversation is the group, so that it stays in one split. Its speakers are often only called A and B."""
-        return {"split": self._conversations.defaults().get("split"), "group": CONVERSATION}
-
-    def identity(self) -> Any:
-        return self._conversations.identity()
-
-    def holds_rows(self, path: str) -> bool:
-        return self._conversations.holds_rows(path)
+        return {"split": self.inner.defaults().get("split"), "group": CONVERSATION}
 
     def notes(self) -> list[str]:
-        return [
-            *self._conversations.notes(),
-            f"Each turn in {self.turns} is an example. To keep rows whole, set turns=false.",
-        ]
-
-    def files(self) -> Sequence[str]:
-        return self._conversations.files()
-
-    def units(self) -> Sequence[Unit]:
-        return self._conversations.units()
-
-    def new_units(self, converted: Collection[str]) -> Sequence[Unit]:
-        return self._conversations.new_units(converted)
+        return [*super().notes(), f"Each turn in {self.turns} is an example. To keep rows whole, set turns=false."]
 
     def read(self, unit: Unit, columns: Collection[str] | None) -> Iterator[Rows]:
-        batches = self._conversations.read(unit, [*self._columns, SPLIT])
+        batches = self.inner.read(unit, [*self._columns, SPLIT])
         return (self._each_turn(unit, rows, columns) for rows in batches)
 
     def sample(self, unit: Unit, columns: Collection[str] | None) -> Iterator[Rows]:
-        batches = self._conversations.sample(unit, [*self._columns, SPLIT])
+        batches = self.inner.sample(unit, [*self._columns, SPLIT])
         return (self._each_turn(unit, rows, columns) for rows in batches)
 
     def _each_turn(self, unit: Unit, rows: Rows, columns: Collection[str] | None) -> Rows:

@@ -1,5 +1,6 @@
 """A user's own Python iterable of dicts. It is read once, in the calling process."""
 
+import dataclasses
 import itertools
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -8,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from converters.audio import Clip, is_audio
-from converters.reading import roles, times
+from converters.reading import times
 from converters.reading.reader import Reader, Source, Unit
-from converters.reading.rows import BATCH_BYTES, BATCH_ROWS, BadRow, Rows, cells
+from converters.reading.rows import BATCH_BYTES, BATCH_ROWS, Rows, cells
 from jaxdata.configuration import resolve
 from jaxdata.errors import ConfigError
 
@@ -18,18 +19,16 @@ _MAX_SAMPLED_BATCHES = 32
 
 
 class IterableReader(Reader):
-    """A row's paths of audio files are opened, and its times make a segment of the first such file."""
+    """Its rows may name audio files by their paths."""
 
     name = "iterable"
     Options = times.TimeOptions
 
     def __init__(self, source: Source, records: Iterable[Any]) -> None:
-        super().__init__(Source((), source.folder, source.options))
-        if not source.encodes_audio:
-            self.refuse_options(times.TimeOptions.model_fields, "no field is made from audio")
+        super().__init__(dataclasses.replace(source, items=()))
         self._batches = _batches(iter(records))
         self._sampled: list[list[Any]] = []
-        self._finds_audio, self._audio_columns = source.encodes_audio, source.audio_columns
+        self._audio_columns = source.audio_columns
 
     def units(self) -> Sequence[Unit]:
         return [Unit("iterable", (), 0)]
@@ -45,10 +44,8 @@ class IterableReader(Reader):
         first = 0
         for batch in batches:
             rows = Rows.from_dicts(batch, range(first, first + len(batch)))
-            if self._finds_audio:
+            if self.source.encodes_audio:
                 rows.clips = self._clips(rows)
-                if rows.clips and self.options.segments:
-                    self._cut(rows, batch)
             yield rows
             first += len(batch)
 
@@ -65,16 +62,6 @@ class IterableReader(Reader):
                     Clip(resolve(cell, folder)) if isinstance(cell, str | os.PathLike) else cell for cell in values
                 ]
         return clips
-
-    def _cut(self, rows: Rows, records: list[Any]) -> None:
-        column = roles.find(roles.AUDIO, rows.clips) or next(iter(rows.clips))
-        columns, clips = times.TimeColumns.among(records, column, self.options.times_per_second), rows.clips[column]
-        for row, record in enumerate(records):
-            if isinstance(clips[row], Clip) and clips[row] == Clip(clips[row].source) and columns.is_segment(record):
-                try:
-                    clips[row] = Clip(clips[row].source, *columns.times_of(record))
-                except BadRow as fault:
-                    rows.reject(row, fault.reason, fault.detail)
 
     def _keeping(self) -> Iterator[list[Any]]:
         while len(self._sampled) < _MAX_SAMPLED_BATCHES and (batch := next(self._batches, None)):

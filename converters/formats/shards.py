@@ -12,13 +12,14 @@ from converters.reading import files
 from converters.reading.reader import Reader, Source, Unit
 from converters.reading.rows import SPLIT, Rows
 from converters.reading.splits import TRAIN, named_splits
+from converters.reading.times import TimeOptions
 from jaxdata.errors import ConfigError
 
 _OPTIONS = {"csv": tuple(delimited.CsvOptions.model_fields), "tar": ("dotted_keys",), "text": ("separator",)}
 
 
-class ShardOptions(delimited.CsvOptions):
-    """The `options` of plain shards. Each is for the files of one format."""
+class ShardOptions(delimited.CsvOptions, TimeOptions):
+    """The `options` of plain shards. One that can have no effect on the source's files is refused."""
 
     dotted_keys: bool = False
     """For tars: whether a sample's key may hold dots, as in `22.05.npy`. By default it ends at the first dot."""

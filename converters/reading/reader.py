@@ -197,3 +197,31 @@ class ListOnceReader(Reader):
 
     def _list_units(self) -> Sequence[Unit]:
         raise NotImplementedError
+
+
+class WrappingReader(Reader):
+    """Changes the rows of another reader, whose files, units and options it keeps. A subclass writes `read`."""
+
+    def __init__(self, inner: Reader) -> None:
+        self.inner, self.source, self.options = inner, inner.source, inner.options
+
+    def defaults(self) -> dict[str, Any]:
+        return self.inner.defaults()
+
+    def identity(self) -> Any:
+        return self.inner.identity()
+
+    def holds_rows(self, path: str) -> bool:
+        return self.inner.holds_rows(path)
+
+    def notes(self) -> list[str]:
+        return self.inner.notes()
+
+    def files(self) -> Sequence[str]:
+        return self.inner.files()
+
+    def units(self) -> Sequence[Unit]:
+        return self.inner.units()
+
+    def new_units(self, converted: Collection[str]) -> Sequence[Unit]:
+        return self.inner.new_units(converted)

@@ -19,7 +19,7 @@ _PER_SECOND = {
     **dict.fromkeys(("ms", "msec", "millis", "millisecond", "milliseconds"), 1000),
     **dict.fromkeys(("sample", "samples", "frame", "frames"), None),
 }
-_FILLER = "(?:timestamp|time|t|segment|seg|audio|clip|utterance|utt|speech|in|at)*"
+_FILLER = "(?:timestamps?|times?|t|span|interval|segment|seg|audio|clip|utterance|utt|speech|in|at)*"
 _NAME = re.compile(
     f"{_FILLER}(?P<before>sample|frame|)(?P<word>offset|start|begin|onset|end|stop|duration|dur){_FILLER}"
     f"(?P<unit>{'|'.join(_PER_SECOND)})"
@@ -31,11 +31,12 @@ _NOT_SEGMENTS = "If each row is a whole file, set options.segments=false"
 
 
 class TimeOptions(Strict):
-    """What a user can state about the times in a list of audio files."""
+    """What a source can be told about the times in its rows."""
 
-    segments: bool = True
-    """Whether a row with a start is a segment of its recording. Set it to false if the clips are cut already, and
-    their times only say where they came from."""
+    segments: bool | None = None
+    """Whether a row with a start is a segment of its recording. False says that the clips are cut already, and that
+    their times only tell where they came from. By default the rows of a list are segments. Rows that bring their own
+    audio, as in a tar or a parquet file, are segments if the first ones hold much more audio than their times name."""
     times_per_second: float | None = pydantic.Field(None, gt=0, allow_inf_nan=False)
     """How many units of the list's starts and ends make a second: 1000 for milliseconds, or the sample rate for
     samples. By default they are seconds, or milliseconds in a column such as `start_ms`."""
@@ -81,6 +82,7 @@ class _Column(NamedTuple):
         """The row's cell in seconds, or as it is if it holds no number."""
         parent, _, key = self.name.rpartition(".")
         inside = values.get(parent)
+        inside = dict(zip(("start", "end"), inside, strict=True)) if _is_pair(inside) else inside
         cell = inside.get(key) if isinstance(inside, Mapping) else values.get(self.name)
         number = _number(cell)
         return cell if number is None or number == -1 else number / self.per_second
@@ -100,11 +102,11 @@ class TimeColumns(NamedTuple):
 
     @classmethod
     def among(
-        cls, rows: Iterable[Mapping[str, Any]], audio_column: str = "", times_per_second: float | None = None
+        cls, rows: Iterable[Mapping[str, Any]], struct: str = "", times_per_second: float | None = None
     ) -> "TimeColumns":
-        """Finds them by their names. Times that lie in one struct with the audio's path come before any others."""
+        """Finds them by their names. Those inside `struct`, such as the one with the audio's path, come first."""
         names = tuple(dict.fromkeys(name for values in rows for name in _names(values)))
-        return _find(names, audio_column.rpartition(".")[0], times_per_second)
+        return _find(names, struct, times_per_second)
 
     def is_segment(self, values: Mapping[str, Any]) -> bool:
         """Whether the row has a start or an end. A duration alone only describes a file."""
@@ -134,18 +136,32 @@ def _parsed(column: str) -> re.Match[str] | None:
 
 def _names(values: Mapping[str, Any]) -> Iterator[str]:
     for name, cell in values.items():
-        yield from (f"{name}.{key}" for key in cell) if isinstance(cell, Mapping) else [str(name)]
+        keys = ("start", "end") if _is_pair(cell) else cell if isinstance(cell, Mapping) else None
+        yield from [str(name)] if keys is None else (f"{name}.{key}" for key in keys)
+
+
+def _is_pair(cell: Any) -> bool:
+    """As in `timestamp: [2.0, 3.5]`."""
+    return isinstance(cell, list | tuple) and len(cell) == 2 and type(cell[0]) in (int, float)
 
 
 @functools.lru_cache(256)
 def _find(names: tuple[str, ...], audio_struct: str, times_per_second: float | None) -> TimeColumns:
     found: dict[str, list[tuple[Any, _Column]]] = {role: [] for role in _ROLES}
+    words = {match["word"] for name in names if (match := _parsed(name.removeprefix(f"{audio_struct}.")))}
     for name in names:
         own_name = name.removeprefix(f"{audio_struct}.")
         if match := _parsed(own_name):
-            role = next(role for role, words in _ROLES.items() if match["word"] in words)
+            role = next(role for role, own_words in _ROLES.items() if match["word"] in own_words)
+            role = "end" if match["word"] == "offset" and "onset" in words else role  # as phoneticians say
             per_second = _PER_SECOND[match["before"] or match["unit"]]
-            rank = per_second is None, own_name == name, per_second != 1, _ROLES[role].index(match["word"]), len(name)
+            rank = (
+                per_second is None,
+                own_name == name,
+                per_second != 1,
+                match["word"] not in _ROLES[role][:1],
+                len(name),
+            )
             found[role].append((rank, _Column(name, match["word"], per_second or 0)))
     start, duration, end = (min(found[role])[1] if found[role] else None for role in ("start", "duration", "end"))
     if times_per_second:

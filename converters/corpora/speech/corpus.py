@@ -8,7 +8,6 @@ from converters.corpora.speech import lhotse, lists, tarred
 from converters.corpora.speech.folder import CorpusFiles
 from converters.corpora.speech.options import SpeechOptions
 from converters.corpora.speech.utterances import Utterance, assign_ids, by_recording, without_repeats
-from converters.formats import delimited
 from converters.reading import files, roles
 from converters.reading.reader import Reader, Source, Unit
 from converters.reading.rows import BATCH_BYTES, SPLIT, Rows
@@ -44,8 +43,7 @@ class SpeechCorpus(Reader):
 
     **Segments.** A `duration` without a start only describes the file, unless other rows are segments of it. Only an
     `offset` may be left out for the first segment. All segments of a recording are converted together, and stored at
-    the place of the first. A list that has several transcripts for its files and no starts is refused. Times in the
-    `.json` beside a clip, or in a shard that embeds its clips, only say where the clip came from.
+    the place of the first. A list that has several transcripts for its files and no starts is refused.
 
     **Splits.** A clip's split comes from its `split` column, else from the name of its list, else from a folder in
     its path. A speaker may be in several of a corpus's own splits. Common Voice's `invalidated.tsv` and `other.tsv`
@@ -75,6 +73,7 @@ class SpeechCorpus(Reader):
         super().__init__(source)
         corpus = CorpusFiles(source, self.options)
         listed, self._audio_columns = lists.read(corpus)
+        self.has_lists = corpus.has_lists
         self.refuse_options(
             SpeechOptions.model_fields.keys() - corpus.options_used, "this corpus has no such list or file"
         )
@@ -89,7 +88,7 @@ class SpeechCorpus(Reader):
     @classmethod
     def detects(cls, source: Source) -> bool:
         known = {key: value for key, value in source.options.items() if key in SpeechOptions.model_fields}
-        if known.keys() - delimited.CsvOptions.model_fields.keys() and source.paths:
+        if known.keys() & {"audio_root", "tiers"} and source.paths:
             return True  # no other format takes these options, so this one is to say what is wrong with the files
         return lists.is_speech_corpus(CorpusFiles(source, validate(SpeechOptions, known, "options")))
 

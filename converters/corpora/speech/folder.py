@@ -29,6 +29,7 @@ class CorpusFiles:
         self.audio = [path for path in self.names if paths.names_audio(path)]
         self.tars = [path for path in self.names if listing.format_of(path) == "tar"]
         self.notes: list[str] = []
+        self.has_lists = True
         self.options_used: set[str] = set()
         """The options that have a bearing on what has been read. The reader refuses any other that is set."""
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from converters.audio.paths import names_audio
 from converters.reading import roles
-from jaxdata.errors import ConfigError
+from jaxdata.errors import ConfigError, DataError
 
 _ROLES = (roles.AUDIO, roles.ID, roles.TEXT, roles.SPEAKER)
 _LANGUAGE = re.compile(r"[A-Za-z]{2,3}([-_]\w+)?")
@@ -20,6 +20,20 @@ def has_header(first_lines: Sequence[str]) -> bool:
     named = [role for role in _ROLES if roles.find(role, first)]
     begins_with_name = any(roles.find(role, first[:1]) for role in _ROLES)
     return begins_with_name or len(named) > 1 or any(names_audio(cell) for cells in others for cell in cells)
+
+
+def refuse_title(path: str, first_lines: Sequence[str]) -> None:
+    """Stops at a list whose header is not its first line."""
+    for number, line in enumerate(first_lines[:8]):
+        cells = [cell.strip(' "') for cell in re.split(r"[,;\t|]", line)]
+        if any(map(names_audio, cells)):
+            return
+        if roles.find((*roles.AUDIO, *roles.ID), cells) and roles.find(roles.TEXT, cells):
+            if number > first_lines[0].startswith("sep="):
+                raise DataError(
+                    f"{path}: expected its header first, and no title above it. Delete {first_lines[0]!r:.80}."
+                )
+            return
 
 
 def column_names(path: str, rows: Sequence[Sequence[str]]) -> list[str]:

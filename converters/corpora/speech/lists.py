@@ -10,6 +10,7 @@ from converters.corpora.speech.tables import ClipList
 from converters.corpora.speech.utterances import Utterance
 from converters.corpora.turn_lists import find_turns
 from converters.formats import delimited, listing
+from converters.reading.times import TimeOptions
 from jaxdata.errors import ConfigError, DataError
 
 _PROBED_FILES = 32
@@ -71,6 +72,8 @@ def read(corpus: CorpusFiles) -> tuple[list[Utterance], list[str]]:
     lists = _chosen(corpus)
     if not lists:
         _refuse_unread_transcripts(corpus)
+        corpus.has_lists = False
+        corpus.options_used |= TimeOptions.model_fields.keys()  # for the times in the files beside the audio
         return pairs.utterances(corpus), []
     return list(_listed(lists, corpus)), [table.audio_column for table in lists if table.audio_column]
 
@@ -126,7 +129,7 @@ def _columns(table: ClipList) -> list[str]:
 def _why_no_list(table: ClipList) -> str:
     if table.format in ("csv", "text"):
         first_lines = delimited.head(table.path)
-        found = f"begins with {first_lines[0]!r:.120}" if first_lines else "is empty"
+        found = f"begins with {first_lines[0]!r:.120}" if first_lines[1:] else "is empty, or has one line"
     else:
         found = f"has the columns {', '.join(_columns(table)):.200}" if _columns(table) else "is empty"
     expected = "Expected rows with a column of audio files, such as `file_name`, and no title above them."

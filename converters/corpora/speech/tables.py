@@ -55,7 +55,10 @@ class ClipList:
     def has_header(self) -> bool:
         """Of a delimited file."""
         first_lines = delimited.head(self.path)
-        return self._corpus.options.columns is None and bool(first_lines) and headerless.has_header(first_lines)
+        if self._corpus.options.columns is not None or not first_lines:
+            return False
+        headerless.refuse_title(self.path, first_lines)
+        return headerless.has_header(first_lines)
 
     @functools.cached_property
     def _dialect(self) -> delimited.Dialect:
@@ -155,7 +158,7 @@ class ClipList:
             found.append(utterance)
         channel = roles.find(["channel"], dict.fromkeys(name for each in found for name in each.values))
         self._corpus.options_used |= {"segments"}
-        if self._corpus.options.segments:
+        if self._corpus.options.segments is not False:
             for each in found if channel else ():
                 each.channel = times.channel_number(each.values.get(channel or ""))
             self._add_segments(found)
@@ -165,7 +168,8 @@ class ClipList:
     def _add_segments(self, utterances: list[Utterance]) -> None:
         """A duration alone only describes a file. It cuts one that other rows have segments of."""
         rows = [each.values for each in utterances]
-        columns = times.TimeColumns.among(rows, self.audio_column or "", self._corpus.options.times_per_second)
+        struct = (self.audio_column or "").rpartition(".")[0]
+        columns = times.TimeColumns.among(rows, struct, self._corpus.options.times_per_second)
         if columns.start or columns.end:
             self._corpus.options_used |= {"times_per_second"}
         cut = {each.path for each in utterances if columns.is_segment(each.values)}

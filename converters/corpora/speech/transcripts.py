@@ -52,7 +52,7 @@ def subtitles(data: bytes, format: str) -> dict[str, Any]:
     """A turn for each cue of an SRT or WebVTT file, without its tags."""
     webvtt, text = require("webvtt", "audio"), load_text(data).strip()
     try:
-        cues = webvtt.from_buffer([*text.split("\n"), ""], format=format)
+        cues = webvtt.from_buffer([*map(str.rstrip, text.split("\n")), ""], format=format)
     except (webvtt.errors.MalformedFileError, webvtt.errors.MalformedCaptionError) as error:
         raise BadRow("malformed", f"not valid subtitles: {error}") from None
     if len(cues) != (timed := len(re.findall(r"(?m)^\s*\d.*-->", text))):

@@ -1,5 +1,7 @@
 """Lists that are ambiguous, wrong or changed."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -20,6 +22,7 @@ from tests.converters.corpora.speech.published import (
     put,
     stored,
 )
+from tests.converters.corpora.speech.test_forms import parquet
 from tests.converters.sources import column, ledger, tar_bytes
 from tests.servers import folder_answer, serving
 
@@ -92,6 +95,7 @@ def test_a_bad_row_is_counted_and_no_command_runs(tmp_path, monkeypatch, files, 
         ("path,text,ms\nann_1.wav,a,0\nann_1.wav,b,9\n", "2 transcripts", "options.segments=false", "a"),
         ("path,words\nann_1.wav,a\n", "found no text", "fields.text={kind: text, from: words}", "a"),
         ("path,text\nann_1.wav,a\n".encode("utf-16"), "UTF-16", None, None),
+        ("Our clips,\n,\npath,text\nann_1.wav,a\n", "no title above it", None, None),
         ("name,text\nfirst,a\n", "no column of it names them", None, None),
         ("ann_1.wav|Hi there|1.05\n", "options.columns", "options.columns=[path, text, seconds]", "Hi there"),
         ("ann_1.wav|Hi there|haɪ ðɛə\n", "options.columns", "options.columns=[path, text, ipa]", "Hi there"),  # noqa: RUF001
@@ -142,7 +146,7 @@ def test_numbers_that_are_spoken_are_no_markup(tmp_path, text):
     ("text", "message"), [("", "is empty"), ("Our clips\n\nMade in May\nby us\nfor you\npath\ttext\n", "no title")]
 )
 def test_a_list_that_cannot_be_read_is_named_beside_audio_root(tmp_path, text, message):
-    with pytest.raises(ConfigError, match=message):
+    with pytest.raises(jaxdata.Error, match=message):
         convert(put(tmp_path, {"a.tsv": text}) / "a.tsv", tmp_path / "out", f"options.audio_root={tmp_path}")
 
 
@@ -164,10 +168,24 @@ def test_a_clip_is_in_one_split_however_the_lists_spell_its_text(tmp_path):
     assert report.reasons == {"repeated_clip": 1}
 
 
-def test_the_times_in_an_iterables_rows_cut_its_audio(tmp_path):
-    path = str(put(tmp_path, {"talk.wav": joined()}) / "talk.wav")
-    rows = [{"audio": path, "text": CLIPS[1].text, "start": 0.05, "end": 0.15}]
-    assert stored(convert(iter(rows), tmp_path / "out")) == EXPECTED[1:2]
+@pytest.mark.parametrize("form", ["paths", "bytes", "parquet", "tar", "json beside audio"])
+def test_a_rows_own_audio_is_cut_at_its_times_unless_it_is_cut_already(tmp_path, form):
+    row = {"text": CLIPS[1].text, "start": 1.0, "end": 1.1}
+    recording = audio_file(np.concatenate([np.zeros(RATE), CLIPS[1].samples, np.zeros(RATE)]), RATE)
+
+    def converted(name, audio, *overrides):
+        members = {"a.wav": audio, "a.json": json.dumps(row).encode()}
+        files = {
+            "parquet": {"a.parquet": parquet([row | {"audio": {"bytes": audio}}])},
+            "tar": {"a.tar": tar_bytes(members)},
+        }
+        source = put(tmp_path / name, files.get(form, members))
+        if form in ("paths", "bytes"):
+            source = iter([row | {"audio": audio if form == "bytes" else str(source / "a.wav")}])
+        return stored(convert(source, tmp_path / f"{name}-out", *overrides))
+
+    assert converted("long", recording) == converted("cut", CLIPS[1].audio()) == EXPECTED[1:2]
+    assert len(converted("kept", recording, "options.segments=false")[0][1]) == 168
 
 
 def test_audio_that_lies_elsewhere_needs_its_folder(tmp_path):

@@ -159,6 +159,16 @@ WITHOUT_SPEAKERS = {
             for clip, start, end in TIMES
         ],
     },
+    **{
+        f"times as {name}": {
+            "talk.wav": joined(),
+            "a.jsonl": [{"audio": "talk.wav", "text": clip.text} | keys(start, end) for clip, start, end in TIMES],
+        }
+        for name, keys in {
+            "a pair": lambda *both: {"timestamp": both},
+            "onset and offset": lambda start, end: {"onset": start, "offset": end},
+        }.items()
+    },
     "milliseconds": {
         "talk.wav": joined(),
         "a.csv": "path|Start (ms)|End (ms)|text\n"
