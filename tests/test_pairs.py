@@ -1,6 +1,8 @@
 """Preference pairs: their log-probabilities and the trainers' forms, against TRL itself and against plain loops."""
 
 import functools
+import re
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -128,3 +130,14 @@ def test_what_does_not_suit_is_refused(run):
     ]:
         with pytest.raises(jaxdata.Error, match=message):
             attempt()
+
+
+def test_the_code_of_the_guide_runs(trainer, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    questions = [{"prompt": [{"role": "user", "content": f"Count to {n}."}], "answer": "yes"} for n in range(2)]
+    for name, rows in {"questions": questions, "pairs": ROWS}.items():
+        converters.convert({"source": iter(rows), "output": f"data/{name}", "tokenizer": TOKENIZER})
+    page = (Path(__file__).parents[1] / "docs/post_training.md").read_text()
+    names = {"model": trainer.model, "reference_model": trainer.model}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.S)), names)
+    assert names["loss"].item() == pytest.approx(np.log(2))

@@ -9,6 +9,7 @@ from jaxdata.pipeline.batcher import Batch, Batcher
 from jaxdata.pipeline.batchers import batcher_of
 from jaxdata.pipeline.buffers import Buffers
 from jaxdata.plan.examples import PlannedExamples, concatenate
+from jaxdata.plan.source import BoundSource
 
 if TYPE_CHECKING:
     from jaxdata.pipeline.pipeline import Pipeline
@@ -20,8 +21,10 @@ _PADDED_BYTES = 4 << 20
 class ExampleReader:
     """Numbers the examples of all sources in stored order, and lays out any of them as an epoch would.
 
-    >>> reader = ExampleReader(pipeline)
-    >>> first, last = reader.read(np.array([0, len(reader) - 1]), epoch=0)
+    ```python
+    reader = ExampleReader(pipeline)
+    first, last = reader.read(np.array([0, len(reader) - 1]), epoch=0)
+    ```
     """
 
     def __init__(self, pipeline: "Pipeline", integers: Any = np.int32) -> None:
@@ -37,7 +40,7 @@ class ExampleReader:
         )
         self._buffers = Buffers()
         self._first_numbers = np.cumsum([0, *(source.count if source else 0 for source in self._sources)])
-        _load_index(pipeline, self._batcher, blocks=False)
+        prepare_for_fork(pipeline, integers)
 
     def __len__(self) -> int:
         return int(self._first_numbers[-1])
@@ -74,22 +77,26 @@ class ExampleReader:
         by_source = []
         for source in np.unique(sources).tolist():
             own = numbers[sources == source] - self._first_numbers[source]
-            by_source.append(self._sources[source].draw(own, np.full(len(own), epoch), None, ()))
+            by_source.append(_planned(self._sources[source], own, epoch))
         as_asked = np.argsort(np.argsort(sources, kind="stable"))
         return concatenate(by_source).take(as_asked)
 
 
 def prepare_for_fork(pipeline: "Pipeline", integers: Any) -> None:
-    """Loads the index columns that batches need, which a forked worker could not. Reads no record."""
-    _load_index(pipeline, batcher_of(pipeline.run, integers), blocks=bool(pipeline.config.shuffle.block))
+    """Loads the index columns that batches need of a dataset of format 1 or 2. Reads no record.
 
-
-def _load_index(pipeline: "Pipeline", batcher: Batcher, blocks: bool) -> None:
-    """Plans the first example of each source, and then loads none."""
+    They are read with TensorStore, which cannot run in a forked worker. A worker reads later formats itself.
+    """
     first = np.zeros(1, np.int64)
-    block_bounds = (first, first + 1) if blocks else None
     for source in filter(None, pipeline.run.planner.sources):
-        if source.count:
-            batcher.load_examples(source.draw(first, first, block_bounds, ()).take(slice(0)), first[:0])
-        if pipeline.run.sources.transform is not None:
-            source.snapshot.ids(first)
+        if source.snapshot.manifest.format_version < 3 and source.count:
+            batcher_of(pipeline.run, integers).load_examples(_planned(source, first, 0).take(slice(0)), first[:0])
+            if pipeline.run.sources.transform is not None:
+                source.snapshot.ids(first)
+
+
+def _planned(source: BoundSource | None, places: np.ndarray, epoch: int) -> PlannedExamples:
+    """The examples at these places in stored order, as this epoch has them."""
+    assert source is not None, "a source that is gone has no places"
+    pool = source.pool(None)
+    return pool.plan(pool.pick(places), np.full(len(places), epoch), ())

@@ -1,6 +1,8 @@
 """Speed, reverberation and noise in a pipeline, and transforms that state new lengths."""
 
+import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -122,3 +124,11 @@ def test_what_cannot_be_augmented_is_refused(data, tmp_path):
     ]:
         with pytest.raises(jaxdata.ConfigError, match=message):
             run(data, **keys)
+
+
+def test_the_code_of_the_guide_runs(data, monkeypatch, tmp_path):
+    (tmp_path / "data").symlink_to(Path(data["speech"]).parent)
+    monkeypatch.chdir(tmp_path)
+    page = (Path(__file__).parents[2] / "docs/augmenting.md").read_text()
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.S)), names := {"__name__": "__main__"})
+    assert names["features"].shape == (4, 128, 300) and names["delayed"]["audio"][:, 0].tolist() == [0] * 4

@@ -94,10 +94,10 @@ def test_no_thread_outlives_an_iterator(run, shuffle):
 
 @pytest.mark.parametrize("store", ["array_record", "tensorstore"])
 @pytest.mark.parametrize("damage", ["flip", "cut", "remove"])
-def test_a_damaged_part_is_named_and_its_batch_is_not_skipped(tmp_path, store, damage):
+def test_a_damaged_shard_is_named_and_its_batch_is_not_skipped(tmp_path, store, damage):
     path = write(tmp_path, clips(320), store=store, per_part=301)
-    part = jaxdata.open(path).snapshot.manifest.parts[1]
-    file = next(tmp_path / key for key in part.files if key.endswith((".array_record", "/0")))
+    shard = jaxdata.open(path).snapshot.manifest.shards[1]
+    file = next(tmp_path / key for key in shard.files if key.endswith((".array_record", "/0")))
     whole = file.read_bytes()
     if damage == "remove":
         file.unlink()
@@ -108,7 +108,7 @@ def test_a_damaged_part_is_named_and_its_batch_is_not_skipped(tmp_path, store, d
     run, batches = pipeline(path, mode="pad", rows=2, shuffle=False), []
     iterator = iter(run.host_batches())
     for _ in range(3):
-        with pytest.raises(jaxdata.DataError, match=part.name):
+        with pytest.raises(jaxdata.DataError, match=shard.name):
             batches.extend(iterator)
         assert len(batches) == iterator.get_state()["step"] == 150
     file.write_bytes(whole)
@@ -171,7 +171,7 @@ def test_blank_batches_have_the_shapes_and_types_of_real_ones(run):
     assert_same(pickle.loads(pickle.dumps(bucketed)).batch_at(1), bucketed.batch_at(1))
 
 
-def test_more_parts_than_the_limit_on_open_files(tmp_path):
+def test_more_shards_than_the_limit_on_open_files(tmp_path):
     path = write(tmp_path, clips(150), per_part=1)
     script = f"""
 import resource, jaxdata

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import contextvars
 import gzip
 import os
 import pickle
@@ -15,6 +16,7 @@ import pytest
 from jaxdata import DataError, Error
 from jaxdata.store.io.location import Location
 from jaxdata.store.io.remote import RemoteFile
+from jaxdata.store.io.transfers import stop_reading
 from jaxdata.urls import scrub, without_secrets
 from tests import s3
 from tests.servers import Gcs, file_answer, serving
@@ -163,7 +165,9 @@ def test_many_ranges_are_in_flight_and_a_stalled_read_can_be_stopped():
         stack.callback(released.set)
         assert b"".join(Location(server.url).read_ranges([("a", n, n + 1) for n in range(50)])) == DATA[:50]
         with pytest.raises(concurrent.futures.CancelledError):
-            Location(server.url).read_ranges([("stalled", 0, 1)], stop)
+            context = contextvars.copy_context()
+            context.run(stop_reading.set, stop)
+            context.run(Location(server.url).read_ranges, [("stalled", 0, 1)])
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

@@ -30,10 +30,10 @@ def test_the_code_on_the_torch_page_runs(run_page):
     assert run_page("docs/torch.md")["mask"].dtype == torch.bool
 
 
-@pytest.mark.filterwarnings("ignore:.*pin_memory", "ignore:flex_attention called without")
+@pytest.mark.filterwarnings("ignore:.*pin_memory")
 def test_the_code_on_the_trainers_page_runs(run_page, tmp_path):
-    with torch.compiler.set_stance("force_eager"):
-        names = run_page("docs/trainers.md")
+
+    names = run_page("docs/trainers.md")
     support.assert_same([names["for_transformers"]], [names["flattened"]])
     assert (tmp_path / f"checkpoints/checkpoint-{len(names['loader'])}/trainer_state.json").exists()
 

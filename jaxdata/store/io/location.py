@@ -7,7 +7,6 @@ import os
 import re
 import secrets
 import shutil
-import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from urllib.parse import quote
@@ -70,12 +69,8 @@ class Location:
             raise DataError(f"{self} names the file {key!r}, which lies outside it. A dataset may name only its own.")
         return key
 
-    def read(self, key: str, byte_range: slice | None = None) -> bytes | None:
+    def read(self, key: str) -> bytes | None:
         """The value, or None where there is no such key. Any other failure raises."""
-        if byte_range is not None:
-            if self.size_of(key) is None:
-                return None
-            return bytes(self.read_ranges([(key, byte_range.start, byte_range.stop)])[0])
         if self.folder is None:
             found = remote.read(self.url_of(key))
             return None if found is None else found.value
@@ -83,17 +78,15 @@ class Location:
             return self.path(key).read_bytes()
         return None
 
-    def read_ranges(
-        self, ranges: Sequence[tuple[str, int, int]], stop: threading.Event | None = None
-    ) -> list[memoryview]:
+    def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[memoryview]:
         """The bytes of each (key, start, end). A missing or shorter file is an error that names it.
 
         At a URL each range is a request, and many are in flight, so merge near ones first. Ctrl-C ends the wait on the
-        main thread. On another, setting `stop` ends it with `concurrent.futures.CancelledError`.
+        main thread. On another, the event in `transfers.stop_reading` ends it.
         """
         if self.folder is None:
             urls = {key: self.url_of(key) for key in {key for key, _, _ in ranges}}
-            return remote.read_ranges([(urls[key], int(start), int(end)) for key, start, end in ranges], stop)
+            return remote.read_ranges([(urls[key], int(start), int(end)) for key, start, end in ranges])
         pieces = []
         for key, start, end in ranges:
             with self.naming(key, "read"), self.path(key).open("rb") as file:

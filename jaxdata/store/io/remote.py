@@ -8,7 +8,6 @@ import functools
 import io
 import shutil
 import tempfile
-import threading
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
@@ -77,7 +76,7 @@ def read(url: str) -> Versioned | None:
         raise
 
 
-def read_ranges(ranges: Sequence[tuple[str, int, int]], stop: threading.Event | None = None) -> list[memoryview]:
+def read_ranges(ranges: Sequence[tuple[str, int, int]]) -> list[memoryview]:
     """The bytes of each (URL, start, end), one request each and many at a time. A short answer is an error."""
     targets = {url: RemoteObject(url) for url in {url for url, _, _ in ranges}}
     pieces = [memoryview(b"")] * len(ranges)
@@ -95,7 +94,7 @@ def read_ranges(ranges: Sequence[tuple[str, int, int]], stop: threading.Event | 
             raise cut_short(without_secrets(url), end, start + len(data))
         pieces[number] = memoryview(data)
 
-    wait(lambda: for_each((number for number, (_, start, end) in enumerate(ranges) if end > start), fetch), stop)
+    wait(lambda: for_each((number for number, (_, start, end) in enumerate(ranges) if end > start), fetch))
     return pieces
 
 

@@ -84,12 +84,9 @@ def begin(start: Callable[[], Coroutine[Any, Any, T]]) -> concurrent.futures.Fut
     return asyncio.run_coroutine_threadsafe(start(), events)
 
 
-def wait(start: Callable[[], Coroutine[Any, Any, T]], stop: threading.Event | None = None) -> T:
-    """The result of the coroutine that `start` makes. Once `stop` is set, raises `CancelledError` instead.
-
-    The default `stop` is the event in `stop_reading`.
-    """
-    stop = stop or stop_reading.get()
+def wait(start: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    """The result of the coroutine that `start` makes. Once `stop_reading` is set, raises `CancelledError` instead."""
+    stop = stop_reading.get()
     future = begin(start)
     try:
         while stop is not None and not concurrent.futures.wait([future], timeout=0.1).done:
