@@ -3,7 +3,6 @@
 import bisect
 import contextlib
 import hashlib
-import io
 import itertools
 import os
 import re
@@ -156,9 +155,18 @@ def read_joined(spans: Sequence[ByteRange]) -> np.ndarray:
     return data
 
 
+def head_and_size(path: str, count: int) -> tuple[bytes, int]:
+    """Up to so many of a file's first bytes, and its size."""
+    with _opened(path, 0) as file:
+        size = file.tell()
+        file.seek(0)
+        return file.read(count), size
+
+
 @contextlib.contextmanager
-def _opened(path: str, end: int) -> Iterator[io.BufferedReader]:
-    with files.naming(path), files.open_file(path) as file:
+def _opened(path: str, end: int) -> Iterator[Any]:
+    with files.naming(path), files.open_file(path) as buffered:
+        file = buffered.raw if is_url(path) else buffered  # a request then fetches no more than is asked for
         if end > (size := file.seek(0, os.SEEK_END)):
             raise DataError(f"{path} has {size} bytes, but its index points up to byte {end}. Is it cut?")
         yield file

@@ -1,8 +1,9 @@
 """What the readers of token files share: which column holds the tokens, and how each document ends."""
 
 import functools
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +18,8 @@ from jaxdata.errors import ConfigError
 from jaxdata.fields import Ragged
 from jaxdata.store.format.tokenizer import load_tokenizer, vocabulary_size
 
+T = TypeVar("T")
+
 TEXT = "text"
 TOKEN_UNIT_BYTES = 4 * UNIT_BYTES
 """Tokens are only copied, so a unit of the usual size would be done before its shard had paid for itself."""
@@ -25,6 +28,7 @@ TOKEN_COLUMNS = ("input_ids", "tokens", "token_ids", "ids", TEXT)
 MASK_COLUMNS = ("labels", "loss_mask", "completion_mask", "assistant_masks", "attention_mask")
 _LARGEST_VOCABULARY = 1 << 20
 _SAMPLED_DOCUMENTS = 64
+_THREADS = 16
 
 
 class StatedTokens:
@@ -57,7 +61,7 @@ class StatedTokens:
 
 
 class TokenFiles(Reader):
-    """A subclass writes `recognises`, `units` and `batches`. The splits are those that the files' names tell."""
+    """A subclass writes `choose`, `units_of` and `batches`. The splits are those that the files' names tell."""
 
     sized = True
     title: ClassVar[str]
@@ -79,6 +83,25 @@ class TokenFiles(Reader):
         """Of a folder's files, those that `units` starts from."""
         raise NotImplementedError
 
+    def units_of(self, path: str) -> list[Unit]:
+        """The units of one of those files."""
+        raise NotImplementedError
+
+    def files(self) -> Sequence[str]:
+        return list(self.names)
+
+    def units(self) -> Sequence[Unit]:
+        return self.new_units(())
+
+    def new_units(self, converted: Collection[str]) -> Sequence[Unit]:
+        return [unit for units in self.for_each_new(self.units_of, converted).values() for unit in units]
+
+    def for_each_new(self, look: Callable[[str], T], converted: Collection[str]) -> dict[str, T]:
+        """Looks into each file that is not converted yet, side by side, since a bucket takes a while to answer."""
+        paths = [path for path in self.names if path not in converted]
+        with ThreadPoolExecutor(_THREADS) as pool:
+            return dict(zip(paths, pool.map(look, paths), strict=True))
+
     def batches(self, unit: Unit, columns: Collection[str] | None) -> Iterator[Rows]:
         """The unit's rows as its files have them."""
         raise NotImplementedError
@@ -96,7 +119,7 @@ class TokenFiles(Reader):
 
     @functools.cached_property
     def _first_rows(self) -> Rows:
-        units = self.new_units(list(self.names)[1:]) or self.units()
+        units = self.new_units(set(list(self.names)[1:])) or self.units()
         first = next((rows for unit in units for rows in self.batches(unit, None) if len(rows)), None)
         if first is None:
             raise ConfigError(f"source: its {self.title} files, such as {next(iter(self.names))}, hold no rows.")

@@ -62,7 +62,7 @@ class FlatTokens(TokenFiles):
         super().__init__(source)
         path = max(itertools.islice(self.names, 8), key=files.size_of)
         stated = (source.fields.get(TEXT) or {}).get("dtype")
-        head = _head(path)
+        head, _ = folders.head_and_size(path, _HEAD_BYTES)
         if stated not in (None, "uint8", "int16", "uint16", "int32", "uint32", "int64"):
             raise ConfigError(f"fields.text.dtype: expected a type of integers, such as uint16, found {stated!r}.")
         self._stated_dtype = stated and np.dtype(stated).newbyteorder("<")
@@ -98,11 +98,11 @@ class FlatTokens(TokenFiles):
         """An array of floats or of several axes is something else, such as codes. So is any array beside audio."""
         if not (chosen := cls.choose(list(paths))) or any(map(is_audio, paths)):
             return False
-        head = _head(chosen[0])
+        head, _ = folders.head_and_size(chosen[0], _HEAD_BYTES)
         return not head.startswith(NPY_MAGIC) or _npy_layout(chosen[0], head, flat_only=True) is not None
 
     def _layout(self, path: str) -> _Layout:
-        head, size = _head(path), files.size_of(path)
+        head, size = folders.head_and_size(path, _HEAD_BYTES)
         magic, _version, count = struct.unpack_from("<iii", head.ljust(12, b"\0"))
         if magic in _LLM_C_DTYPES:
             layout = _Layout(np.dtype(_LLM_C_DTYPES[magic]), _LLM_C_HEADER_BYTES, count, is_llm_c=True)
@@ -133,14 +133,8 @@ class FlatTokens(TokenFiles):
     def _token_keys(self) -> dict[str, Any]:
         return {"kind": "tokens", "tokenizer": self.vocabulary.tokenizer, "eos": self._eos, "holds_eos": True}
 
-    def files(self) -> Sequence[str]:
-        return list(self.names)
-
-    def units(self) -> Sequence[Unit]:
-        return self.new_units(())
-
     def new_units(self, converted: Collection[str]) -> Sequence[Unit]:
-        layouts = {path: self._layout(path) for path in self.names if path not in converted}
+        layouts = self.for_each_new(self._layout, converted)
 
         def stream_of(path: str) -> tuple[str, np.dtype]:
             """llm.c numbers the files of a stream, as in fineweb_train_000001.bin."""
@@ -169,11 +163,6 @@ class FlatTokens(TokenFiles):
                 lengths = np.append(documents.lengths[:-1], documents.lengths[-1] + 1)
                 rows.add_columns({TEXT: Ragged(values, lengths)})
             yield without_bare_ends(rows, TEXT, self._eos)
-
-
-def _head(path: str) -> bytes:
-    with files.naming(path), files.open_file(path) as file:
-        return file.read(_HEAD_BYTES)
 
 
 def _npy_layout(path: str, head: bytes, flat_only: bool) -> _Layout | None:

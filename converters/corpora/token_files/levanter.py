@@ -57,13 +57,11 @@ class Levanter(TokenTables):
                 found.append(folder)
         return [folder + LEDGER for folder in found]
 
-    def units(self) -> Sequence[Unit]:
-        return self.new_units(())
+    def files(self) -> Sequence[str]:
+        return list(dict.fromkeys([*self.names, *(path for unit in self.units() for path in unit.files)]))
 
-    def new_units(self, converted: Collection[str]) -> Sequence[Unit]:
-        return [
-            unit for path, rows in self._rows.items() if rows and path not in converted for unit in self._units(path)
-        ]
+    def units_of(self, path: str) -> list[Unit]:
+        return list(self._units(path)) if self._rows[path] else []
 
     def _units(self, ledger: str) -> Iterator[Unit]:
         folder, rows = os.path.dirname(ledger), self._rows[ledger]

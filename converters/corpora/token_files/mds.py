@@ -75,9 +75,10 @@ class Mds(TokenTables):
         root = next(path.removesuffix(name) for path, name in self.names.items())
         self._shards = self._listed_shards()
         self.names = {path: path.removeprefix(root) for path in sorted(self._shards)}
-        first = self.units()[0]
+        (first,) = self.units_of(next(iter(self.names)))
         encodings = dict(zip(first.detail.column_names, first.detail.column_encodings, strict=False))
-        if encodings.get(column := roles.find(TOKEN_COLUMNS, encodings) or "") == "pkl" and not source.fields:
+        is_wanted = (keys := source.fields.get(TEXT, {})) is not None and "from" not in keys
+        if encodings.get(column := roles.find(TOKEN_COLUMNS, encodings) or "") == "pkl" and is_wanted:
             raise DataError(f"{first.files[0]}: cannot read the column {column}: {_PICKLED}.")
         self._raw_dtype = (source.fields.get(TEXT) or {}).get("dtype")
         raw = [name for name in _RAW_TOKENS if encodings.get(name) == "bytes"][:1]
@@ -115,15 +116,10 @@ class Mds(TokenTables):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_shards": {}}  # workers get each with its unit
 
-    def files(self) -> Sequence[str]:
-        """An index is not among them, since it changes when shards are added."""
-        return list(self.names)
-
-    def units(self) -> Sequence[Unit]:
-        shards = ((path, name, self._shards[path]) for path, name in self.names.items())
-        return [
-            Unit(_SHARD.sub(".mds", name), (path,), each.raw_data.bytes, detail=each) for path, name, each in shards
-        ]
+    def units_of(self, path: str) -> list[Unit]:
+        """The index is not among its files, since that changes when shards are added."""
+        shard = self._shards[path]
+        return [Unit(_SHARD.sub(".mds", self.names[path]), (path,), shard.raw_data.bytes, detail=shard)]
 
     def batches(self, unit: Unit, columns: Collection[str] | None) -> Iterator[Rows]:
         path, shard = unit.files[0], unit.detail

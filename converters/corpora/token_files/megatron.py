@@ -40,8 +40,7 @@ class _MegatronIndex(NamedTuple):
 
     @classmethod
     def open(cls, path: str, data_bytes: int) -> "_MegatronIndex":
-        with files.naming(path), files.open_file(path) as file:
-            head, size = file.read(_HEADER.size), file.seek(0, os.SEEK_END)
+        head, size = folders.head_and_size(path, _HEADER.size)
         signature, version, code, sequences, borders = _HEADER.unpack(head.ljust(_HEADER.size, b"\0"))
         if (signature, version) != (_SIGNATURE, 1):
             raise DataError(
@@ -121,20 +120,14 @@ class Megatron(TokenFiles):
         return bool(chosen) and all(files.exists(chosen[0][:-4] + suffix) for suffix in (".bin", ".idx"))
 
     def files(self) -> Sequence[str]:
-        pairs = ((path, f"{path[:-4]}.idx") for path in self.names)
-        return [folders.existing(path, "source") for pair in pairs for path in pair]
+        indexes = self.for_each_new(_index_of, ())
+        return [path for pair in indexes.items() for path in pair]
 
-    def units(self) -> Sequence[Unit]:
-        return self.new_units(())
-
-    def new_units(self, converted: Collection[str]) -> Sequence[Unit]:
-        found = []
-        for path in (path for path in self.names if path not in converted):
-            index = _MegatronIndex.open(folders.existing(f"{path[:-4]}.idx", path), files.size_of(path))
-            index.offsets(max(index.documents - 1, 0), index.documents)  # a cut file shows before any work is done
-            ranges = document_ranges(index.documents, index.data_bytes)
-            found += [Unit(self.names[path], (path, index.path), size, piece, index) for piece, size in ranges]
-        return found
+    def units_of(self, path: str) -> list[Unit]:
+        index = _MegatronIndex.open(_index_of(path), files.size_of(folders.existing(path, "source")))
+        index.offsets(max(index.documents - 1, 0), index.documents)  # a cut file shows before any work is done
+        ranges = document_ranges(index.documents, index.data_bytes)
+        return [Unit(self.names[path], (path, index.path), size, piece, index) for piece, size in ranges]
 
     def batches(self, unit: Unit, columns: Collection[str] | None) -> Iterator[Rows]:
         index, (before, end) = unit.detail, unit.piece
@@ -144,3 +137,7 @@ class Megatron(TokenFiles):
             tokens = folders.read_joined([ByteRange(unit.files[0], int(offsets[first]), size)]).view(index.dtype)
             lengths = np.diff(offsets[first : last + 1]) // index.dtype.itemsize
             yield Rows({TEXT: Ragged(tokens, lengths)}, range(before + first, before + last), size=size)
+
+
+def _index_of(path: str) -> str:
+    return folders.existing(f"{path.removesuffix('.bin')}.idx", path)

@@ -5,9 +5,10 @@ import re
 import shutil
 import struct
 import tempfile
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from typing import Any
 
+from converters.corpora import folders
 from converters.corpora.token_files.base import TokenTables, document_ranges
 from converters.formats.members import MAX_VALUE_BYTES
 from converters.reading import files
@@ -37,22 +38,13 @@ class TfRecords(TokenTables):
     def choose(cls, paths: list[str]) -> list[str]:
         return [path for path in paths if _NAME.search(path)]
 
-    def files(self) -> Sequence[str]:
-        return list(self.names)
-
-    def units(self) -> Sequence[Unit]:
-        return self.new_units(())
-
-    def new_units(self, converted: Collection[str]) -> Sequence[Unit]:
-        found = []
-        for path in (path for path in self.names if path not in converted):
-            size = files.size_of(path)
-            pieces: Any = [(None, size)]
-            if not is_url(path) and _is_array_record(path):
-                with _array_record(path) as reader:
-                    pieces = document_ranges(reader.num_records(), size)
-            found += [Unit(self.names[path], (path,), size, piece) for piece, size in pieces]
-        return found
+    def units_of(self, path: str) -> list[Unit]:
+        size = files.size_of(path)
+        if is_url(path) or not _is_array_record(path):
+            return [Unit(self.names[path], (path,), size)]
+        with _array_record(path) as reader:
+            ranges = document_ranges(reader.num_records(), size)
+        return [Unit(self.names[path], (path,), share, piece) for piece, share in ranges]
 
     def batches(self, unit: Unit, columns: Collection[str] | None) -> Iterator[Rows]:
         from converters.corpora.token_files import tf_examples  # it loads numba
@@ -67,8 +59,7 @@ def _is_array_record(path: str) -> bool:
     """By its name, or else by the signature that begins a Riegeli file."""
     if named := _NAME.search(path):
         return named[1].lower().startswith("array")
-    with files.naming(path), files.open_file(path) as file:
-        return file.read(8) == bytes.fromhex("83af70d10d884a3f")
+    return folders.head_and_size(path, 8)[0] == bytes.fromhex("83af70d10d884a3f")
 
 
 @contextlib.contextmanager
