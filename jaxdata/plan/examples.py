@@ -152,6 +152,8 @@ class DrawnExamples(NamedTuple):
     @staticmethod
     def merged(tables: Sequence[PlannedExamples], offsets: Sequence[np.ndarray], places: int) -> "DrawnExamples":
         """One stretch from several tables, and the ascending offsets in it of each table's examples."""
+        if len(tables) == 1 and tables[0].size == places:
+            return DrawnExamples(tables[0], None, places)
         examples, all_offsets = concatenate(tables), np.concatenate(offsets)
         if len(tables) > 1 and (all_offsets[1:] < all_offsets[:-1]).any():
             order = np.argsort(all_offsets)

@@ -22,7 +22,6 @@ from jaxdata.plan.choices.references import DrawnReferences
 from jaxdata.plan.choices.speed import Speeds, as_factors
 from jaxdata.plan.choices.stated_lengths import LengthsOfTransform
 from jaxdata.plan.config import PipelineConfig
-from jaxdata.plan.cursor import Shapes
 from jaxdata.plan.eligibility import Eligibility, RowFit
 from jaxdata.plan.examples import EarlierTurns, Picks, PlannedExamples
 from jaxdata.plan.filters import Filter
@@ -227,11 +226,6 @@ class BoundSource:
             records = same_records(other.members.all(), other.source.snapshot, self.snapshot)
             pages = self._pages_like[other] = paging.pages_holding(records, paging.PAGE, self.snapshot)
         return self.pool(pages)
-
-    def draw(self, places: np.ndarray, epochs: np.ndarray, blocks: None, shapes: Shapes) -> PlannedExamples:
-        """The examples at these places of the whole source, for callers that choose the order themselves."""
-        pool = self.pool(None)
-        return pool.plan(pool.pick(places), epochs, shapes)
 
     # Examples that another phase of the run has picked
 

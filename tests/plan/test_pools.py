@@ -111,6 +111,23 @@ def test_references_are_found_across_pages(tmp_path, scattered, reference, block
     assert all(own["call"] == other["call"] and own["turn"] + other["turn"] == 4 for own, other in pairs)
 
 
+def test_the_search_for_a_reference_is_bounded_and_says_so(tmp_path, large, caplog):
+    rows = [row | {"group": f"g{i % 600}"} for i, row in enumerate(clips(1200))]
+    rows = [rows[at] for at in np.random.default_rng(0).permutation(1200)]
+    run = pipeline(write(tmp_path, rows), reference="same_group", shuffle={"pool": 64})
+    groups, found = {row["id"]: row["group"] for row in rows}, all_segments(run)
+    assert all(groups[each.reference] == groups[each.id] for each in found if each.reference)
+    assert 0 < run.shares(run.num_steps)[0].without_reference == sum(each.reference is None for each in found) < 1200
+    assert "sorted by speaker" in caplog.text
+
+
+def test_a_named_reference_is_found_near_or_far_in_a_large_source(tmp_path, large):
+    rows = [row | {"ref": f"clip-{(i + (1, 200)[i % 2]) % 400}"} for i, row in enumerate(clips(400))]
+    path = write(tmp_path, rows, SPEECH | {"ref": {"kind": "string"}})
+    found = all_segments(pipeline(path, reference={"field": "ref"}, shuffle={"pool": 50}))
+    assert {each.id: each.reference for each in found} == {row["id"]: row["ref"] for row in rows}
+
+
 @pytest.mark.parametrize("scattered", [False, True])
 @pytest.mark.parametrize("by", ["group", "call"])
 @pytest.mark.parametrize(("windows", "subset"), [(False, None), (False, 0.5), (True, None)])

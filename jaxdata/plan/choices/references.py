@@ -35,6 +35,8 @@ class Candidates(NamedTuple):
     """The key of each list, ascending."""
     starts: np.ndarray
     """Where each list begins, and the last one ends."""
+    directory: np.ndarray
+    """By the top bits of a key, the first list that has them. Keys are hashes, so few lists share these bits."""
 
     @classmethod
     def of(cls, records: np.ndarray, keys: np.ndarray, costs: np.ndarray) -> "Candidates":
@@ -44,12 +46,19 @@ class Candidates(NamedTuple):
         order = order[np.argsort(keys[order], kind="stable")]
         keys = keys[order]
         starts = np.flatnonzero(np.append(True, keys[1:] != keys[:-1])[: len(keys)])
-        return cls(records[order], costs[order].astype(np.int32), keys[starts], np.append(starts, len(keys)))
+        bits = len(starts).bit_length() + 2
+        counts = np.bincount((keys[starts] >> np.uint64(64 - bits)).view(np.int64), minlength=1 << bits)
+        directory = np.minimum(np.cumsum(counts) - counts, len(starts) - 1)
+        return cls(records[order], costs[order].astype(np.int32), keys[starts], np.append(starts, len(keys)), directory)
 
     def lists(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Where the list of each key begins and ends. It is empty for a key that no record has."""
-        at = np.searchsorted(self.keys, keys).clip(max=len(self.keys) - 1)
-        return self.starts[at], self.starts[at + (self.keys[at] == keys)]
+        at = self.directory.take((keys >> np.uint64(65 - len(self.directory).bit_length())).view(np.int64))
+        behind = np.flatnonzero(self.keys.take(at) < keys)
+        while len(behind := behind[at[behind] < len(self.keys) - 1]):
+            at[behind] += 1
+            behind = behind[self.keys[at[behind]] < keys[behind]]
+        return self.starts.take(at), self.starts.take(at + (self.keys.take(at) == keys))
 
 
 class DrawnReferences:
