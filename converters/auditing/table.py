@@ -16,7 +16,7 @@ from jaxdata.store.reading.snapshot import Snapshot
 
 FINDINGS = ("duplicate", "leak", "silent", "clipped", "text_rate")
 _SCHEMA = pa.schema({"record": pa.int64(), "finding": pa.string(), "detail": pa.string()})
-_IDS_AT_ONCE = 1 << 18
+_RECORDS_AT_ONCE = 1 << 19
 
 
 class Audit(NamedTuple):
@@ -95,8 +95,8 @@ def _describe(snapshot: Snapshot, repeats: Repeats, fields: Sequence[str]) -> pa
 
 
 def _ids(snapshot: Snapshot, records: np.ndarray) -> pa.ChunkedArray:
-    """They are read in stored order, so that each page of the index is opened once."""
+    """They are read in stored order, a stretch of records at a time, so that few pages of the index are open."""
     ascending, places = np.unique(records, return_inverse=True)
-    starts = range(0, len(ascending), _IDS_AT_ONCE)
-    chunks = [pa.array(snapshot.ids(ascending[first : first + _IDS_AT_ONCE]), pa.string()) for first in starts]
+    stretches = np.split(ascending, np.flatnonzero(np.diff(ascending // _RECORDS_AT_ONCE)) + 1)
+    chunks = [pa.array(snapshot.ids(each), pa.string()) for each in stretches if len(each)]
     return pa.chunked_array(chunks, pa.string()).take(places)
