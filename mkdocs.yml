@@ -24,3 +24,19 @@ plugins:
             show_bases: false
             show_root_heading: true
             show_source: false
+nav:
+  - Start: [index.md, tutorial.md, concepts.md, alternatives.md]
+  - Convert: [converting.md, token_files.md, chats.md, speech_corpora.md, conversations.md, corpora.md, audio.md, jobs.md]
+  - Look after a dataset: [inspecting.md, auditing.md, changing.md, exporting.md, storage.md]
+  - Describe a run: [config.md, layouts.md, parts.md, models.md, augmenting.md]
+  - Train: [pretraining.md, pods.md, torch.md, trainers.md, resuming.md, post_training.md]
+  - Reference:
+      - reference/python.md
+      - reference/commands.md
+      - reference/pipeline-config.md
+      - reference/conversion-config.md
+      - reference/formats.md
+      - reference/parts.md
+      - reference/presets.md
+      - reference/extend.md
+  - Go deeper: [extending.md, performance.md, format.md, architecture.md, CONTRIBUTING.md, CHANGELOG.md]

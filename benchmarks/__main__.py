@@ -24,7 +24,6 @@ GROUPS = (
     "conversion.release",
     "conversion.audio",
     "conversion.chat",
-    "conversion.token_files",
     "real_text",
     "deriving",
     "auditing",
