@@ -7,6 +7,7 @@ import contextlib
 import hashlib
 import itertools
 import json
+import os
 import shutil
 import sys
 import tempfile
@@ -18,6 +19,7 @@ import pytest
 import converters
 import jaxdata
 from jaxdata.audio.wav import wav_bytes
+from jaxdata.store.format import pages
 from jaxdata.store.reading.snapshot import Snapshot
 from tests.fixtures import clips
 from tests.runs import state_at
@@ -120,6 +122,20 @@ def _derived():
     return converters.convert({"source": "a", "output": "derived"} | changes).fingerprint
 
 
+def _staged_runs():
+    """States before and within a stage, and after a removal, in pools of two pages."""
+    named = [{"name": "a", "path": "a", "weight": 2}, {"name": "b", "path": "b", "weight": 1, "epochs": 40.5}]
+    stages = [{"step": 20, "batch": {"length": 5}, "weights": {"a": 5}}, {"positions": 3000, "batch": {"rows": 6}}]
+    keys = {"sources": named, "layout": "text", "too_long": "split", "shuffle": {"pool": 32}, "stages": stages}
+    runs = []
+    for mode in ("pack", "stream"):
+        staged = keys | {"epochs": None, "batch": {"mode": mode, "rows": 4, "length": 3}}
+        runs += [(staged, state_at(jaxdata.Pipeline.from_config(staged), step)) for step in (7, 22)]
+        fewer = staged | {"filter": {"id": {"not": ["a150-3"]}}}
+        runs.append((fewer, state_at(jaxdata.Pipeline.from_config(fewer).change(runs[-1][1]), 24)))
+    return runs
+
+
 def _record():
     higgs = {
         "name": "higgs_v3",
@@ -135,6 +151,7 @@ def _record():
         ("bucket", 64, speech | {"sources": mixed, "subset": 0.8}),
         ("pad", 64, {"layout": own, "shuffle": "id_hash", "filter": {"duration": {"min": 0.2}}}),
         ("pad", 16, {"layout": "musicgen", "crop": 8, "split": "long"}),
+        ("pack", 96, speech | {"shuffle": {"pool": 32}}),
         ("pack", 32, {"layout": "latent", "dropout": {"all": 0.3}}),
         ("stream", 9, {"layout": "text", "sources": mixed}),
     ]
@@ -153,6 +170,7 @@ def _record():
     datasets |= {"kinds": _every_kind(), "derived": _derived()}
     moved = configs[0] | {"sources": ["derived"]}
     runs.append((moved, state_at(jaxdata.Pipeline.from_config(moved).change(states[0]), 9)))
+    runs += _staged_runs()
     return {
         "datasets": datasets,
         "examples": {name: digest_of_examples(name) for name in datasets},
@@ -168,6 +186,8 @@ def _record():
 
 
 if __name__ == "__main__":
+    os.environ["JAXDATA_PAGE_SIZE"] = "16"
+    pages.VOLUME_SIZE = 64
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         Path("record.json").write_text(json.dumps(_record()))
         shutil.make_archive(str(HERE / sys.argv[1]), "xztar")

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import pickle
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,7 +18,7 @@ from jaxdata.store.index import cache, lookup, memory
 from jaxdata.store.index.columns import PagedColumn
 from jaxdata.store.io.location import Location
 from jaxdata.store.reading.snapshot import Snapshot
-from jaxdata.store.writing import lookups, publish
+from jaxdata.store.writing import index_builder, lookups, publish
 from jaxdata.store.writing.lineage import files_in_use
 from tests import servers
 from tests.fixtures import derive, write
@@ -36,9 +37,13 @@ def tiny(monkeypatch):
     monkeypatch.setattr(pages, "VOLUME_SIZE", 20)
     monkeypatch.setattr(lookup, "BLOCK_ROWS", 3)
     monkeypatch.setattr(lookups, "BUCKET_ROWS", 24)
-    monkeypatch.setattr(publish, "_SHARDS_PER_LIST", 3)
+    monkeypatch.setattr(index_builder, "_SHARDS_PER_LIST", 3)
     monkeypatch.setattr(memory, "GENERATION_BYTES", 500)
     monkeypatch.setattr(os, "fsync", lambda _: None)
+
+
+def as_in_workers(function, tasks):
+    return [pickle.loads(pickle.dumps(function(pickle.loads(pickle.dumps(task))))) for task in tasks]
 
 
 def random_rows(rng, count, crossing=False):
@@ -111,7 +116,16 @@ def test_any_appends_and_a_removal_give_the_index_of_one_conversion(tmp_path, ti
     rows, path = random_rows(rng, 80, crossing), tmp_path / "appended"
     cuts = sorted({0, 40, *rng.integers(1, 80, 4).tolist(), 80})
     for first, end in itertools.pairwise(cuts):
-        write(path, rows[first:end], FIELDS, store, rng.integers(3, 30), bool(first), groups_cross_splits=crossing)
+        write(
+            path,
+            rows[first:end],
+            FIELDS,
+            store,
+            rng.integers(3, 30),
+            bool(first),
+            groups_cross_splits=crossing,
+            run=as_in_workers,
+        )
     fresh = Snapshot(write(tmp_path / "fresh", rows, FIELDS, store, 33, groups_cross_splits=crossing))
     for snapshot in (fresh, Snapshot(path)):
         check_against_rows(snapshot, rows)

@@ -24,14 +24,16 @@ FRAMING = Framing(
     first_place=_SIGNATURE_BYTES,
     header_bytes=_header_bytes,
     lead=_BLOCK_HEADER_BYTES,
-    run=_BLOCK_BYTES - _BLOCK_HEADER_BYTES,
+    stripe=_BLOCK_BYTES - _BLOCK_HEADER_BYTES,
     gap=_BLOCK_HEADER_BYTES,
     file_bytes=(_BLOCK_BYTES - _BLOCK_HEADER_BYTES) << 40,
     keys=lambda name, size: [f"parts/{name}{SUFFIX}"],
 )
 
 
-class Writer:
+class ArrayRecordEntries:
+    """Writes a shard's entries."""
+
     def __init__(self, path: Path) -> None:
         from array_record.python.array_record_module import ArrayRecordWriter
 

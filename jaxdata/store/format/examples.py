@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxdata.fields.ragged import Ragged as Ragged
+from jaxdata.fields import Ragged
 
 if TYPE_CHECKING:
     import pyarrow as pa

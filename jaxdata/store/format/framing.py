@@ -2,7 +2,7 @@
 
 An *entry* is what is read and checked as one: a record, or a 16 KiB piece of a record above 64 KiB. The pieces let a
 crop or a stream row read a little of a long record. A shard's entries lie end to end, each behind its header, and a
-*place* counts bytes in that sequence. The files then interrupt the sequence at regular intervals.
+*place* counts bytes in that sequence. A file holds it in *stripes* of one size, with bytes of its own between them.
 """
 
 from collections.abc import Callable
@@ -45,19 +45,19 @@ class Framing(NamedTuple):
     """The byte layout of one back end."""
 
     first_place: int
-    """Of the first entry's header."""
+    """The place of the first entry's header."""
     header_bytes: Callable[[np.ndarray], np.ndarray]
-    """For entries of these sizes."""
+    """Gives the size of the header of each entry of these sizes."""
     lead: int
-    """The bytes of a file before its first run."""
-    run: int
-    """The bytes between two interruptions."""
+    """The bytes of a file before its first stripe."""
+    stripe: int
+    """The bytes of a stripe."""
     gap: int
-    """The bytes of an interruption."""
+    """The bytes between two stripes."""
     file_bytes: int
-    """The places in one file, a multiple of `run`."""
+    """The places in one file, a multiple of `stripe`."""
     keys: Callable[[str, int], list[str]]
-    """The files of the records with this name and size."""
+    """Gives the files of the records with this name and size."""
 
     def stored_sizes(self, sizes: np.ndarray) -> np.ndarray:
         """The places that records of these sizes take, with the headers of all their entries."""
@@ -75,15 +75,15 @@ class Framing(NamedTuple):
         return int(self.header_bytes(np.array(PIECE_BYTES)))
 
     def extents(self, first_files: np.ndarray, places: np.ndarray, sizes: np.ndarray) -> Extents:
-        """Of entries at these places, in the shards whose files are numbered from `first_files`."""
+        """The extents of entries at these places, in the shards whose files are numbered from `first_files`."""
         ends = places + sizes
-        first_runs = places // self.run
-        per_entry = (ends - 1) // self.run + 1 - first_runs
+        first_stripes = places // self.stripe
+        per_entry = (ends - 1) // self.stripe + 1 - first_stripes
         per_entry[sizes == 0] = 0
         entries = np.repeat(np.arange(len(places)), per_entry)
-        run_places = ranges(first_runs, per_entry) * self.run
-        begins = np.maximum(places[entries], run_places)
-        sizes = np.minimum(ends[entries], run_places + self.run) - begins
+        stripe_places = ranges(first_stripes, per_entry) * self.stripe
+        begins = np.maximum(places[entries], stripe_places)
+        sizes = np.minimum(ends[entries], stripe_places + self.stripe) - begins
         files, begins = np.divmod(begins, self.file_bytes)
-        positions = self.lead + begins + begins // self.run * self.gap
+        positions = self.lead + begins + begins // self.stripe * self.gap
         return Extents(per_entry, first_files[entries] + files, positions, sizes)

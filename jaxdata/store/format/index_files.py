@@ -1,4 +1,4 @@
-"""The files of an index. Each is named by its checksum and never rewritten, and is read in checked stripes."""
+"""The files of an index. Each is named by its checksum and never rewritten, and all that is read of it is checked."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ def checksum(data: Any) -> str:
     return xxhash.xxh3_128_hexdigest(data)
 
 
-class Stripe(NamedTuple):
+class CheckedBytes(NamedTuple):
     """Some bytes of a file, with their own checksum."""
 
     key: str
@@ -37,23 +37,23 @@ class IndexFile(NamedTuple):
         return f"index/{self.name}"
 
     @property
-    def stripe(self) -> Stripe:
-        return Stripe(self.key, 0, self.size, self.name.partition(".")[0])
+    def whole(self) -> CheckedBytes:
+        return CheckedBytes(self.key, 0, self.size, self.name.partition(".")[0])
 
 
-def read_stripes(location: Location, stripes: Sequence[Stripe]) -> list[memoryview]:
-    """Reads and checks stripes, with many requests in flight. Stripes that follow each other share a request."""
+def read_checked(location: Location, wanted: Sequence[CheckedBytes]) -> list[memoryview]:
+    """Reads and checks some bytes of files, with many requests in flight. Those that touch share a request."""
     requests: list[tuple[str, int, int]] = []
     places = []
-    for key, start, size, _ in stripes:
+    for key, start, size, _ in wanted:
         if requests and requests[-1][0] == key and requests[-1][2] == start:
             requests[-1] = key, requests[-1][1], start + size
         else:
             requests.append((key, start, start + size))
         places.append((len(requests) - 1, start - requests[-1][1]))
     answers, found = location.read_ranges(requests), []
-    for stripe, (request, start) in zip(stripes, places, strict=True):
-        found.append(answers[request][start : start + stripe.size])
-        if checksum(found[-1]) != stripe.checksum:
-            raise location.damaged(stripe.key, f"the {stripe.size} bytes from byte {stripe.start} have changed")
+    for each, (request, start) in zip(wanted, places, strict=True):
+        found.append(answers[request][start : start + each.size])
+        if checksum(found[-1]) != each.checksum:
+            raise location.damaged(each.key, f"the {each.size} bytes from byte {each.start} have changed")
     return found

@@ -16,7 +16,7 @@ from jaxdata.configuration import Strict, describe
 from jaxdata.errors import DataError
 from jaxdata.fields import Field
 from jaxdata.store.format.column_groups import ColumnGroup
-from jaxdata.store.format.index_files import IndexFile, read_stripes
+from jaxdata.store.format.index_files import IndexFile, read_checked
 from jaxdata.store.format.index_files import checksum as checksum
 from jaxdata.store.format.moments import Moments
 from jaxdata.store.format.notes import ConversionNotes
@@ -186,10 +186,6 @@ class Manifest(Strict):
         return self._shards.all if self.shard_lists else self.listed_shards or ()
 
     @property
-    def parts(self) -> tuple[ShardInfo, ...]:
-        return self.shards
-
-    @property
     def count(self) -> int:
         """The number of examples in all splits."""
         return sum(split.count for split in self.splits.values())
@@ -214,7 +210,7 @@ class _ShardReader:
 
     @functools.cached_property
     def all(self) -> tuple[ShardInfo, ...]:
-        texts = read_stripes(self._location, [each.stripe for each in self._lists])
+        texts = read_checked(self._location, [each.whole for each in self._lists])
         return tuple(shard for text in texts for shard in SHARD_LIST.validate_json(bytes(text)))
 
 

@@ -19,7 +19,7 @@ import pydantic
 from jaxdata.errors import ConfigError
 from jaxdata.fields import Field, column_name
 from jaxdata.store.format.column_groups import ColumnGroup
-from jaxdata.store.format.index_files import IndexFile, Stripe, read_stripes
+from jaxdata.store.format.index_files import CheckedBytes, IndexFile, read_checked
 from jaxdata.store.io.location import Location
 
 PAGE_SIZE = 1 << 14
@@ -73,7 +73,7 @@ class Lists(NamedTuple):
         return cls(np.concatenate([piece.values for piece in pieces]), np.cumsum(np.concatenate(lengths)))
 
 
-class Section(NamedTuple):
+class PageSection(NamedTuple):
     columns: dict[str, np.ndarray]
     lists: dict[str, Lists]
     note: bytes = b""
@@ -95,7 +95,7 @@ class Section(NamedTuple):
         return bytes(sink.getvalue())
 
     @classmethod
-    def decode(cls, data: memoryview) -> "Section":
+    def decode(cls, data: memoryview) -> "PageSection":
         # Arrow's threads do not survive a fork.
         batch = pa.ipc.open_stream(data, options=pa.ipc.IpcReadOptions(use_threads=False)).read_next_batch()
         section = cls({}, {}, batch.schema.metadata[b"note"])
@@ -129,9 +129,9 @@ class Volume(pydantic.BaseModel, frozen=True, defer_build=True):
     files: tuple[IndexFile, ...]
     pages: tuple[PageInfo, ...]
 
-    def stripe(self, page: int, section: str) -> Stripe:
+    def section(self, page: int, section: str) -> CheckedBytes:
         file, start, size, checksum = self.pages[page].sections[section]
-        return Stripe(self.files[file].key, start, size, checksum)
+        return CheckedBytes(self.files[file].key, start, size, checksum)
 
     def files_planned_with(self) -> set[IndexFile]:
         sections = (each for page in self.pages for each in page.sections.items())
@@ -139,4 +139,4 @@ class Volume(pydantic.BaseModel, frozen=True, defer_build=True):
 
 
 def read_volumes(location: Location, files: Sequence[IndexFile]) -> list[Volume]:
-    return [Volume.model_validate_json(bytes(text)) for text in read_stripes(location, [each.stripe for each in files])]
+    return [Volume.model_validate_json(bytes(text)) for text in read_checked(location, [each.whole for each in files])]

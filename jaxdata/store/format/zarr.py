@@ -1,5 +1,8 @@
 """Sharded zarr3 arrays in which every chunk is checksummed and a missing one is an error.
 
+They hold the records of the back end `tensorstore`, and the index of formats 1 and 2. In this file, a *shard* is zarr's
+word for a file of chunks.
+
 TensorStore encodes and decodes them in memory, and `Location` moves the bytes. So a URL is reached in one way only,
 with one set of credentials, retries and errors.
 """

@@ -7,7 +7,6 @@ import numpy as np
 
 from jaxdata.store.format.back_ends import BACK_ENDS
 from jaxdata.store.format.column_groups import ColumnGroup
-from jaxdata.store.format.framing import Framing
 from jaxdata.store.format.manifest import Manifest
 from jaxdata.store.format.pages import Lists
 from jaxdata.store.index.columns import Column, look_up
@@ -27,7 +26,7 @@ class Index(abc.ABC):
 
     def __init__(self, location: Location, manifest: Manifest, page_size: int) -> None:
         self._location, self._manifest = location, manifest
-        self._framing: Framing = BACK_ENDS[manifest.store].FRAMING
+        self._framing = BACK_ENDS[manifest.store].framing
         self.columns = manifest.columns
         self.record_count, self.page_size = manifest.columns["split"].count, page_size
         self.page_count = -(-self.record_count // page_size)

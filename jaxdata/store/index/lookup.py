@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from jaxdata.store.format.index_files import IndexFile, Stripe, checksum, read_stripes
+from jaxdata.store.format.index_files import CheckedBytes, IndexFile, checksum, read_checked
 from jaxdata.store.format.manifest import LookupFile
 from jaxdata.store.format.records import ranges
 from jaxdata.store.index.memory import Recent
@@ -45,7 +45,7 @@ class _Search(NamedTuple):
 
     lows: np.ndarray
     highs: np.ndarray
-    blocks: list[Stripe]
+    blocks: list[CheckedBytes]
 
 
 class Lookup:
@@ -54,7 +54,7 @@ class Lookup:
     def __init__(self, location: Location, files: Sequence[LookupFile]) -> None:
         self._location, self._files = location, files
         self._bounds = np.array([(each.low, each.high) for each in files], np.uint64).reshape(-1, 2)
-        self._stripes = Recent(self._read)
+        self._fetched = Recent(self._read)
 
     def between(self, lows: np.ndarray, highs: np.ndarray) -> np.ndarray:
         """The rows whose keys lie in any of some ascending, separate ranges, which include both their ends."""
@@ -71,26 +71,26 @@ class Lookup:
         numbers = np.flatnonzero(firsts < ends).tolist()
         for first in range(0, len(numbers), _FILES_AT_ONCE):
             some = numbers[first : first + _FILES_AT_ONCE]
-            directories = self._stripes.get([_directory(self._files[number]) for number in some])
+            directories = self._fetched.get([_directory(self._files[number]) for number in some])
             for number, directory in zip(some, directories, strict=True):
                 own = slice(firsts[number], ends[number])
                 yield _search(self._files[number], np.frombuffer(directory, _BLOCK), lows[own], highs[own])
 
     def _find(self, searches: list[_Search]) -> Iterator[np.ndarray]:
-        blocks = iter(self._stripes.get([block for search in searches for block in search.blocks]))
+        blocks = iter(self._fetched.get([block for search in searches for block in search.blocks]))
         for search in searches:
             rows = np.frombuffer(b"".join([next(blocks) for _ in search.blocks]), "<u8").reshape(-1, 2)
             keys = np.ascontiguousarray(rows[:, 0])
             firsts = np.searchsorted(keys, search.lows)
             yield rows[ranges(firsts, np.searchsorted(keys, search.highs, "right") - firsts)]
 
-    def _read(self, stripes: list[Stripe]) -> tuple[list[bytes], int]:
-        return list(map(bytes, read_stripes(self._location, stripes))), sum(each.size for each in stripes)
+    def _read(self, wanted: list[CheckedBytes]) -> tuple[list[bytes], int]:
+        return list(map(bytes, read_checked(self._location, wanted))), sum(each.size for each in wanted)
 
 
-def _directory(file: LookupFile) -> Stripe:
+def _directory(file: LookupFile) -> CheckedBytes:
     start = file.rows * _ROW_BYTES
-    return Stripe(file.file.key, start, file.file.size - start, file.directory_checksum)
+    return CheckedBytes(file.file.key, start, file.file.size - start, file.directory_checksum)
 
 
 def _search(file: LookupFile, directory: np.ndarray, lows: np.ndarray, highs: np.ndarray) -> _Search:
@@ -99,5 +99,5 @@ def _search(file: LookupFile, directory: np.ndarray, lows: np.ndarray, highs: np
     key, checksums, blocks = file.file.key, directory["checksum"][numbers].tolist(), []
     for row, block_checksum in zip((numbers * BLOCK_ROWS).tolist(), checksums, strict=True):
         size = min(BLOCK_ROWS, file.rows - row) * _ROW_BYTES
-        blocks.append(Stripe(key, row * _ROW_BYTES, size, block_checksum.hex()))
+        blocks.append(CheckedBytes(key, row * _ROW_BYTES, size, block_checksum.hex()))
     return _Search(lows, highs, blocks)

@@ -8,15 +8,15 @@ import orjson
 
 from jaxdata.store.format.column_groups import ColumnGroup
 from jaxdata.store.format.framing import WHOLE_BYTES
-from jaxdata.store.format.index_files import IndexFile, read_stripes
+from jaxdata.store.format.index_files import IndexFile, read_checked
 from jaxdata.store.format.manifest import Manifest
-from jaxdata.store.format.pages import Lists, Section, Volume, read_volumes, sections_of_columns
+from jaxdata.store.format.pages import Lists, PageSection, Volume, read_volumes, sections_of_columns
 from jaxdata.store.index.base import Check, Index
 from jaxdata.store.index.columns import Column, PagedColumn
 from jaxdata.store.index.groups import PAGE_BITS, Groups, Links
 from jaxdata.store.index.lookup import LAST_KEY, Lookup
 from jaxdata.store.index.memory import Recent
-from jaxdata.store.index.positions import POSITION, FileTable, ShardRows
+from jaxdata.store.index.positions import POSITION, FileTable, ShardRecords
 from jaxdata.store.io.location import Location
 
 _PARSED_PER_BYTE = 6
@@ -55,7 +55,7 @@ class PagedIndex(Index):
             self._record_sizes(group, np.array([each[0] for each in records]))  # fetches all their lengths at once
             for section, some in zip(sections, records, strict=True):
                 digests, edges = section.lists[group.column("entry_digest")]
-                shards = [ShardRows(*each) for each in orjson.loads(section.note)]
+                shards = [ShardRecords(*each) for each in orjson.loads(section.note)]
                 yield files.positions(shards, self._record_sizes(group, some), digests[edges[:-1]])
 
         return PagedColumn(self.record_count, self.page_size, POSITION, load), files
@@ -72,9 +72,9 @@ class PagedIndex(Index):
         return self._counts.columns[str(split)].astype(np.int64)
 
     @functools.cached_property
-    def _counts(self) -> Section:
+    def _counts(self) -> PageSection:
         assert self._info.page_counts is not None
-        return Section.decode(read_stripes(self._location, [self._info.page_counts.stripe])[0])
+        return PageSection.decode(read_checked(self._location, [self._info.page_counts.whole])[0])
 
     def page_bounds(self, name: str, pages: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         bounds = [volume.pages[place].bounds[name] for volume, place in self._in_volumes(pages.tolist())]
@@ -111,7 +111,7 @@ class PagedIndex(Index):
                 detail = "it is missing" if size is None else f"expected {file.size} bytes, found {size}"
                 raise self._location.damaged(file.key, detail)
             if deep:
-                read_stripes(self._location, [file.stripe])
+                read_checked(self._location, [file.whole])
 
         def check_volume(file: IndexFile) -> None:
             check(file)
@@ -133,11 +133,11 @@ class PagedIndex(Index):
         files = [self._info.volumes[number] for number in numbers]
         return read_volumes(self._location, files), _PARSED_PER_BYTE * sum(each.size for each in files)
 
-    def _read_sections(self, name: str, pages: list[int]) -> Iterator[Section]:
-        stripes = [volume.stripe(place, name) for volume, place in self._in_volumes(pages)]
-        return map(Section.decode, read_stripes(self._location, stripes))
+    def _read_sections(self, name: str, pages: list[int]) -> Iterator[PageSection]:
+        wanted = [volume.section(place, name) for volume, place in self._in_volumes(pages)]
+        return map(PageSection.decode, read_checked(self._location, wanted))
 
-    def _load_sections(self, name: str, pages: list[int]) -> tuple[list[Section], int]:
+    def _load_sections(self, name: str, pages: list[int]) -> tuple[list[PageSection], int]:
         sections = list(self._read_sections(name, pages))
         return sections, sum(each.nbytes for each in sections)
 

@@ -15,7 +15,7 @@ POSITION = np.dtype([("first_file", np.int64), ("place", np.int64), ("size", np.
 first entry, and `size` is that of the whole record."""
 
 
-class ShardRows(NamedTuple):
+class ShardRecords(NamedTuple):
     """Some consecutive records of one shard, in one column group."""
 
     name: str
@@ -27,7 +27,7 @@ class ShardRows(NamedTuple):
     """The place at which the header of the first of these records begins."""
 
     @classmethod
-    def whole(cls, shard: ShardInfo, group: int, framing: Framing) -> "ShardRows":
+    def whole(cls, shard: ShardInfo, group: int, framing: Framing) -> "ShardRecords":
         file_sizes = [shard.files[key].size for key in framing.keys(*shard.records[group])]
         return cls(*shard.records[group], file_sizes, shard.count, framing.first_place)
 
@@ -42,7 +42,7 @@ class FileTable:
         self._first_files: dict[str, int] = {}
         self._lock = threading.Lock()
 
-    def first_file(self, shard: ShardRows) -> int:
+    def first_file(self, shard: ShardRecords) -> int:
         if shard.name not in self._first_files:
             with self._lock:
                 if shard.name not in self._first_files:
@@ -52,7 +52,7 @@ class FileTable:
                     self._first_files[shard.name] = first
         return self._first_files[shard.name]
 
-    def positions(self, shards: Sequence[ShardRows], sizes: np.ndarray, digests: np.ndarray) -> np.ndarray:
+    def positions(self, shards: Sequence[ShardRecords], sizes: np.ndarray, digests: np.ndarray) -> np.ndarray:
         """The `POSITION` of each record of these shards, given its size and the digest of its first entry."""
         counts = np.array([shard.rows for shard in shards])
         edges = offsets(self.framing.stored_sizes(sizes))

@@ -22,7 +22,7 @@ from jaxdata.store.index import cache
 from jaxdata.store.index.base import Check, Index, narrowest_float
 from jaxdata.store.index.groups import Groups, Links, groups_among, links_among
 from jaxdata.store.index.lookup import sorted_rows
-from jaxdata.store.index.positions import POSITION, FileTable, ShardRows
+from jaxdata.store.index.positions import POSITION, FileTable, ShardRecords
 from jaxdata.store.io.location import Location
 
 REFERENCE_GROUPS = "reference.group_hash"
@@ -94,7 +94,7 @@ class WholeIndex(Index):
                 yield hash_texts(table["group"]) * table["split"].is_null().to_numpy()
 
     def _open_positions(self, group: ColumnGroup) -> tuple[np.ndarray, FileTable]:
-        shards = [ShardRows.whole(shard, group.number, self._framing) for shard in self._manifest.shards]
+        shards = [ShardRecords.whole(shard, group.number, self._framing) for shard in self._manifest.shards]
         files = FileTable(
             self._framing, sum(len(each.file_sizes) for each in shards), sum(each.size for each in shards)
         )

@@ -34,7 +34,7 @@ class LocalFiles:
         self._descriptors = np.full(count, -1, np.int64)
         self._paths: dict[int, np.ndarray] = {}
         self._path_addresses = np.zeros(count, np.int64)
-        """Of each file's path as a C string, or 0 before the file's first use."""
+        """The address of each file's path as a C string, or 0 before the file's first use."""
         self.kept: dict[int, int] = {}
         """The descriptor of each file that stays open."""
         weakref.finalize(self, _close_all, self.kept).atexit = False

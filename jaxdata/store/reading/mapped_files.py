@@ -19,10 +19,10 @@ from collections.abc import Iterator
 import numpy as np
 
 _MOST_MAPPED = 30_000
-"""Files in the whole process. Linux allows 65,530 mappings by default."""
+"""The most files that the whole process maps. Linux allows 65,530 mappings by default."""
 _SA_SIGINFO, _MAP_FIXED = 4, 0x10
 _KNOWN_SYSTEM = sys.platform == "linux" and platform.machine() in ("x86_64", "aarch64")
-"""Those whose constants and structures these are."""
+"""The systems whose constants and structures this file has."""
 
 _libc = ctypes.PyDLL(None)  # these calls are shorter than the wait to get the GIL back
 _libc.mmap.restype = ctypes.c_ssize_t
@@ -31,7 +31,7 @@ _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 _sizes: dict[int, int] = {}
-"""Of every mapping, by its address."""
+"""The size of every mapping, by its address."""
 
 
 def worth_mapping(size: int) -> bool:
@@ -42,7 +42,7 @@ def worth_mapping(size: int) -> bool:
 class MappedFiles:
     def __init__(self, count: int) -> None:
         self.addresses = np.zeros(count, np.int64)
-        """Of each file, or 0 if it is not to be read from memory. An address stays valid as long as this object."""
+        """The address of each file, or 0 if it is not read from memory. It stays valid as long as this object."""
         self._own: list[int] = []
         weakref.finalize(self, _unmap_all, self._own).atexit = False
 

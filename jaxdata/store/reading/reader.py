@@ -72,7 +72,12 @@ class GroupReader:
         local, table = self._local, self._positions[first:end].view(np.uint8).data
         if local is None:
             return lambda row: self._read_record(first + row)
-        lead, run, gap, file_bytes = self._framing.lead, self._framing.run, self._framing.gap, self._framing.file_bytes
+        lead, stripe, gap, file_bytes = (
+            self._framing.lead,
+            self._framing.stripe,
+            self._framing.gap,
+            self._framing.file_bytes,
+        )
         kept, row_bytes, pread, digest_of = local.kept, POSITION.itemsize, os.pread, xxhash.xxh3_64_intdigest
 
         def read_record(row: int) -> bytes:
@@ -83,14 +88,16 @@ class GroupReader:
                 file, place = file + place // file_bytes, place % file_bytes
             if size > WHOLE_BYTES or (descriptor := kept.get(file) or local.keep_open(file)) is None:
                 return self._read_record(first + row)
-            position, first_run = lead + place + place // run * gap, run - place % run
+            position, first_stripe = lead + place + place // stripe * gap, stripe - place % stripe
             try:
-                if size <= first_run:
+                if size <= first_stripe:
                     data = pread(descriptor, size, position)
                 else:
-                    data = pread(descriptor, size + ((size - first_run - 1) // run + 1) * gap, position)
-                    later_runs = [data[at : at + run] for at in range(first_run + gap, len(data), run + gap)]
-                    data = b"".join([data[:first_run], *later_runs])
+                    data = pread(descriptor, size + ((size - first_stripe - 1) // stripe + 1) * gap, position)
+                    later_stripes = [
+                        data[at : at + stripe] for at in range(first_stripe + gap, len(data), stripe + gap)
+                    ]
+                    data = b"".join([data[:first_stripe], *later_stripes])
             except OSError:
                 return self._read_record(first + row)
             return data if digest_of(data) == digest else self._read_record(first + row)

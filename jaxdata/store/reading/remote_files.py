@@ -9,7 +9,7 @@ _HEADER_BYTES = 128
 """A gap of up to this size holds headers alone, and is always read."""
 _WIDEST_GAP = 256 << 10
 _SPARE_SHARE = 0.15
-"""Of the wanted bytes: so much more may be read to save requests."""
+"""To save requests, the gaps that are read may add this share to the wanted bytes."""
 _REQUEST_BYTES = 8 << 20
 
 

@@ -155,7 +155,7 @@ class ShardEditor(ShardWriter):
         raw_text = {
             name: key for name, key in original.raw_text.items() if name in self._fields and name not in self._changed
         }
-        stems = tuple(f"parts/{each.name}{self._back_end.SUFFIX}" for each in records.values())
+        stems = tuple(f"parts/{each.name}{self._back_end.suffix}" for each in records.values())
         self._shared_files = [key for key in original.files if key.startswith(stems)]
         self._shared_files += [*raw_text.values(), *([] if self._needs_table else [original.table])]
         return ShardInfo(
@@ -176,7 +176,7 @@ class ShardEditor(ShardWriter):
         super().store()
 
     def _complete_moments(self, splits: pa.Array) -> None:
-        """Those of the latents that `write` has not seen. They depend on which records are in `train`."""
+        """Adds the moments of the latents that `write` has not seen, which depend on the records in `train`."""
         names = [name for name in self._moments if name not in self._changed and name not in self._fields_to_read]
         done = 0
         for examples in read_examples(self._parent, self._shard_number, names) if names else ():
@@ -190,6 +190,6 @@ def _first_record(snapshot: Snapshot, shard_number: int) -> int:
 
 
 def _batches(sizes: np.ndarray) -> Iterator[slice]:
-    """Cuts rows of these sizes into runs of a few megabytes."""
+    """Cuts rows of these sizes into batches of a few megabytes."""
     edges = np.flatnonzero(np.diff(np.cumsum(sizes) // _BATCH_BYTES, prepend=-1)).tolist()
     return itertools.starmap(slice, itertools.pairwise([*edges, len(sizes)]))

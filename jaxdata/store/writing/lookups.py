@@ -32,6 +32,8 @@ class Spill(NamedTuple):
 
 
 class Spiller(NamedTuple):
+    """Spills rows. All tasks of one index cut their keys at the same fences."""
+
     location: Location | None
     """None keeps the rows in memory."""
     new_records: int
@@ -43,7 +45,7 @@ class Spiller(NamedTuple):
         return self._spill(rows, np.arange(count, dtype=np.uint64) * np.uint64(LAST_KEY // count))
 
     def by_page(self, rows: np.ndarray) -> Spill:
-        """For links, of which a page has two for each record at most."""
+        """Spills links, of which a page has two for each record at most."""
         pages = np.arange(0, self.page_count, -(-BUCKET_ROWS // (2 * self.page_size)), dtype=np.uint64)
         return self._spill(rows, pages << np.uint64(PAGE_BITS))
 
@@ -57,7 +59,9 @@ class Spiller(NamedTuple):
         return Spill(key, edges)
 
 
-class Bucket(NamedTuple):
+class SortTask(NamedTuple):
+    """One bucket."""
+
     location: Location
     pieces: list[np.ndarray | tuple[str, int, int]]
     """Rows, or the bytes of a spill's file that hold them."""
@@ -95,7 +99,7 @@ def pieces_of_buckets(spills: Sequence[Spill]) -> Iterator[list[np.ndarray | tup
         first = end
 
 
-class Sorted(NamedTuple):
+class SortResult(NamedTuple):
     """The result of one bucket."""
 
     files: list[LookupFile]
@@ -106,18 +110,20 @@ class Sorted(NamedTuple):
     links: Spill | None = None
 
 
-def sort_ids(bucket: Bucket) -> Sorted:
+def sort_ids(bucket: SortTask) -> SortResult:
+    """Writes one file of the lookup of ids, unless an id is repeated here or in the dataset that is appended to."""
     rows = bucket.rows()
     if len(repeated := np.flatnonzero(rows[1:, 0] == rows[:-1, 0])):
-        return Sorted([], (rows.item(repeated[0], 1), rows.item(repeated[0] + 1, 1)))
+        return SortResult([], (rows.item(repeated[0], 1), rows.item(repeated[0] + 1, 1)))
     if bucket.appends and bucket.parent is not None:
         earlier = bucket.parent.index.find(np.ascontiguousarray(rows[:, 0]))
         if len(repeated := np.flatnonzero(earlier >= 0)):
-            return Sorted([], (earlier.item(repeated[0]), rows.item(repeated[0], 1)))
-    return Sorted(bucket.store(rows))
+            return SortResult([], (earlier.item(repeated[0]), rows.item(repeated[0], 1)))
+    return SortResult(bucket.store(rows))
 
 
-def sort_groups(bucket: Bucket) -> Sorted:
+def sort_groups(bucket: SortTask) -> SortResult:
+    """Writes one file of the lookup of groups, counts the new groups, and spills the links between their pages."""
     rows, page_size, first_new = bucket.rows(), bucket.spiller.page_size, 0
     if bucket.appends and bucket.parent is not None:
         first_new = bucket.parent.record_count
@@ -126,17 +132,18 @@ def sort_groups(bucket: Bucket) -> Sorted:
     crossing = np.flatnonzero(~begins_anew(groups.hash) & begins_anew(groups.split))
     clash = (groups.record.item(crossing[0] - 1), groups.record.item(crossing[0])) if len(crossing) else None
 
-    # Links to a page that an append fills up exist already where the group had a record in it.
+    # The links among a group's old pages are stored already, so only its last old page is linked to the new ones.
     is_last_old = np.append(begins_anew(groups.hash)[1:] | (groups.record[1:] >= first_new), True)
     links = links_among(groups.take((groups.record >= first_new) | is_last_old), page_size)
 
+    # Old rows come first within a group and a split, so a new row that begins anew is not stored yet.
     order = np.lexsort((groups.split, groups.hash)) if len(crossing) else np.arange(len(rows))
     groups = groups.take(order)
     is_new = groups.record >= first_new
     counts = np.bincount(groups.split[is_new & begins_anew(groups.hash, groups.split)], minlength=REFERENCE_ONLY)
     stored = order[is_new & begins_anew(groups.hash, groups.split, groups.record // page_size)]
-    return Sorted(bucket.store(rows[np.sort(stored)]), clash, counts, bucket.spiller.by_page(links.to_rows()))
+    return SortResult(bucket.store(rows[np.sort(stored)]), clash, counts, bucket.spiller.by_page(links.to_rows()))
 
 
-def sort_links(bucket: Bucket) -> Sorted:
-    return Sorted(bucket.store(bucket.rows()))
+def sort_links(bucket: SortTask) -> SortResult:
+    return SortResult(bucket.store(bucket.rows()))

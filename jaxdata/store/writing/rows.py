@@ -28,7 +28,7 @@ from jaxdata.store.reading.snapshot import Snapshot
 _TABLES_AT_ONCE = 8
 
 
-class Slice(NamedTuple):
+class ShardSlice(NamedTuple):
     """The rows of a shard from `first` up to `end`."""
 
     shard: ShardInfo
@@ -38,10 +38,10 @@ class Slice(NamedTuple):
     """The number that the shard's first record has in the parent, if the shard inherits."""
 
 
-class Batch(NamedTuple):
+class RowBatch(NamedTuple):
     """Consecutive slices that bring the same columns, and that inherit the rest from consecutive records."""
 
-    slices: list[Slice]
+    slices: list[ShardSlice]
     table: pa.Table
     in_parent: slice | None
 
@@ -51,16 +51,16 @@ class Batch(NamedTuple):
         return coded.indices.to_numpy(), coded.dictionary.to_pylist()
 
 
-class Sources(NamedTuple):
+class RowSources(NamedTuple):
     """Where the rows of some slices are."""
 
     location: Location
     parent: Snapshot | None
-    slices: list[Slice]
+    slices: list[ShardSlice]
     values: Mapping[str, pa.Array]
     """Columns for all rows of the slices, which the shards neither bring nor inherit."""
 
-    def batches(self) -> Iterator[Batch]:
+    def batches(self) -> Iterator[RowBatch]:
         with ThreadPoolExecutor(_TABLES_AT_ONCE if self.location.folder is None else 1) as threads:
             tables = list(threads.map(self._table, self.slices))
         starts = offsets(np.array([each.end - each.first for each in self.slices])).tolist()
@@ -75,9 +75,9 @@ class Sources(NamedTuple):
             columns = dict(zip(table.column_names, table.columns, strict=True))
             columns |= {name: values[first:end] for name, values in self.values.items()}
             in_parent = None if shift is None else slice(first + shift, end + shift)
-            yield Batch([self.slices[at] for at in numbers], pa.table(columns), in_parent)
+            yield RowBatch([self.slices[at] for at in numbers], pa.table(columns), in_parent)
 
-    def _table(self, piece: Slice) -> pa.Table:
+    def _table(self, piece: ShardSlice) -> pa.Table:
         key = piece.shard.table if piece.in_parent is None else piece.shard.update
         if key is None:
             return pa.table({})
@@ -85,7 +85,7 @@ class Sources(NamedTuple):
         return table.drop_columns(ID) if piece.in_parent is not None and ID in table.column_names else table
 
 
-class Schema(NamedTuple):
+class IndexSchema(NamedTuple):
     """The columns of the index that is built. The fields have their classes, and the numbers their types."""
 
     fields: dict[str, Field]
@@ -99,10 +99,10 @@ class Schema(NamedTuple):
         return {column_name(self.fields, *pair): pair for pair in pairs}
 
 
-class Rows:
+class IndexRows:
     """Gives the columns of some slices, one at a time."""
 
-    def __init__(self, sources: Sources, schema: Schema) -> None:
+    def __init__(self, sources: RowSources, schema: IndexSchema) -> None:
         self._location, self._parent, self._schema = sources.location, sources.parent, schema
         self._batches = list(sources.batches())
         self._of_field = schema.field_columns
@@ -114,7 +114,7 @@ class Rows:
         """The ids' bytes, or a column group's `entry_digest`."""
         return Lists.joined([self._lists(batch, name) for batch in self._batches])
 
-    def _lists(self, batch: Batch, name: str) -> Lists:
+    def _lists(self, batch: RowBatch, name: str) -> Lists:
         if name not in batch.table.column_names:
             parent, records = self._inheritance(batch, name)
             return parent.index.list_range(name, records.start, records.stop)
@@ -124,7 +124,7 @@ class Rows:
             return Lists(text.values, offsets(text.lengths))
         return Lists(column.flatten().to_numpy(), offsets(column.value_lengths().to_numpy()))
 
-    def _column(self, batch: Batch, name: str) -> np.ndarray:
+    def _column(self, batch: RowBatch, name: str) -> np.ndarray:
         brought = batch.table.column_names
         if name == "split":
             return _numbered(*splits_of(batch, self._parent), self._schema.splits, REFERENCE_ONLY)
@@ -139,7 +139,7 @@ class Rows:
         values = batch.table[name].to_numpy() if name in brought else self._inherited(batch, name)
         return values.astype(np.uint64 if is_hash else np.int64, copy=False)
 
-    def _single_values(self, batch: Batch, name: str, column: str) -> np.ndarray:
+    def _single_values(self, batch: RowBatch, name: str, column: str) -> np.ndarray:
         """A column of a number or a category."""
         fields = self._schema.fields
         if (classes := fields[name].classes) is not None:
@@ -152,7 +152,7 @@ class Rows:
             values = pc.fill_null(batch.table[stored], 0).to_numpy()
         return values.astype(bool) if column == "present" else self._exactly(batch, name, values)
 
-    def _exactly(self, batch: Batch, name: str, values: np.ndarray) -> np.ndarray:
+    def _exactly(self, batch: RowBatch, name: str, values: np.ndarray) -> np.ndarray:
         with np.errstate(invalid="ignore"):
             converted = values.astype(self._schema.fields[name].dtype)
             wrong = np.flatnonzero(converted.astype(values.dtype) != values)
@@ -165,7 +165,7 @@ class Rows:
             )
         return converted
 
-    def _inherited(self, batch: Batch, name: str) -> np.ndarray:
+    def _inherited(self, batch: RowBatch, name: str) -> np.ndarray:
         parent, records = self._inheritance(batch, name)
         if name in self._of_field:
             return parent.column(*self._of_field[name])[records]
@@ -175,13 +175,13 @@ class Rows:
                     return parent.column(field)[records].astype(np.int64) * parent.fields[field].unit_bytes
         return parent.index[name][records]
 
-    def _inheritance(self, batch: Batch, name: str) -> tuple[Snapshot, slice]:
+    def _inheritance(self, batch: RowBatch, name: str) -> tuple[Snapshot, slice]:
         if self._parent is None or batch.in_parent is None:
             raise ValueError(f"Shard {batch.slices[0].shard.name} lacks {name}: it has other fields or column groups.")
         return self._parent, batch.in_parent
 
 
-def splits_of(batch: Batch, parent: Snapshot | None) -> tuple[np.ndarray, Sequence[str | None]]:
+def splits_of(batch: RowBatch, parent: Snapshot | None) -> tuple[np.ndarray, Sequence[str | None]]:
     """Each row's split, as numbers and the names that they stand for. None marks a record that is only a reference."""
     if "split" in batch.table.column_names or parent is None:
         return batch.labels("split")
@@ -190,7 +190,7 @@ def splits_of(batch: Batch, parent: Snapshot | None) -> tuple[np.ndarray, Sequen
 
 
 def classes_of(
-    batch: Batch, parent: Snapshot | None, fields: Mapping[str, Field], name: str
+    batch: RowBatch, parent: Snapshot | None, fields: Mapping[str, Field], name: str
 ) -> tuple[np.ndarray, Sequence[str | None]]:
     """The same for the classes of a category, where None is a null."""
     if (stored := column_name(fields, name, "value")) in batch.table.column_names or parent is None:

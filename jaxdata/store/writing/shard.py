@@ -1,4 +1,4 @@
-"""Writing one shard: its records, its raw text, and its table of index rows."""
+"""Writes one shard: its records, its raw text, and its table of index rows."""
 
 import itertools
 import shutil
@@ -39,7 +39,7 @@ class Payload(NamedTuple):
 
     values: np.ndarray
     sizes: np.ndarray
-    """In bytes."""
+    """The bytes of each example."""
 
 
 class ShardWriter:
@@ -69,7 +69,9 @@ class ShardWriter:
                 scratch.mkdir(parents=True, exist_ok=True)
             self._folder = Path(tempfile.mkdtemp(dir=scratch))
             self._record_writers = {
-                group.number: self._back_end.Writer(self._folder / f"{_stem_of(group, _STEM)}{self._back_end.SUFFIX}")
+                group.number: self._back_end.open_writer(
+                    self._folder / f"{_stem_of(group, _STEM)}{self._back_end.suffix}"
+                )
                 for group in self._groups
             }
         self._text_writers: dict[str, raw_text.Writer] = {}
@@ -87,7 +89,7 @@ class ShardWriter:
 
     @property
     def size(self) -> int:
-        """Bytes of the records so far."""
+        """The bytes of the records so far."""
         return sum(self._sizes.values())
 
     def write(self, examples: ExampleColumns) -> None:

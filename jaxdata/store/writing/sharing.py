@@ -24,7 +24,7 @@ def store_index_file(location: Location, data: bytes, suffix: str, parent: Snaps
 
 
 def share_files(location: Location, source: Location, keys: Collection[str]) -> None:
-    """As hard links where it can, else as copies. The keys are named by their contents."""
+    """Gives a dataset some files of another, as hard links where it can and else as copies."""
     if location.url == source.url:
         return
     if location.folder is not None and source.folder is not None:

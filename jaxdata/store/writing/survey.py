@@ -15,7 +15,7 @@ from jaxdata.store.format.manifest import REFERENCE_ONLY, Manifest
 from jaxdata.store.format.moments import Moments
 from jaxdata.store.format.shard_table import moments_of, read_table
 from jaxdata.store.io.location import Location
-from jaxdata.store.writing.rows import Sources, classes_of, splits_of
+from jaxdata.store.writing.rows import RowSources, classes_of, splits_of
 
 
 class Survey(NamedTuple):
@@ -25,10 +25,10 @@ class Survey(NamedTuple):
     found: dict[str, set[str]]
     """The classes of each category, and the types of each number."""
     moments: list[dict[str, Moments]]
-    """Those of each shard that begins among the slices."""
+    """The moments of each shard that begins among the slices."""
 
 
-def survey(task: tuple[Sources, dict[str, Field]]) -> Survey:
+def survey(task: tuple[RowSources, dict[str, Field]]) -> Survey:
     sources, fields = task
     result = Survey(set(), {name: set() for name, field in fields.items() if not field.in_record}, [])
     for batch in sources.batches():

@@ -10,7 +10,6 @@ import orjson
 from jaxdata.checksums import digest
 from jaxdata.store.format.back_ends import BACK_ENDS
 from jaxdata.store.format.column_groups import ColumnGroup
-from jaxdata.store.format.framing import Framing
 from jaxdata.store.format.index_files import IndexFile, checksum
 from jaxdata.store.format.manifest import REFERENCE_ONLY, ColumnInfo, StoreName, as_stored
 from jaxdata.store.format.pages import (
@@ -20,7 +19,7 @@ from jaxdata.store.format.pages import (
     LENGTHS,
     Lists,
     PageInfo,
-    Section,
+    PageSection,
     Volume,
     read_volumes,
     sections_of_columns,
@@ -28,9 +27,9 @@ from jaxdata.store.format.pages import (
 from jaxdata.store.format.records import offsets
 from jaxdata.store.index.base import narrowest_float
 from jaxdata.store.index.groups import groups_among
-from jaxdata.store.index.positions import ShardRows
+from jaxdata.store.index.positions import ShardRecords
 from jaxdata.store.writing.lookups import Spill, Spiller
-from jaxdata.store.writing.rows import Rows, Schema, Sources
+from jaxdata.store.writing.rows import IndexRows, IndexSchema, RowSources
 from jaxdata.store.writing.sharing import store_index_file
 
 _FOLLOW_FROM_RECORDS = ("changes", "coarse_changes", "hash")
@@ -38,8 +37,8 @@ _FOLLOW_FROM_RECORDS = ("changes", "coarse_changes", "hash")
 
 
 class VolumeTask(NamedTuple):
-    sources: Sources
-    schema: Schema
+    sources: RowSources
+    schema: IndexSchema
     store: StoreName
     page_size: int
     first_record: int
@@ -53,10 +52,10 @@ class VolumeTask(NamedTuple):
 class VolumeResult(NamedTuple):
     file: IndexFile
     digest: str
-    """Of the volume's examples, however they are stored."""
+    """A hash of the volume's examples, however they are stored."""
     columns: dict[str, ColumnInfo]
     page_counts: np.ndarray
-    """`[pages, splits]`"""
+    """The records of each page in each split, as `[pages, splits]`."""
     lengths: dict[str, list[int]]
     """For each field, the total length of the new records in each split."""
     ids: Spill
@@ -64,7 +63,7 @@ class VolumeResult(NamedTuple):
 
 
 def write_volume(task: VolumeTask) -> VolumeResult:
-    schema, rows = task.schema, Rows(task.sources, task.schema)
+    schema, rows = task.schema, IndexRows(task.sources, task.schema)
     section_of = sections_of_columns(schema.fields, schema.column_groups)
     list_names = [ID, *(group.column("entry_digest") for group in schema.column_groups)]
     lists = {name: rows.lists(name) for name in list_names}
@@ -75,7 +74,7 @@ def write_volume(task: VolumeTask) -> VolumeResult:
 
     spans = list(itertools.pairwise([*range(0, count, task.page_size), count]))
     notes = {group.section: _shard_notes(task, group, sizes[group], spans) for group in schema.column_groups}
-    file = _write_pages(task, Section(columns, lists), section_of, notes, spans)
+    file = _write_pages(task, PageSection(columns, lists), section_of, notes, spans)
 
     new = slice(task.old_rows, count)
     records, group_hashes = task.first_record + np.arange(count)[new], columns[GROUP_HASH][new].astype(np.uint64)
@@ -98,7 +97,7 @@ def write_volume(task: VolumeTask) -> VolumeResult:
     )
 
 
-def _record_sizes(group: ColumnGroup, schema: Schema, columns: Mapping[str, np.ndarray], count: int) -> np.ndarray:
+def _record_sizes(group: ColumnGroup, schema: IndexSchema, columns: Mapping[str, np.ndarray], count: int) -> np.ndarray:
     return group.bytes_before(None, schema.fields, lambda name: columns[name].astype(np.int64), count)
 
 
@@ -108,12 +107,14 @@ def _described(values: np.ndarray) -> ColumnInfo:
 
 
 def _shard_notes(task: VolumeTask, group: ColumnGroup, sizes: np.ndarray, spans: list[tuple[int, int]]) -> list[bytes]:
-    """For each page, its `ShardRows` in a column group as JSON. With them, a reader needs no list of the shards."""
-    framing: Framing = BACK_ENDS[task.store].FRAMING
+    """For each page, its `ShardRecords` in a column group as JSON. With them, a reader needs no list of the shards."""
+    framing = BACK_ENDS[task.store].framing
     slices, places = task.sources.slices, offsets(framing.stored_sizes(sizes))
-    shards = [ShardRows.whole(each.shard, group.number, framing) for each in slices]
+    shards = [ShardRecords.whole(each.shard, group.number, framing) for each in slices]
     if skipped := slices[0].first:  # the first shard began in the volume before
-        before = Rows(task.sources._replace(slices=[slices[0]._replace(first=0, end=skipped)], values={}), task.schema)
+        before = IndexRows(
+            task.sources._replace(slices=[slices[0]._replace(first=0, end=skipped)], values={}), task.schema
+        )
         stored = framing.stored_sizes(group.bytes_before(None, task.schema.fields, before.column, skipped))
         shards[0] = shards[0]._replace(place=shards[0].place + int(stored.sum()))
     starts = offsets(np.array([each.end - each.first for each in slices]))
@@ -129,7 +130,7 @@ def _shard_notes(task: VolumeTask, group: ColumnGroup, sizes: np.ndarray, spans:
 
 def _write_pages(
     task: VolumeTask,
-    whole: Section,
+    whole: PageSection,
     section_of: Mapping[str, str],
     notes: Mapping[str, list[bytes]],
     spans: list[tuple[int, int]],
@@ -148,7 +149,7 @@ def _write_pages(
             first, end = spans[number]
             columns = {name: as_stored(each[first:end])[0] for name, each in whole.columns.items() if name in names}
             lists = {name: each.rows(first, end) for name, each in whole.lists.items() if name in names}
-            encoded = Section(columns, lists, notes[section][number] if section in notes else b"").encode()
+            encoded = PageSection(columns, lists, notes[section][number] if section in notes else b"").encode()
             places[number][section] = len(files), len(data), len(encoded), checksum(encoded)
             data += encoded
         files.append(store_index_file(location, bytes(data), "pages", parent))
@@ -162,7 +163,7 @@ def _write_pages(
     return store_index_file(location, Volume(files=files, pages=pages).model_dump_json().encode(), "volume", parent)
 
 
-def _digest(schema: Schema, columns: Mapping[str, np.ndarray], ids: Lists) -> str:
+def _digest(schema: IndexSchema, columns: Mapping[str, np.ndarray], ids: Lists) -> str:
     """For a dataset of one volume this is the fingerprint, and the same as formats 1 and 2 gave it."""
     splits = columns["split"]
     names = sorted(schema.splits[number] for number in np.flatnonzero(np.bincount(splits)[:REFERENCE_ONLY]))
