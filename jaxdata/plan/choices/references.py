@@ -171,6 +171,7 @@ class DrawnReferences:
         same, snapshot = self._same, self._same.snapshot
         guests, pages = [alone[:0]], np.unique(alone // snapshot.page_size)
         seen, allowed = pages, len(pages) + max(SMALL_SOURCE // snapshot.page_size, 1)
+        was_cut_short = False
         while len(pages):
             keys = same.keys(alone)
             found = np.setdiff1d(same.matching(pages, np.sort(keys)), alone)
@@ -180,15 +181,15 @@ class DrawnReferences:
                 break
             wanted = same.next_pages(alone, pages, seen, exact=False)
             pages = wanted[: allowed - len(seen)]
-            seen = np.append(seen, pages)
-            if len(wanted) and not len(pages) and not self._has_warned:
-                self._has_warned = True
-                _log.warning(
-                    "%s: %d examples of a pool have no fellow in it or near it, and go without a reference. Convert "
-                    "the corpus sorted by speaker, with the speaker as its group, or raise `shuffle.pool`.",
-                    snapshot,
-                    len(alone),
-                )
+            seen, was_cut_short = np.append(seen, pages), was_cut_short or len(pages) < len(wanted)
+        if was_cut_short and len(alone) and not self._has_warned:
+            self._has_warned = True
+            _log.warning(
+                "%s: %d examples of a pool have no fellow in it or near it, and go without a reference. Convert the "
+                "corpus sorted by speaker, with the speaker as its group, or raise `shuffle.pool`.",
+                snapshot,
+                len(alone),
+            )
         return np.concatenate(guests)
 
 
