@@ -23,10 +23,6 @@ class ArraySpec(NamedTuple):
     """The shape of one position."""
     dtype: np.dtype
 
-    @property
-    def tail(self) -> tuple[int, ...]:
-        return self.shape
-
 
 class RowForm(NamedTuple):
     """What a batch mode does with examples."""

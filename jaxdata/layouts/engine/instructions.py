@@ -84,8 +84,8 @@ class CopyDelayed(FieldInstruction):
 
     kernel = kernels.copy_delayed
     delays: tuple[int, ...]
-    offsets: tuple[int, ...]
-    """At position p, column k holds the field's value number `p * gap + offsets[k]`."""
+    shifts: tuple[int, ...]
+    """At position p, column k holds the field's value number `p * gap + shifts[k] + k`."""
     before: int
     end: int
     after: int
@@ -157,5 +157,5 @@ def codes(
     end, width = after if end is None else end, len(delays)
     if len(set(delays)) == 1 and list(order) == list(range(width)):
         return [CopyUnits(stored, delays[0], before, end, after, column=column, width=width)]
-    offsets = tuple(stored.first + codebook - delay * stored.gap for codebook, delay in zip(order, delays, strict=True))
-    return [CopyDelayed(stored, tuple(delays), offsets, before, end, after, column=column, width=width)]
+    shifts = tuple(stored.first + order[k] - k - delays[k] * stored.gap for k in range(width))
+    return [CopyDelayed(stored, tuple(delays), shifts, before, end, after, column=column, width=width)]

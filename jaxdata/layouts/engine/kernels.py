@@ -12,11 +12,13 @@ No kernel leaves its arrays, whatever copies it is given. Unsigned indices spare
 ones.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from jaxdata.jit import bare_kernel, inner_kernel
@@ -54,16 +56,45 @@ def _copy_lanes(_typing_context: Any, out: Any, at: Any, source: Any, first: Any
 
 
 @intrinsic
-def _gather_lanes(_typing_context: Any, out: Any, at: Any, source: Any, first: Any, offsets: Any) -> Any:
-    """Does `out[at + k] = source[first + offsets[k]]` for each lane k, with one store."""
+def _delay_lanes(
+    _typing_context: Any, out: Any, source: Any, delays: Any, shifts: Any, places: Any, fillers: Any
+) -> Any:
+    """Does `_delay_column` for `_LANES` neighbouring columns at once, which is several times as fast.
+
+    `places` are `(at, stride, first, gap, size, begin, stop)`. At position p, lane k has `source[first + p * gap +
+    shifts[k] + k]`. A whole vector is loaded for each lane, so the caller must see that all of them lie in `source`.
+    """
 
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
-        origin = builder.gep(context.make_array(source)(context, builder, arguments[2]).data, [arguments[3]])
-        lanes = [builder.load(builder.gep(origin, [builder.extract_value(arguments[4], k)])) for k in range(_LANES)]
-        values = _converted(context, builder, _vector(builder, lanes), source.dtype, out.dtype)
-        _store_lanes(context, builder, out, *arguments[:2], values)
+        at, stride, first, gap, size, begin, stop = cgutils.unpack_tuple(builder, arguments[4])
+        cell = context.get_data_type(out.dtype)
 
-    return types.none(out, at, source, first, offsets), generate
+        def everywhere(number: Any) -> Any:
+            return _vector(builder, [builder.trunc(number, cell)] * _LANES)
+
+        def loaded(array_type: Any, array: Any, index: Any) -> Any:
+            return builder.load(_lanes_at(context, builder, array_type, array, index), align=1)
+
+        before, end, after = map(everywhere, cgutils.unpack_tuple(builder, arguments[5]))
+        late, frames = builder.trunc(loaded(delays, arguments[2], at.type(0)), before.type), everywhere(size)
+        all_shifts = loaded(shifts, arguments[3], at.type(0))
+        firsts = [builder.add(first, builder.extract_element(all_shifts, at.type(k))) for k in range(_LANES)]
+        # This is 0, but LLVM cannot tell. It would turn constant masks into one load for each lane, at half the speed.
+        zero = builder.trunc(builder.lshr(gap, gap.type(32)), context.get_data_type(source.dtype))
+        ones = builder.not_(zero)
+        masks = [_vector(builder, [ones if k == lane else zero for lane in range(_LANES)]) for k in range(_LANES)]
+        with cgutils.for_range_slice(builder, begin, stop, at.type(1)) as (position, _):
+            row = builder.mul(position, gap)
+            lanes = [loaded(source, arguments[1], builder.add(each, row)) for each in firsts]
+            codes = functools.reduce(builder.or_, map(builder.and_, lanes, masks))
+            frame = builder.sub(everywhere(position), late)
+            values = builder.select(builder.icmp_signed("==", frame, frames), end, after)
+            values = builder.select(builder.icmp_signed("<", frame, frame.type(None)), before, values)
+            codes = _converted(context, builder, codes, source.dtype, out.dtype)
+            values = builder.select(builder.icmp_unsigned("<", frame, frames), codes, values)
+            _store_lanes(context, builder, out, arguments[0], builder.add(at, builder.mul(position, stride)), values)
+
+    return types.none(out, source, delays, shifts, places, fillers), generate
 
 
 def _lanes_at(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
@@ -302,24 +333,32 @@ def copy_delayed(
                 raise AssertionError("A copy reaches beyond the bytes that were read.")
             at = (copy["position"] - skip) * stride + how["column"]  # of the span's first position
 
-            for group in range(0, width, _LANES):
-                low = max(min(group, width - _LANES), 0)  # the last lanes may overlap others
-                high = min(low + _LANES, width)
-                # From `begin` to `stop`, all the lanes have codes, and a position is written at once.
-                begin, stop = skip, last if width >= _LANES else skip
-                for k in range(low, high):
-                    begin, stop = max(begin, lists[how["delays"] + k]), min(stop, size + lists[how["delays"] + k])
-                if begin < stop:
-                    o = lists[how["offsets"] + low :]
-                    offsets = (o[0], o[1], o[2], o[3], o[4], o[5], o[6], o[7])
-                    for position in range(begin, stop):
-                        _gather_lanes(out, at + position * stride + low, source, origin + position * gap, offsets)
-                else:
-                    begin = stop = last
-                for k in range(low, high):
-                    delay, code = lists[how["delays"] + k], origin + lists[how["offsets"] + k]
-                    _delay_column(source, code, how, delay, size, skip, begin, out, at + k, stride)
-                    _delay_column(source, code, how, delay, size, stop, last, out, at + k, stride)
+            delays, shifts = lists[how["delays"] :], lists[how["shifts"] :]
+            low = 0
+            while low < width:
+                begin = stop = last
+                high = width
+                if width >= _LANES and width - low > _LANES // 4:  # a few columns are quicker one by one
+                    low = min(low, width - _LANES)  # the last lanes may overlap others
+                    high, begin, stop = low + _LANES, skip, last
+                    for k in range(low, high):
+                        lanes = origin + shifts[k] + low
+                        if lanes + begin * gap < 0:
+                            begin = -(lanes // gap)
+                        if lanes + (stop - 1) * gap + _LANES > len(source):
+                            stop = (len(source) - _LANES - lanes) // gap + 1
+                    begin = min(begin, last)
+                    stop = max(stop, begin)
+                    places = (at + low, stride, origin + low, gap, size, begin, stop)
+                    _delay_lanes(
+                        out, source, delays[low:], shifts[low:], places, (how["before"], how["end"], how["after"])
+                    )
+                for k in range(low, high if stop - begin < last - skip else low):
+                    _delay_column(
+                        source, origin + shifts[k] + k, how, delays[k], size, skip, begin, out, at + k, stride
+                    )
+                    _delay_column(source, origin + shifts[k] + k, how, delays[k], size, stop, last, out, at + k, stride)
+                low = high
 
 
 @inner_kernel

@@ -206,9 +206,6 @@ class SequenceRenderer:
         return fill(channel.other_labels if loss and channel.other_labels is not None else channel.padding)
 
 
-TrackRenderer = SequenceRenderer
-
-
 def _scale(statistics: LatentStats | None, dim: int) -> np.ndarray:
     if statistics is None:
         raise ConfigError(
