@@ -29,10 +29,6 @@ class Slot:
     follows: int | None = None
     """For the role `along`, the slot for each of whose units it has one."""
 
-    @property
-    def aspect(self) -> str:
-        return self.column
-
 
 class Turns(NamedTuple):
     """The earlier turns that the plan has given to some examples."""

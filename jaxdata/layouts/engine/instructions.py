@@ -89,6 +89,7 @@ class CopyDelayed(FieldInstruction):
     before: int
     end: int
     after: int
+    masks: tuple[int, ...] = kernels.LANE_MASKS
 
 
 @dataclasses.dataclass(frozen=True)

@@ -27,6 +27,9 @@ Array = np.ndarray
 
 _LANES = 8
 """The values that are written at once. LLVM's own vector loops need more than a frame has codes."""
+LANE_MASKS = tuple(-(k == lane) for k in range(_LANES) for lane in range(_LANES))
+"""For each lane, a vector that keeps only that lane. The kernel gets them as data, because LLVM would turn constant
+masks into one scalar load for each lane, at half the speed."""
 
 
 @intrinsic
@@ -57,12 +60,13 @@ def _copy_lanes(_typing_context: Any, out: Any, at: Any, source: Any, first: Any
 
 @intrinsic
 def _delay_lanes(
-    _typing_context: Any, out: Any, source: Any, delays: Any, shifts: Any, places: Any, fillers: Any
+    _typing_context: Any, out: Any, source: Any, delays: Any, shifts: Any, places: Any, fillers: Any, masks: Any
 ) -> Any:
     """Does `_delay_column` for `_LANES` neighbouring columns at once, which is several times as fast.
 
     `places` are `(at, stride, first, gap, size, begin, stop)`. At position p, lane k has `source[first + p * gap +
     shifts[k] + k]`. A whole vector is loaded for each lane, so the caller must see that all of them lie in `source`.
+    `masks` are `LANE_MASKS`.
     """
 
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
@@ -79,14 +83,12 @@ def _delay_lanes(
         late, frames = builder.trunc(loaded(delays, arguments[2], at.type(0)), before.type), everywhere(size)
         all_shifts = loaded(shifts, arguments[3], at.type(0))
         firsts = [builder.add(first, builder.extract_element(all_shifts, at.type(k))) for k in range(_LANES)]
-        # This is 0, but LLVM cannot tell. It would turn constant masks into one load for each lane, at half the speed.
-        zero = builder.trunc(builder.lshr(gap, gap.type(32)), context.get_data_type(source.dtype))
-        ones = builder.not_(zero)
-        masks = [_vector(builder, [ones if k == lane else zero for lane in range(_LANES)]) for k in range(_LANES)]
+        code_lanes = ir.VectorType(context.get_data_type(source.dtype), _LANES)
+        own_lane = [builder.trunc(loaded(masks, arguments[6], at.type(_LANES * k)), code_lanes) for k in range(_LANES)]
         with cgutils.for_range_slice(builder, begin, stop, at.type(1)) as (position, _):
             row = builder.mul(position, gap)
             lanes = [loaded(source, arguments[1], builder.add(each, row)) for each in firsts]
-            codes = functools.reduce(builder.or_, map(builder.and_, lanes, masks))
+            codes = functools.reduce(builder.or_, map(builder.and_, lanes, own_lane))
             frame = builder.sub(everywhere(position), late)
             values = builder.select(builder.icmp_signed("==", frame, frames), end, after)
             values = builder.select(builder.icmp_signed("<", frame, frame.type(None)), before, values)
@@ -94,7 +96,7 @@ def _delay_lanes(
             values = builder.select(builder.icmp_unsigned("<", frame, frames), codes, values)
             _store_lanes(context, builder, out, arguments[0], builder.add(at, builder.mul(position, stride)), values)
 
-    return types.none(out, source, delays, shifts, places, fillers), generate
+    return types.none(out, source, delays, shifts, places, fillers, masks), generate
 
 
 def _lanes_at(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
@@ -334,7 +336,7 @@ def copy_delayed(
             at = (copy["position"] - skip) * stride + how["column"]  # of the span's first position
 
             delays, shifts = lists[how["delays"] :], lists[how["shifts"] :]
-            low = 0
+            fillers, masks, low = (how["before"], how["end"], how["after"]), lists[how["masks"] :], 0
             while low < width:
                 begin = stop = last
                 high = width
@@ -350,9 +352,7 @@ def copy_delayed(
                     begin = min(begin, last)
                     stop = max(stop, begin)
                     places = (at + low, stride, origin + low, gap, size, begin, stop)
-                    _delay_lanes(
-                        out, source, delays[low:], shifts[low:], places, (how["before"], how["end"], how["after"])
-                    )
+                    _delay_lanes(out, source, delays[low:], shifts[low:], places, fillers, masks)
                 for k in range(low, high if stop - begin < last - skip else low):
                     _delay_column(
                         source, origin + shifts[k] + k, how, delays[k], size, skip, begin, out, at + k, stride
