@@ -5,7 +5,7 @@ import pytest
 
 from jaxdata.layouts.engine import floats, instructions, placing
 from jaxdata.layouts.engine.copies import new_copies
-from jaxdata.layouts.engine.instructions import CopyAsTokens, CopyChat, CopyRepeated, Stored
+from jaxdata.layouts.engine.instructions import CopyAsTokens, CopyChat, CopyRepeated, CopyUnits, Stored
 from jaxdata.layouts.engine.writer import ArrayWriter, SpanInstructions
 
 DATA = np.frombuffer(np.arange(1, 25, dtype=np.uint16).tobytes(), np.uint8)
@@ -15,7 +15,7 @@ INSTRUCTIONS = [
     CopyChat(Stored(WIDE), as_labels=True, width=1),
     CopyRepeated(Stored(WIDE), times=2, width=1),
     CopyAsTokens(Stored(WIDE, 2), 2, (0, 0), compared=1, width=1),
-    *instructions.codes(Stored(NARROW, 2), 0, (0, 1), (1, 1), 0, 0, 0),
+    CopyUnits(Stored(NARROW, 2), delay=1, width=2),
     *instructions.codes(Stored(NARROW, 2), 0, (0, 1), (0, 1), 0, 0, 0),
 ]
 
@@ -63,5 +63,5 @@ def test_padding_is_zeroed_at_any_alignment_and_nothing_beside_it(dtype):
         wanted = np.concatenate([np.zeros(3 * before), frames, np.zeros(3 * after)])
         memory = np.full(shift + len(wanted) + 64, 9, dtype)
         copies = new_copies(np.zeros(2), span=[0, 1], position=[0, before], count=[before, 2 + after], size=2)
-        floats.write_floats(copies, table, data, floats.UNSCALED, memory[shift:-64], 3)
+        floats.write_floats(copies, table, floats.UNSCALED, data, memory[shift:-64], 3, dtype)
         assert memory.tolist() == [9] * shift + wanted.tolist() + [9] * 64

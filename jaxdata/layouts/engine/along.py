@@ -7,7 +7,7 @@ from jaxdata.errors import ConfigError
 from jaxdata.fields import ArrayField
 from jaxdata.layouts.engine.channels import Channel
 from jaxdata.layouts.engine.examples import REFERENCE, REFERENCE_TEXT, Slot
-from jaxdata.layouts.engine.instructions import CopyRepeated, CopyUnits, Instruction
+from jaxdata.layouts.engine.instructions import CopyRepeated, Instruction, framed
 from jaxdata.layouts.engine.requirements import OneForEachUnit
 from jaxdata.layouts.engine.schema import need
 from jaxdata.layouts.engine.spans import Size, Span
@@ -44,9 +44,8 @@ def _along_span(binder: "Binder", name: str, followed: int, size: Size, delays: 
         # Where codebooks have different delays, a position's labels are of different frames, and each gets its value.
         delays = delays if len(set(delays)) > 1 else delays[:1]
         shape = (len(delays), *shape) if len(delays) > 1 else shape
-        end = other or 0
         instructions = [
-            CopyUnits(stored, delay, end=end, column=k * width, width=width) for k, delay in enumerate(delays)
+            each for k, delay in enumerate(delays) for each in framed(stored, k * width, width, delay, 0, other or 0, 0)
         ]
     channel = Channel(name, stored.dtype if stored.dtype.kind == "f" else int, shape, label=True, other_labels=other)
     return binder.over().but(is_target=False).span({channel: instructions}, size._replace(slot=number))

@@ -32,7 +32,7 @@ class ThinnedLabels(BoundPart):
         self._has_frames = np.isin(
             range(binder.numbers.next), [each.number for each in spans if labels.name in each.writes]
         )
-        self._span = binder.over().but(loss=True).span({labels: [Fill(IGNORED, IGNORED, column=1, width=width - 1)]})
+        self._span = binder.over().but(loss=True).span({labels: [Fill(IGNORED, column=1, width=width - 1)]})
         self.inner, self.own_spans = [part], [self._span]
 
     def lengths(self, examples: ExampleSizes) -> np.ndarray:

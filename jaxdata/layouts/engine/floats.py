@@ -40,14 +40,17 @@ class FloatTable(NamedTuple):
 
 
 def write_floats(
-    placed: np.ndarray, table: FloatTable, data: np.ndarray, scale: np.ndarray, out: np.ndarray, stride: int
+    placed: np.ndarray, table: FloatTable, scale: np.ndarray, data: np.ndarray, out: np.ndarray, stride: int, dtype: Any
 ) -> None:
-    """Writes units as `(x - scale[0]) / scale[1]`, in positions of `stride` values. Float16 gets the stored bits."""
+    """Writes units of this type as `(x - scale[0]) / scale[1]`, in positions of `stride` values.
+
+    For a type of 16 bits, `out` holds its bits. Float16 gets the stored ones.
+    """
     items, dim = table
-    if out.dtype == np.float32:
+    if dtype == np.float32:
         _write_float32(placed, items, data, scale, out, dim, stride)
     else:
-        scratch = np.empty(-(-_AT_ONCE // dim) * dim if out.dtype == ml_dtypes.bfloat16 else 0, np.float32)
+        scratch = np.empty(-(-_AT_ONCE // dim) * dim if dtype == ml_dtypes.bfloat16 else 0, np.float32)
         _write_16_bits(placed, items, data, scale, out.view(np.uint16), dim, stride, scratch)
 
 

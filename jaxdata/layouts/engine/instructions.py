@@ -30,18 +30,24 @@ class Stored(NamedTuple):
 class Instruction:
     """Writes `width` columns of a channel, from `column` on. Its fields become the record that its kernel reads."""
 
-    kernel: ClassVar[Callable[..., None]]
+    kernel: ClassVar[Callable[..., int | None]]
+    pads: ClassVar[bool] = False
+    """Its kernel takes a `padding`."""
     column: int = 0
     width: int = ALL_COLUMNS
 
 
 @dataclasses.dataclass(frozen=True)
 class Fill(Instruction):
-    """Writes `value` on as many positions as the span's field has units, and `tail` on the rest."""
+    """Writes `value` on the span's positions from `begin` up to `end`. Either can count from the end of its units."""
 
     kernel = kernels.fill
+    pads = True
     value: float
-    tail: float
+    begin: int = 0
+    end: int = 1 << 62
+    begin_after_units: bool = False
+    end_after_units: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,20 +75,19 @@ class FieldInstruction(Instruction):
 
 @dataclasses.dataclass(frozen=True)
 class CopyUnits(FieldInstruction):
-    """Writes `delay` positions of `before`, a unit of the field on each position, `end` once, and then `after`."""
+    """Writes a unit of the field on each position, from the span's position `delay` on."""
 
     kernel = kernels.copy_units
+    pads = True
     delay: int = 0
-    before: float = 0
-    end: float = 0
-    after: float = 0
 
 
 @dataclasses.dataclass(frozen=True)
 class CopyDelayed(FieldInstruction):
-    """As `CopyUnits`, but each column has a delay of its own."""
+    """Writes in each column its `delay` positions of `before`, a value of each unit, `end` once, and then `after`."""
 
     kernel = kernels.copy_delayed
+    pads = True
     delays: tuple[int, ...]
     shifts: tuple[int, ...]
     """At position p, column k holds the field's value number `p * gap + shifts[k] + k`."""
@@ -132,7 +137,7 @@ def fill(value: float) -> list[Instruction]:
     binder.span({IMAGE_MASK: fill(True)}, Size(image.slot))
     ```
     """
-    return [Fill(value, value)]
+    return [Fill(value)]
 
 
 def literal(values: Sequence[float]) -> list[Instruction]:
@@ -151,12 +156,32 @@ def copy(stored: Stored) -> list[Instruction]:
     return [CopyFloats(stored) if stored.dtype.kind == "f" else CopyUnits(stored, width=stored.gap)]
 
 
+def fill_units(value: float, tail: float) -> list[Instruction]:
+    """Writes `value` on as many positions as the span's field has units, and `tail` on the rest."""
+    if value == tail:
+        return fill(value)
+    return [Fill(value, end=0, end_after_units=True), Fill(tail, begin_after_units=True)]
+
+
+def framed(
+    stored: Stored, column: int, width: int, delay: int, before: float, end: float, after: float
+) -> list[Instruction]:
+    """Writes `delay` positions of `before`, a unit of the field on each position, `end` once, and then `after`."""
+    columns = {"column": column, "width": width}
+    return [
+        *[Fill(before, end=delay, **columns)] * bool(delay),
+        CopyUnits(stored, delay, **columns),
+        Fill(end, delay, delay + 1, begin_after_units=True, end_after_units=True, **columns),
+        Fill(after, delay + 1, begin_after_units=True, **columns),
+    ]
+
+
 def codes(
     stored: Stored, column: int, order: Sequence[int], delays: Sequence[int], before: int, end: int | None, after: int
 ) -> list[Instruction]:
     """Column k gets `delays[k]` positions of `before`, the codebook `order[k]`, `end` once if given, and `after`."""
     end, width = after if end is None else end, len(delays)
     if len(set(delays)) == 1 and list(order) == list(range(width)):
-        return [CopyUnits(stored, delays[0], before, end, after, column=column, width=width)]
+        return framed(stored, column, width, delays[0], before, end, after)
     shifts = tuple(stored.first + order[k] - k - delays[k] * stored.gap for k in range(width))
     return [CopyDelayed(stored, tuple(delays), shifts, before, end, after, column=column, width=width)]

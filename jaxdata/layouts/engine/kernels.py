@@ -8,6 +8,10 @@ They all take the same arguments:
 - `source` is the data that was read, as the type of the instructions' field.
 - `out` is the flat array, in which a position has `stride` columns.
 
+Three of them also take a `padding`. Unless that is NaN, they write it into every cell that they pass over, and
+return the cell that they have got to. An array is then first written from its start to its end, which takes a fifth
+less time than writes with gaps between them.
+
 No kernel leaves its arrays, whatever copies it is given. Unsigned indices spare the loops numba's test for negative
 ones.
 """
@@ -131,14 +135,15 @@ def _fill(out: Array, at: int, stride: int, count: int, width: int, value: float
     """Fills `width` columns of `count` positions, which lie `stride` apart."""
     if width == stride:
         count, width = 1, count * width
-    if width < _LANES:
-        for k in range(width):
-            for i in range(count):
-                out[np.uint64(at + k + i * stride)] = value
-        return
     for i in range(count):
-        for k in range(0, width, _LANES):
-            _fill_lanes(out, at + i * stride + min(k, width - _LANES), value)  # the last lanes may overlap others
+        first, left = at + i * stride, width
+        if width < _LANES:
+            while left > 0:
+                left -= 1
+                out[np.uint64(first + left)] = value
+        else:
+            for k in range(0, width, _LANES):
+                _fill_lanes(out, first + min(k, width - _LANES), value)  # the last lanes may overlap others
 
 
 @inner_kernel
@@ -172,20 +177,39 @@ def _instructions_of(copy: np.void, edges: Array, out: Array, stride: int) -> tu
     return edges[variant], edges[variant + np.uint64(1)]
 
 
+@inner_kernel
+def _pad(out: Array, done: int, first: int, end: int, is_written: bool, padding: float) -> int:
+    """Pads from the cell `done` up to a stretch, and that too unless all of it `is_written`. Returns the new `done`."""
+    stop = first if is_written else end
+    if stop > done and not np.isnan(padding):
+        _fill(out, done, np.int64(1), stop - done, np.int64(1), padding)
+    return max(done, end)
+
+
 @bare_kernel
 def fill(
-    placed: Array, edges: Array, instructions: Array, lists: Array, source: Array, out: Array, stride: int
-) -> None:
+    placed: Array,
+    edges: Array,
+    instructions: Array,
+    lists: Array,
+    source: Array,
+    out: Array,
+    stride: int,
+    padding: float,
+) -> int:
+    done = np.int64(0)
     for index in range(len(placed)):
         copy = placed[index]
         first, end = _instructions_of(copy, edges, out, stride)
         for number in range(first, end):
-            how, count = instructions[number], copy["count"]
-            at = copy["position"] * stride + how["column"]
-            head = count if how["value"] == how["tail"] else min(max(copy["size"] - copy["skip"], 0), count)
-            _fill(out, at, stride, head, how["width"], how["value"])
-            if head < count:
-                _fill(out, at + head * stride, stride, count - head, how["width"], how["tail"])
+            how, width = instructions[number], instructions[number]["width"]
+            begin = max(how["begin"] + how["begin_after_units"] * copy["size"] - copy["skip"], 0)
+            stop = min(how["end"] + how["end_after_units"] * copy["size"] - copy["skip"], copy["count"])
+            at, cells = (copy["position"] + begin) * stride, (stop - begin) * stride
+            if cells > 0:
+                done = _pad(out, done, at, at + cells, width == stride, padding)
+                _fill(out, at + how["column"], stride, stop - begin, width, how["value"])
+    return done
 
 
 @bare_kernel
@@ -224,24 +248,29 @@ def count(
 
 @bare_kernel
 def copy_units(
-    placed: Array, edges: Array, instructions: Array, lists: Array, source: Array, out: Array, stride: int
-) -> None:
+    placed: Array,
+    edges: Array,
+    instructions: Array,
+    lists: Array,
+    source: Array,
+    out: Array,
+    stride: int,
+    padding: float,
+) -> int:
+    done = np.int64(0)
     for index in range(len(placed)):
         copy = placed[index]
         first, end = _instructions_of(copy, edges, out, stride)
         for number in range(first, end):
-            how, count = instructions[number], copy["count"]
-            at, width, gap = copy["position"] * stride + how["column"], how["width"], how["gap"]
-            # In the copy, the units take the positions from `begin` to `stop`, and the ending follows.
-            late = how["delay"] - copy["skip"]
-            begin, stop = min(max(late, 0), count), min(max(late + copy["size"], 0), count)
-            ending = min(max(late + copy["size"] + 1, 0), count)
-            unit = copy["start"] // source.itemsize + how["first"] + (begin - late) * gap
-            _copy(source, unit, gap, out, at + begin * stride, stride, stop - begin, width, np.int64(0))
-            if stop - begin < count:
-                _fill(out, at, stride, begin, width, how["before"])
-                _fill(out, at + stop * stride, stride, ending - stop, width, how["end"])
-                _fill(out, at + ending * stride, stride, count - ending, width, how["after"])
+            how = instructions[number]
+            width, gap, late = how["width"], how["gap"], how["delay"] - copy["skip"]
+            begin, stop = max(late, 0), min(late + copy["size"], copy["count"])
+            at, cells = (copy["position"] + begin) * stride, (stop - begin) * stride
+            if cells > 0:
+                done = _pad(out, done, at, at + cells, width == stride, padding)
+                unit = copy["start"] // source.itemsize + how["first"] + (begin - late) * gap
+                _copy(source, unit, gap, out, at + how["column"], stride, stop - begin, width, np.int64(0))
+    return done
 
 
 @bare_kernel
@@ -322,14 +351,24 @@ def copy_as_tokens(
 
 @bare_kernel
 def copy_delayed(
-    placed: Array, edges: Array, instructions: Array, lists: Array, source: Array, out: Array, stride: int
-) -> None:
+    placed: Array,
+    edges: Array,
+    instructions: Array,
+    lists: Array,
+    source: Array,
+    out: Array,
+    stride: int,
+    padding: float,
+) -> int:
+    done = np.int64(0)
     for index in range(len(placed)):
         copy = placed[index]
         first, end = _instructions_of(copy, edges, out, stride)
         for number in range(first, end):
             how, size, skip = instructions[number], copy["size"], copy["skip"]
             width, gap, last = how["width"], how["gap"], copy["skip"] + copy["count"]
+            cells = copy["position"] * stride, (copy["position"] + copy["count"]) * stride
+            done = _pad(out, done, cells[0], cells[1], width == stride, padding)
             origin = copy["start"] // source.itemsize
             if origin < 0 or origin + size * gap > len(source):
                 raise AssertionError("A copy reaches beyond the bytes that were read.")
@@ -354,11 +393,12 @@ def copy_delayed(
                     places = (at + low, stride, origin + low, gap, size, begin, stop)
                     _delay_lanes(out, source, delays[low:], shifts[low:], places, fillers, masks)
                 for k in range(low, high if stop - begin < last - skip else low):
-                    _delay_column(
-                        source, origin + shifts[k] + k, how, delays[k], size, skip, begin, out, at + k, stride
-                    )
-                    _delay_column(source, origin + shifts[k] + k, how, delays[k], size, stop, last, out, at + k, stride)
+                    code, lower, upper = origin + shifts[k] + k, skip, begin
+                    for _ in range(2):  # before the lanes, and after them
+                        _delay_column(source, code, how, delays[k], size, lower, upper, out, at + k, stride)
+                        lower, upper = stop, last
                 low = high
+    return done
 
 
 @inner_kernel

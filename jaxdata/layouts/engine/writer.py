@@ -1,14 +1,14 @@
 """Writes one array of a batch. It sorts the instructions of all spans into a few passes, each with one kernel."""
 
 import dataclasses
-import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxdata.layouts.engine import floats
-from jaxdata.layouts.engine.instructions import CopyFloats, FieldInstruction, Fill, Instruction
+from jaxdata.layouts.engine.instructions import CopyDelayed, CopyFloats, CopyUnits, FieldInstruction, Fill, Instruction
 
 _BYTE = np.dtype(np.uint8)
 
@@ -21,6 +21,17 @@ class SpanInstructions(NamedTuple):
     instructions: Sequence[Instruction]
 
 
+class _Pass(NamedTuple):
+    """One call of a kernel."""
+
+    kernel: Callable[..., Any]
+    tables: tuple[Any, ...]
+    stored: np.dtype
+    """The type as which the kernel reads the data."""
+    arguments: tuple[Any, ...]
+    """What the kernel takes after the array and its stride."""
+
+
 class ArrayWriter:
     """`variants[2 * span + loss]` tells what a copy of that span writes. A position has `stride` columns.
 
@@ -30,60 +41,75 @@ class ArrayWriter:
     def __init__(
         self, variants: Sequence[SpanInstructions], dtype: np.dtype, stride: int, scale: np.ndarray = floats.UNSCALED
     ) -> None:
-        has_floats = any(isinstance(each, CopyFloats) for _, instructions in variants for each in instructions)
-        # The padding span comes first, so in each layer the pass that writes padding does too.
-        passes: dict[tuple[int, type, Any], list[list[Any]]] = {}
-        for number, (layer, instructions) in enumerate(variants):
-            for each in instructions:
-                assert each.column + each.width <= stride, "An instruction reaches beyond its array."
-                if isinstance(each, CopyFloats) or (has_floats and each == Fill(0, 0, width=stride)):
-                    key = layer, CopyFloats, None
-                else:
-                    key = layer, type(each), each.stored.dtype if isinstance(each, FieldInstruction) else _BYTE
-                if key not in passes:
-                    passes[key] = [[] for _ in variants]
-                passes[key][number].append(each)
+        groups, padding = _grouped(variants, stride), _padding(variants[0].instructions)
+        # The kernel that writes the most also writes the padding, where it can. The fills of padding then go.
+        leaders = (key for kind in (CopyDelayed, CopyUnits, Fill) for key in groups if key[:2] == (0, kind))
+        leader = next(leaders, None) if padding is not None and (0, Fill, _BYTE) in groups else None
+        if leader and padding is not None:
+            fills = groups[0, Fill, _BYTE]
+            needed = [[each for each in own if each.value != padding] for own in fills]
+            if any(needed):
+                groups[0, Fill, _BYTE] = needed
+            elif leader[1] is not Fill:
+                del groups[0, Fill, _BYTE]
 
         self._dtype, self._stride = _kernel_type(dtype), stride
-        self._passes: list[Callable[..., None]] = [
-            functools.partial(_float_pass, floats.FloatTable.of(lists), scale, dtype)
-            if kind is CopyFloats
-            else functools.partial(_pass, kind.kernel, *_tables(lists, dtype), _kernel_type(stored))  # type: ignore[attr-defined]
-            for (_, kind, stored), lists in sorted(passes.items(), key=lambda each: each[0][0])
-        ]
+        self._padding = _cell(padding, dtype) if leader and padding is not None else None
+        self._passes = []
+        for key in sorted(groups, key=lambda key: (key != leader, key[0])):
+            _, kind, stored = key
+            if kind is CopyFloats:
+                tables = floats.FloatTable.of(groups[key]), scale
+                self._passes.append(_Pass(floats.write_floats, tables, _BYTE, (dtype,)))
+            else:
+                no_padding = (math.nan,) if kind.pads else ()
+                self._passes.append(_Pass(kind.kernel, _tables(groups[key], dtype), _kernel_type(stored), no_padding))
 
     def write(self, placed: np.ndarray, data: np.ndarray, out: np.ndarray) -> None:
         """Fills the flat array `out` from the placed copies and the bytes that were read."""
-        if out.dtype != self._dtype:
+        if out.dtype is not self._dtype:
             out = out.view(self._dtype)
-        for write in self._passes:
-            write(placed, data, out, self._stride)
+        padding = self._padding
+        for kernel, tables, stored, arguments in self._passes:
+            source = data if stored is _BYTE else data.view(stored)
+            if padding is None:
+                kernel(placed, *tables, source, out, self._stride, *arguments)
+            else:
+                done = kernel(placed, *tables, source, out, self._stride, padding)
+                if done < len(out):
+                    out[done:] = padding
+                padding = None
 
 
-def _pass(
-    kernel: Callable[..., None],
-    edges: np.ndarray,
-    instructions: np.ndarray,
-    lists: np.ndarray,
-    stored: np.dtype,
-    placed: np.ndarray,
-    data: np.ndarray,
-    out: np.ndarray,
-    stride: int,
-) -> None:
-    kernel(placed, edges, instructions, lists, data if stored is _BYTE else data.view(stored), out, stride)
+def _grouped(variants: Sequence[SpanInstructions], stride: int) -> dict[tuple[int, Any, np.dtype], list[list[Any]]]:
+    """Each variant's instructions, by their layer, their kind and the type of their field.
+
+    The padding span comes first, and so does the group that writes it.
+    """
+    has_floats = any(isinstance(each, CopyFloats) for _, instructions in variants for each in instructions)
+    groups: dict[tuple[int, Any, np.dtype], list[list[Any]]] = {}
+    for number, (layer, instructions) in enumerate(variants):
+        for each in instructions:
+            assert each.column + each.width <= stride, "An instruction reaches beyond its array."
+            if isinstance(each, CopyFloats) or (has_floats and each == Fill(0, width=stride)):
+                key: tuple[int, Any, np.dtype] = layer, CopyFloats, _BYTE
+            else:
+                key = layer, type(each), each.stored.dtype if isinstance(each, FieldInstruction) else _BYTE
+            if key not in groups:
+                groups[key] = [[] for _ in variants]
+            groups[key][number].append(each)
+    return groups
 
 
-def _float_pass(
-    table: floats.FloatTable,
-    scale: np.ndarray,
-    dtype: np.dtype,
-    placed: np.ndarray,
-    data: np.ndarray,
-    out: np.ndarray,
-    stride: int,
-) -> None:
-    floats.write_floats(placed, table, data, scale, out.view(dtype), stride)
+def _padding(instructions: Sequence[Instruction]) -> float | None:
+    """The value that the instructions of padding write into the most columns."""
+    widest = max(instructions, key=lambda each: each.width, default=None)
+    return widest.value if isinstance(widest, Fill) else None
+
+
+def _cell(value: float, dtype: np.dtype) -> float:
+    """What a kernel must write, so that an array of this type holds the value."""
+    return float(np.array(value).astype(dtype).view(_kernel_type(dtype)))
 
 
 def _kernel_type(dtype: np.dtype) -> np.dtype:
@@ -107,7 +133,7 @@ def _tables(variants: Sequence[Sequence[Instruction]], dtype: np.dtype) -> tuple
                 record[field.name] = len(lists)
                 lists += value
             elif field.type is float:
-                record[field.name] = float(np.array(value).astype(dtype).view(_kernel_type(dtype)))
+                record[field.name] = _cell(value, dtype)
             else:
                 record[field.name] = int(value)
         records.append(record)

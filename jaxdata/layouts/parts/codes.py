@@ -11,7 +11,7 @@ from jaxdata.layouts.engine.binder import Binder
 from jaxdata.layouts.engine.channels import AUDIO_MASK, IGNORED, TOKENS, Channel
 from jaxdata.layouts.engine.copies import BoundPart
 from jaxdata.layouts.engine.examples import REFERENCE, Slot
-from jaxdata.layouts.engine.instructions import CopyAsTokens, Fill, Stored, fill
+from jaxdata.layouts.engine.instructions import CopyAsTokens, Stored, fill
 from jaxdata.layouts.engine.spans import Ids, Size, Spans
 from jaxdata.layouts.outputs import ChannelOutput, TokenOutput
 from jaxdata.layouts.parts.base import Id, Part, Token
@@ -168,7 +168,7 @@ class Codes(Part):
         if binder.column is None:
             tail_token = self.token if self.tail_token is None else self.tail_token
             head, tail = (binder.vocabulary.filler(token) for token in (self.token, tail_token))
-            writes[TOKENS], ids = [Fill(head.first, tail.first)], [*ids, head, tail]
+            writes[TOKENS], ids = instructions.fill_units(head.first, tail.first), [*ids, head, tail]
         output = ChannelOutput(column, order, delays, size, before, self.end, after) if self.is_target else None
         positions = Size(slot, extra=max(delays) + (self.end is not None))
         return Spans([binder.span(writes, positions, ids, output=output, delays=delays)])
