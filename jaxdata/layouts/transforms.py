@@ -11,7 +11,7 @@ from jaxdata.dataset import Dataset
 from jaxdata.errors import ConfigError
 from jaxdata.fields.ragged import hash_text
 from jaxdata.layouts.engine.bound import BoundLayout, shared_vocab_size
-from jaxdata.layouts.engine.dicts import Example, ExampleCodec, joined
+from jaxdata.layouts.engine.dicts import Example, ExampleCodec
 from jaxdata.layouts.engine.examples import REFERENCE, REFERENCE_TEXT, ExampleSizes
 from jaxdata.layouts.engine.pair import RejectedSequence
 from jaxdata.layouts.engine.renderer import SequenceRenderer
@@ -63,7 +63,7 @@ class ApplyLayout(grain.transforms.Map):
     def map(self, element: Example) -> dict[str, np.ndarray]:
         """The example's arrays. What the layout leaves to chance follows its `random_key`, or else its `id`."""
         writer = self._writer(element.get("reference") is not None)
-        examples = writer.pack(element)
+        examples = writer.codec.pack_one(element)
         if writer.bound.is_random:
             examples = _with_noise(examples, str(np.asarray(element.get("random_key", element.get("id", ""))).tolist()))
         return writer.render(element, examples)
@@ -164,14 +164,10 @@ class _ExampleWriter:
     def generation(self) -> Generation:
         return Generation(self.bound, self._mixture)
 
-    def pack(self, example: Example, without: frozenset[int] = frozenset()) -> ExampleSizes:
-        examples, pieces = self.codec.pack([example], without=without)
-        return examples.with_data(joined(pieces))
-
     def render(self, example: Example, examples: ExampleSizes) -> dict[str, np.ndarray]:
-        arrays = {}
+        arrays: dict[str, np.ndarray] = {}
         for renderer in self._renderers.values():
-            arrays.update(renderer.render_one(examples))
+            arrays |= renderer.render_one(examples)
         return arrays | self._value_arrays(example) if self._values else arrays
 
     def prompt(self, example: Example) -> dict[str, np.ndarray]:
@@ -190,7 +186,7 @@ class _ExampleWriter:
             reply = np.flatnonzero(np.diff(np.asarray(loss, int), prepend=0) > 0)[-1]
             example = {**example, name: example[name][:reply], f"{name}_loss": None}
 
-        examples = self.pack(example, without=unseen)
+        examples = self.codec.without(unseen).pack_one(example)
         copies = bound.main.expand(examples).copies
         own = copies[copies["span"] == generation.span.number]
         if continues:

@@ -92,6 +92,22 @@ class BoundLayout:
         """The same layout, with the same slots, for int32 ids."""
         return BoundLayout(self.layout, self.snapshot, self._reference, self._stream, True, self.rules)
 
+    def check_trainable(self) -> None:
+        """Refuses chats without replies, which give prompts and no labels at all."""
+        learnt = [
+            ids.name for span in self.main.spans if span.output for ids in span.ids if ids.kind in ("text", "codes")
+        ]
+        if not learnt or not all(self.snapshot.fields[name].has_loss for name in learnt):
+            return
+        from jaxdata.text import holds_only_prompts  # it loads the tokenizers library
+
+        if all(holds_only_prompts(self.snapshot, name) for name in learnt):
+            raise ConfigError(
+                f"The field {learnt[0]!r} of {self.snapshot} holds prompts without replies, so a batch would have no "
+                "labels. Use `pipeline.prompts()`, or convert it with its replies, as in "
+                f"'fields.{learnt[0]}={{from: [prompt, COLUMN], prompt_only: false}}'."
+            )
+
     def with_role(self, *roles: str) -> list[int]:
         """The numbers of the slots that have one of these roles."""
         return [number for number, slot in enumerate(self.slots) if slot.role in roles]

@@ -1,5 +1,6 @@
 """Between examples as `dataset[i]` gives them and the tables that parts expand."""
 
+import copy
 import functools
 import itertools
 import math
@@ -12,7 +13,7 @@ from jaxdata.errors import DataError
 from jaxdata.fields import join_loss, split_loss
 from jaxdata.fields.codes import repeats
 from jaxdata.layouts.engine.bound import BoundLayout
-from jaxdata.layouts.engine.examples import REFERENCE, REFERENCE_TEXT, ExampleSizes, Slot
+from jaxdata.layouts.engine.examples import REFERENCE, REFERENCE_TEXT, Computed, ExampleSizes, Slot
 from jaxdata.layouts.engine.reads import value_type
 from jaxdata.store.reading.snapshot import Snapshot
 
@@ -24,51 +25,68 @@ _REFERENCE_ROLES = (REFERENCE, REFERENCE_TEXT)
 
 
 class _SlotForm(NamedTuple):
+    """How a slot's field stands in an example."""
+
+    number: int
     slot: Slot
     dtype: np.dtype
     shape: tuple[int, ...]
+    """The shape of one unit."""
     may_lack: bool
     has_loss: bool
 
 
 class ExampleCodec:
-    """For a layout that is bound for int32 ids. In `planned` examples, dropout may have emptied a required field."""
+    """Packs examples into bytes and tables, and unpacks them, for a layout that is bound for int32 ids.
+
+    `planned` examples have met the layout's requirements already, and dropout may have emptied a field since.
+    """
 
     def __init__(self, layout: BoundLayout, planned: bool = False) -> None:
-        self._layout, self._columns = layout, []
+        self._layout, self._forms = layout, []
         for number, slot in enumerate(layout.slots):
             field = layout.field(number)
-            may_lack = field.optional or slot.role in (*_REFERENCE_ROLES, "value")
-            shape = (field.width,) if field.width else ()
-            self._columns.append(_SlotForm(slot, value_type(field, True), shape, may_lack, field.has_loss))
+            may_lack, shape = field.optional or slot.role in _REFERENCE_ROLES, (field.width,) if field.width else ()
+            self._forms.append(_SlotForm(number, slot, value_type(field, True), shape, may_lack, field.has_loss))
         self._requirements = [] if planned else layout.requirements
-        self._turn_slots = [slot for slot in layout.turn_slots if layout.slots[slot].role not in _REFERENCE_ROLES]
+        self._own = [form for form in self._forms if form.slot.role != "value"]
+        self._of_turns = [
+            form for form in self._own if form.number in layout.turn_slots and form.slot.role not in _REFERENCE_ROLES
+        ]
         self._encoder = functools.cache(functools.partial(_prompt_encoder, layout.snapshot))
 
-    def pack(
-        self, examples: Sequence[Example], before: int = 0, without: Collection[int] = ()
-    ) -> tuple[ExampleSizes, list[Any]]:
-        """The examples without their `data`, and the pieces of it, which will follow so many bytes `before` them.
+    def without(self, slots: Collection[int]) -> "ExampleCodec":
+        """A codec that leaves these slots empty, whatever the examples hold."""
+        codec = copy.copy(self)
+        codec._own = [form for form in self._own if form.number not in slots]
+        codec._of_turns = [form for form in self._of_turns if form.number not in slots]
+        return codec
 
-        The slots `without` are left empty, whatever the examples hold.
-        """
+    def pack(self, examples: Sequence[Example], before: int = 0) -> tuple[ExampleSizes, list[Any]]:
+        """The examples without their `data`, and the pieces of it, which will follow so many bytes `before` them."""
         pieces: list[Any] = []
-        slots = [slot for slot in range(len(self._columns)) if slot not in without]
-        sizes, starts, end = self._pack(examples, slots, pieces, before)
+        sizes, starts, end = self._pack(examples, self._own, pieces, before)
         packed = ExampleSizes(sizes, starts)
-        if self._turn_slots and any(example.get("context") for example in examples):
+        if self._of_turns and any(example.get("context") for example in examples):
             contexts = [example.get("context") or () for example in examples]
-            slots = [slot for slot in self._turn_slots if slot not in without]
-            sizes, starts, _ = self._pack([turn for each in contexts for turn in each], slots, pieces, end)
+            sizes, starts, _ = self._pack([turn for each in contexts for turn in each], self._of_turns, pieces, end)
             earlier = ExampleSizes(sizes, starts, loss=np.zeros(len(sizes), bool))
             packed = packed._replace(earlier=earlier, earlier_counts=np.array([len(each) for each in contexts]))
         return packed, pieces
+
+    def pack_one(self, example: Example) -> ExampleSizes:
+        """One example with its data, ready to be expanded."""
+        packed, pieces = self.pack([example])
+        data = joined(pieces)
+        if packed.earlier is None:  # a tenth of an example's time would go to the two calls below
+            return ExampleSizes(packed.sizes, packed.starts, data, None, None, None, Computed(data))
+        return packed.with_data(data).with_computed(Computed(data))
 
     def unpack(self, examples: ExampleSizes, counts: np.ndarray, slots: Sequence[int]) -> list[dict[str, Any]]:
         """Copies of examples whose fields were read as they are stored, with `counts[example, slot]` units each."""
         unpacked: list[dict[str, Any]] = [{} for _ in counts]
         for number in slots:
-            slot, dtype, shape, _, has_loss = self._columns[number]
+            _, slot, dtype, shape, _, has_loss = self._forms[number]
             if slot.role == "value" or slot.column == "present":
                 continue
             stored, width = value_type(self._layout.field(number), wide=False), math.prod(shape)
@@ -82,40 +100,47 @@ class ExampleCodec:
                     values, owner[f"{slot.field}_loss"] = split_loss(values)
                 owner[slot.field] = values.reshape(-1, *shape)
         for number in slots:
-            if self._columns[number].slot.column == "present":
+            if self._forms[number].slot.column == "present":
                 for example in itertools.compress(unpacked, counts[:, number] == 0):
-                    example[self._columns[number].slot.field] = None
+                    example[self._forms[number].slot.field] = None
         return unpacked
 
     def _pack(
-        self, examples: Sequence[Example], slots: Sequence[int], pieces: list[Any], end: int
+        self, examples: Sequence[Example], forms: Sequence[_SlotForm], pieces: list[Any], end: int
     ) -> tuple[np.ndarray, np.ndarray, int]:
+        """Adds to `pieces`, which end at byte `end` so far. Gives the tables of sizes and starts, and the new end."""
         all_sizes, all_starts = [], []
         for example in examples:
-            sizes, starts = [0] * len(self._columns), [0] * len(self._columns)
-            for number in slots:
-                column = self._columns[number]
-                array = self._array(example, column)
-                if array is not None:
-                    sizes[number], starts[number] = _size(array, column.slot), end
-                    pieces += [array, bytes(-array.nbytes % _ALIGNMENT)]
-                    end += array.nbytes + -array.nbytes % _ALIGNMENT
-                elif not column.may_lack:
-                    raise _wrong(example, column.slot.field, "a value", "none")
+            sizes, starts = [0] * len(self._forms), [0] * len(self._forms)
+            for form in forms:
+                number, slot, dtype, shape, may_lack, has_loss = form
+                owner = (example.get("reference") or {}) if slot.foreign else example
+                array = owner.get(slot.field)
+                if array is None:
+                    if not may_lack:
+                        raise _wrong(example, slot.field, "a value", "none")
+                    continue
+                is_ready = type(array) is np.ndarray and array.dtype is dtype and array.ndim == len(shape) + 1
+                if has_loss or not (is_ready and array.shape[1:] == shape and array.flags.c_contiguous):
+                    array = self._converted(example, owner, form)
+                sizes[number], starts[number] = len(array) if slot.column == "length" else _size(array, slot), end
+                pieces.append(array)
+                end += array.nbytes
+                if end % _ALIGNMENT:
+                    pieces.append(bytes(-end % _ALIGNMENT))
+                    end += -end % _ALIGNMENT
             for each in self._requirements:
-                if each.fails(*map(sizes.__getitem__, each.slots)) and set(each.slots) <= set(slots):
+                if each.fails(*map(sizes.__getitem__, each.slots)) and {form.number for form in forms} >= {*each.slots}:
                     name = f"Example {example['id']!r}" if "id" in example else "The example"
                     raise DataError(f"{name} {each.describe(sizes)}")
             all_sizes.append(sizes)
             all_starts.append(starts)
-        return np.array(all_sizes), np.array(all_starts), end
+        return np.array(all_sizes, np.int64), np.array(all_starts, np.int64), end
 
-    def _array(self, example: Example, column: _SlotForm) -> np.ndarray | None:
-        slot, dtype, shape, _, has_loss = column
-        owner = (example.get("reference") or {}) if slot.foreign else example
-        value = None if slot.role == "value" else owner.get(slot.field)
-        if value is None:
-            return None
+    def _converted(self, example: Example, owner: Example, form: _SlotForm) -> np.ndarray:
+        """A field of the example, or of its reference, as the kernels take it. It may be given as text or as a list."""
+        _, slot, dtype, shape, _, has_loss = form
+        value = owner[slot.field]
         if isinstance(value, str | dict):
             if not self._layout.snapshot.fields[slot.field].tokenizer:
                 raise _wrong(example, slot.field, "ids, since the field has no tokenizer", "text")

@@ -121,35 +121,22 @@ class SequenceRenderer:
         allocate: Allocate = np.empty,
         only: Collection[str] | None = None,
     ) -> dict[str, np.ndarray]:
-        """Row r has segments `row_starts[r]` to `row_starts[r + 1]`. `shape` is `(rows, length)`, or `(length,)`."""
+        """Row r has segments `row_starts[r]` to `row_starts[r + 1]`. `shape` is `(rows, length)`."""
         data, copies, segments, copies_before = expanded
         first, end = row_starts.item(0), row_starts.item(-1)
         room = copies_before.item(end) - copies_before.item(first) + placing.COPIES_PER_SEGMENT * (end - first)
-        room += len(row_starts)
-
-        def placed(shift: int, ignore_first: int) -> np.ndarray:
-            out = np.empty(room, COPY)
-            return out[: placing.place(copies, segments, row_starts, shape[-1], shift, self._stream, ignore_first, out)]
-
-        inputs, labels = placed(0, placing.NEVER), None
-        batch, positions = {}, math.prod(shape)
-        for name, own_shape, dtype, stride, is_labels, writer in self._prepared:
-            if only is None or name in only:
-                if is_labels and labels is None:
-                    labels = placed(self._shift, self._ignore_first)
-                flat = allocate(positions * stride, dtype)
-                writer.write(labels if is_labels and labels is not None else inputs, data, flat)
-                batch[name] = flat.reshape(shape + own_shape)
-        return batch
+        return self._write(data, copies, segments, row_starts, room + len(row_starts), shape, allocate, only)
 
     def render_one(self, example: ExampleSizes, length: int | None = None) -> dict[str, np.ndarray]:
         """A lone example of the first source, as a row of its own length or cut to `length`."""
-        computed = Computed(example.data)
-        copies, lengths = self._sequences[0].expand(example.with_computed(computed))
+        assert example.computed is not None
+        copies, lengths = self._sequences[0].expand(example)
         length = lengths.item() if length is None else length
-        segments = np.array([(0, len(copies), 0, 0, length)], SEGMENT)
-        expanded = Expanded(computed.data(), copies, segments, np.array([0, len(copies)]))
-        return self.render(expanded, _ONE_ROW, (length,))
+        segments, room = (
+            np.array([(0, len(copies), 0, 0, length)], SEGMENT),
+            len(copies) + placing.COPIES_PER_SEGMENT + 1,
+        )
+        return self._write(example.computed.data(), copies, segments, _ONE_ROW, room, (length,), np.empty, None)
 
     def parts(self, expanded: Expanded, number: int, positions: int) -> list[ShownPart]:
         """The parts in the first `positions` of a segment, in order."""
@@ -166,6 +153,33 @@ class SequenceRenderer:
                 parts.append(ShownPart(span.part[0], span.part[1], held))
                 previous = span.part
         return parts
+
+    def _write(
+        self,
+        data: np.ndarray,
+        copies: np.ndarray,
+        segments: np.ndarray,
+        row_starts: np.ndarray,
+        room: int,
+        shape: tuple[int, ...],
+        allocate: Allocate,
+        only: Collection[str] | None,
+    ) -> dict[str, np.ndarray]:
+        """The copies are placed once for the inputs and once for the labels. `room` is the most that this can give."""
+        batch, positions = {}, math.prod(shape)
+        placed: list[np.ndarray | None] = [None, None]
+        for name, own_shape, dtype, stride, is_labels, writer in self._prepared:
+            if only is not None and name not in only:
+                continue
+            if (own := placed[is_labels]) is None:
+                own = np.empty(room, COPY)
+                shift, ignore_first = (self._shift, self._ignore_first) if is_labels else (0, placing.NEVER)
+                used = placing.place(copies, segments, row_starts, shape[-1], shift, self._stream, ignore_first, own)
+                own = placed[is_labels] = own[:used]
+            flat = allocate(positions * stride, dtype)
+            writer.write(own, data, flat)
+            batch[name] = flat if len(shape) == 1 and not own_shape else flat.reshape(shape + own_shape)
+        return batch
 
     def _prepare(self, name: str, spec: ArraySpec, statistics: LatentStats | None) -> _PreparedArray:
         """Collects what every span of every source writes into the array, without loss and with."""

@@ -72,7 +72,7 @@ class BoundSequence:
         return None if None in ends else max([int(self.channels[channel].padding) + 1, *filter(None, ends)])
 
     def _positions(self, lengths: np.ndarray) -> np.ndarray:
-        return np.maximum(lengths - 1, 0) if self.drops_last else lengths
+        return lengths - (lengths > 0) if self.drops_last else lengths
 
     def _declare(self, vocabulary: Vocabulary) -> None:
         """Adds the channels of the layout's key `channels`, and those that its parts declare."""
