@@ -182,7 +182,7 @@ def test_csm_with_any_number_of_turns(tmp_path, case, mode):
 def test_a_csm_prompt_has_the_earlier_turns_and_the_text_to_speak(tmp_path):
     (case,) = (case for case in golden("csm_turns")["cases"] if case["name"] == "last_turn_text_only")
     path, last = conversations(tmp_path, case["inputs"]["rows"]), case["inputs"]["rows"][0][-1]
-    example = {"context": [jaxdata.open(path)[0]], "text": f"[{last['speaker']}]{last['text']}"}
+    example = {"context": [jaxdata.open(path)[0]], "text": {"speaker": last["speaker"], "text": last["text"]}}
     prompt = pipeline(path, layout="csm").layout.prompt(example)
     assert prompt["input_ids"].tolist() == case["expected"]["input_ids"][0]
     assert prompt["frame_codes"].tolist() == case["expected"]["frame_codes"][0]

@@ -148,8 +148,8 @@ def test_the_transform_refuses_an_example_of_another_shape(path, codes):
 @pytest.mark.parametrize("labels", ["shifted", "unshifted"])
 def test_the_pieces_of_a_split_text_have_each_target_once(tmp_path, mode, labels):
     lengths = [1, 4, 5, 6, 7, 11, 12, 13, 40]
-    rows = [{"id": str(n), "text": np.where(np.arange(n) % 4, 0, -1) ^ (100 * n + np.arange(n))} for n in lengths]
-    path = write(tmp_path, rows, {"text": {"kind": "tokens", "has_loss": True}})
+    rows = [{"id": str(n), "text": 100 * n + np.arange(n)} for n in lengths]
+    path = write(tmp_path, rows, {"text": {"kind": "tokens"}})
     layout = {"parts": [{"tokens": 1, "loss": False}, {"text": "text"}, {"tokens": 2}], "labels": labels}
     found = {row["id"]: [] for row in rows}
     for segment, arrays in unpack(pipeline(path, layout=layout, mode=mode, length=6, too_long="split")):
@@ -160,7 +160,7 @@ def test_the_pieces_of_a_split_text_have_each_target_once(tmp_path, mode, labels
         assert labels == "shifted" or targets[0] == -100
     for n in lengths:
         tokens = [1, *range(100 * n, 101 * n), 2]
-        expected = [(tokens[at], tokens[at + 1]) for at in range(n + 1) if at % 4 or at == n]
+        expected = [(tokens[at], tokens[at + 1]) for at in range(n + 1)]
         assert sorted(found[str(n)]) == expected
 
 

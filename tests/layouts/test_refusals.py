@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import converters
 import jaxdata
 from jaxdata.layouts.presets import resolve
 from jaxdata.rules import Rules
@@ -78,3 +79,32 @@ def test_stereo_musicgen_alternates_left_and_right(tmp_path, options):
     assert run.layout.decode(inputs[1:]).tolist() == [frame] * 9
     released = resolve({"name": "musicgen", **options}, jaxdata.open(path).snapshot, Rules(only=()))
     assert released.parts[0].order is None
+
+
+def test_a_null_text_is_refused_only_where_its_part_is_there(tmp_path):
+    text, codes = {"kind": "tokens", "optional": True}, {"kind": "codes", "width": 1, "size": 8, "optional": True}
+    rows = [
+        {"id": "one", "text": [1], "codes": [1]},
+        {"id": "two", "text": [1], "codes": [1], "text_2": [], "codes_2": [2]},
+    ]
+    fields = {"text": text, "codes": codes, "text_2": text, "codes_2": codes}
+    run = pipeline(write(tmp_path / "good", rows, fields), layout="csm")
+    kept = jaxdata.Pipeline.from_config(
+        {"sources": [str(tmp_path / "good")], "layout": "csm", "batch": {"rows": 4, "length": 256}},
+        transform=lambda example, _: example,
+    )
+    assert run.batch_at(0)["audio_mask"].sum() == kept.batch_at(0)["audio_mask"].sum() == 6
+    rows[0]["codes_2"] = [3]
+    with pytest.raises(jaxdata.ConfigError, match=r"'one' .* has 'codes_2' and a null in 'text_2'"):
+        pipeline(write(tmp_path / "bad", rows, fields), layout="csm").batch_at(0)
+
+
+def test_chats_without_replies_give_prompts_and_are_not_trained_on(tmp_path):
+    template = "{% for m in messages %}{{ m.content }}{% endfor %}{% if add_generation_prompt %}>{% endif %}"
+    text = {"kind": "chat", "from": "prompt", "chat_template": template, "prompt_only": True, "eos": 0}
+    rows = [{"prompt": [{"role": "user", "content": "hi"}]}]
+    converters.convert({"source": iter(rows), "output": str(tmp_path), "tokenizer": "bytes", "fields": {"text": text}})
+    run = pipeline(str(tmp_path), layout="text")
+    assert len(run.layout.prompt(jaxdata.open(tmp_path)[0])["inputs"]) == 3
+    with pytest.raises(jaxdata.ConfigError, match="holds prompts without replies"):
+        run.run.planner.sources[0].layout.check_trainable()

@@ -12,7 +12,7 @@ from jaxdata.layouts.engine.copies import BoundPart
 from jaxdata.layouts.engine.examples import REFERENCE, REFERENCE_TEXT, Slot
 from jaxdata.layouts.engine.instructions import Instruction, Stored, fill, literal
 from jaxdata.layouts.engine.reads import FieldRead, Reads, value_type
-from jaxdata.layouts.engine.requirements import NotEmpty
+from jaxdata.layouts.engine.requirements import NotEmpty, NotNullWhen
 from jaxdata.layouts.engine.schema import Vocabulary, need
 from jaxdata.layouts.engine.spans import Ids, Size, Span, Spans, chain
 from jaxdata.store.reading.snapshot import Snapshot
@@ -120,6 +120,8 @@ class Binder:
         number = self.number(slot)
         if required:
             self.reads.require(NotEmpty, number)
+        if found.optional and found.holds_tokens and self.when and number not in self.when:
+            self._allow_nulls_where_absent(slot)
         if self.column is not None and found.holds_frames and slot.role in ("target", "other"):
             self.reads.stream_slots.add(number)
         return FieldRead(number, found, Stored(value_type(found, self.reads.wide), found.width or 1))
@@ -176,6 +178,14 @@ class Binder:
         return dataclasses.replace(
             span, is_target=self.is_target, output=output, beside=along_spans(self, size, delays)
         )
+
+    def _allow_nulls_where_absent(self, slot: Slot) -> None:
+        """A null text does no harm in an example that fails the part's `when`, unless that asks for a reference."""
+        roles = {slot.role, *(self.reads.slots[each].role for each in self.when)}
+        if self.reads.rules.has("nulls_need_a_condition") and not roles & {REFERENCE, REFERENCE_TEXT}:
+            present = self.number(Slot(slot.field, slot.role, "present"))
+            self.reads.nullable_slots.add(present)
+            self.reads.require(NotNullWhen, present, *self.when)
 
     def _literal(self, channel: str, values: Any, size: Size) -> tuple[list[Instruction], list[Ids]]:
         """The instructions for one entry of a part's `write`, and the ids that they write."""

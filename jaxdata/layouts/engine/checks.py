@@ -38,6 +38,10 @@ def check_keys(sequence: BoundSequence, reads: Reads, is_side: bool) -> None:
     for name in layout.specials:
         if plain_name(name) not in map(plain_name, known):
             reads.refuse_unused(f"specials: {name}", f"the layout's names are {known}")
+    filled = {ids.channel for span in sequence.spans for ids in span.ids}
+    for part in parts:
+        if part.into and part.into not in filled and not any(each.is_reference or each.when for each in part.walk()):
+            reads.refuse_unused("into", f"the part `{part.key}` writes no tokens")
     written = {(f"write: {name}", name) for part in parts for name in part.write}
     written |= {("timings", "units") for part in parts if isinstance(part, Latents) and part.timings}
     ids = (ids for span in sequence.spans for ids in span.ids)

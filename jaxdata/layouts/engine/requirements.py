@@ -1,6 +1,8 @@
 """What a layout asks of the sizes of each example's fields. The plan checks this on the index, before any read."""
 
 import dataclasses
+import functools
+import operator
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -45,6 +47,20 @@ class NotEmpty(Requirement):
         return (
             f"has an empty {field!r}, which the layout needs. "
             f"Leave such examples out with `filter: {{{field}: {{min: 1}}}}`."
+        )
+
+
+class NotNullWhen(Requirement):
+    """A field is not null where its part is there. The first slot is its presence, and the others are conditions."""
+
+    def fails(self, *sizes: Any) -> Any:
+        return functools.reduce(operator.and_, (size > 0 for size in sizes[1:]), sizes[0] == 0)
+
+    def fault(self, *sizes: int) -> str:
+        field, condition = self.fields[:2]
+        return (
+            f"has {condition!r} and a null in {field!r}, which would be trained as an empty value. Leave such "
+            f"examples out with a `filter`, or give the layout's part `when: {field}` if it may be missing."
         )
 
 

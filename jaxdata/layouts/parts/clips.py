@@ -166,6 +166,8 @@ class Clips(Part):
         return "audio", " + ".join(self.clips)
 
     def bind(self, binder: Binder) -> BoundPart:
+        if self.loss is not None:
+            binder.reads.refuse_unused("loss", "the part `clips` has no labels")
         channel, spans = Channel("clips", float_type(binder), (self.samples,), array="audio"), []
         for name in self.clips:
             slot, _, stored = _read_clip(binder, name)
