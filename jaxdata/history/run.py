@@ -14,11 +14,12 @@ from jaxdata.history.header import Phase, SavedVersion, StateHeader
 from jaxdata.history.packing import pack_window
 from jaxdata.history.released import ReleasedCursor, ReleasedStart, released_window
 from jaxdata.history.settings import lengths_of, sound_paths
-from jaxdata.history.streams import BoundVersion, ContinuedStream, StreamData
+from jaxdata.history.streams import BoundVersion, ContinuedStream, StreamData, pool_of
 from jaxdata.plan.config import PipelineConfig
-from jaxdata.plan.cursor import Cursor, WindowStart
+from jaxdata.plan.cursor import Cursor, Shapes, WindowStart
 from jaxdata.plan.examples import PlannedExamples
 from jaxdata.plan.mixture import for_each
+from jaxdata.plan.modes import MODES
 from jaxdata.plan.planner import Planner
 from jaxdata.plan.source import BoundSource
 from jaxdata.plan.window import Step, Window
@@ -54,6 +55,8 @@ class Run:
     def state(self) -> states.StateEncoder:
         """Called with a cursor, it gives the iterator state."""
         return states.StateEncoder(self.header)
+
+    # The plan of this phase
 
     @cached
     def planner(self) -> Planner:
@@ -115,6 +118,8 @@ class Run:
         """The number that one of this phase's streams has in an earlier phase, if it is there."""
         return other.numbers.get(self.header.saved_sources[stream].serial) if self.config.mixed else 0
 
+    # Its steps, and the stages after it
+
     @property
     def has_next_stage(self) -> bool:
         return self.header.stage < len(self.staged_config.stages)
@@ -125,6 +130,12 @@ class Run:
         config = self.staged_config.in_stage(len(self.staged_config.stages))
         sources = map(config.source, range(self.header.listed_count))
         return any(source.epochs is None and source.weight_at(NEVER) != 0 for source in sources)
+
+    @property
+    def shapes(self) -> Shapes:
+        """Only those of bucket mode need the data."""
+        batch = self.config.batch
+        return self.planner.shapes if MODES[batch.mode].shapes_follow_data else ((batch.rows, batch.length),)
 
     def in_stage(self, count: int) -> "Run":
         """This phase's data under the config of another stage. It tells that stage's shapes, and has no steps."""
@@ -150,6 +161,27 @@ class Run:
                 return
             yield Cursor(max(-(-window.end // per_step), cursor.step), window.following())
 
+    def next_stage_at(self, window: Window) -> int:
+        """The first step of the next stage, or `NEVER` as long as that is not known by the end of this window."""
+        stages, per_step = self.staged_config.stages, self.planner.cells_per_step
+        if self.header.stage == len(stages):
+            return NEVER
+        stage = stages[self.header.stage]
+        if stage.positions is None:
+            return stage.step or 0
+        number, end = self._end_in_window
+        if number != window.start.number:
+
+            def positions(cells: int) -> int:
+                return sum(tally.positions for tally in window.tallies(cells))
+
+            end = NEVER
+            if positions(window.order.cells) >= stage.positions:
+                cells = bisect.bisect_left(range(window.order.cells), stage.positions, key=positions)
+                end = -(-(window.start.first_cell + cells) // per_step)
+            self._end_in_window = window.start.number, end
+        return end
+
     def following(self, cursor: Cursor) -> "tuple[Run, Cursor] | None":
         """The next stage and its first cursor, or None if the run ends with this one.
 
@@ -163,13 +195,15 @@ class Run:
         if is_spent and self.planner.window(cursor.window) is None:
             return None
         header = self.header.replace(stage=self.header.stage + 1)
-        return self.succeeded_by(header, self.history, cursor, self.staged_config, Leftovers(self, cursor))
+        return self.succeeded_by(header, self.history, self.staged_config, Leftovers(self, cursor))
+
+    # The phases beside it
 
     def succeeded_by(
-        self, header: StateHeader, history: History, cursor: Cursor, config: PipelineConfig, leftovers: Leftovers
+        self, header: StateHeader, history: History, config: PipelineConfig, leftovers: Leftovers
     ) -> "tuple[Run, Cursor]":
-        """Begins the phase that has this header, at a cursor of this one. `history` knows where its sources lie."""
-        header = self._with_subsets_kept(header.replace(shapes=None), config)
+        """Begins the phase that has this header, with this one's leftovers. `history` knows where its sources lie."""
+        header, cursor = self._with_subsets_kept(header.replace(shapes=None), config), leftovers.cursor
         run = self._next_phase(header, history, cursor, config)
         if self.planner.mode.shapes_follow_data:
             run = self._next_phase(header.replace(shapes=run.planner.shapes), history, cursor, config)
@@ -205,6 +239,30 @@ class Run:
         header = self.history.header(number)
         return None if header is None else Run(self.history, header)
 
+    def carried_examples(self, stream: int) -> PlannedExamples:
+        """The examples that come first in a stream, because the phase before had drawn them and not delivered them.
+
+        They may rest on what that phase carried in its turn. The oldest phase is worked out first, to spare the stack.
+        """
+        chain, run, number = [], self, stream
+        while number not in run.carried:
+            before = run._before
+            earlier = run.stream_in(before.header, number)
+            assert earlier is not None
+            chain.append((run, number, before, earlier))
+            if not run.met_at.window.places[earlier].carried:
+                break
+            run, number = before, earlier
+        for run, number, before, earlier in reversed(chain):
+            goes_on = run.header.phases[-1].goes_on
+            run.carried[number] = before.carried.get(earlier) if goes_on else run._handover.take_over(number)[0]
+        carried = self.carried[stream]
+        if carried is None:
+            raise states.damaged(f"step {self.header.phases[-1].first_step} left no examples over for this phase")
+        return carried
+
+    # What is checked before the first batch
+
     def check_data_exists(self, cursor: Cursor) -> None:
         """Refuses a cursor from which the run would need a dataset that is gone."""
         config, step = self.staged_config, cursor.window.first_cell // self.planner.cells_per_step
@@ -213,6 +271,8 @@ class Run:
         for stream, place in enumerate(cursor.window.places):
             if place.carried and self.has_weight(stream, step) and not self.streams[stream].finished(place):
                 self.carried_examples(stream)
+        if not config.mixed and not self.streams[0].finished(cursor.window.places[0]):
+            self.streams[0].span_at(pool_of(cursor.window.places[0])).bound  # noqa: B018 - it may hold a dropped source
         if isinstance(cursor.window, ReleasedStart):
             self.planner.window(cursor.window)
         for name in ("_handover", "_before"):  # they hold the windows of earlier phases
@@ -264,27 +324,6 @@ class Run:
             return None
         return self.newest(number) if self.header.snapshots[number][-1].fingerprint else None
 
-    def next_stage_at(self, window: Window) -> int:
-        """The first step of the next stage, or `NEVER` as long as that is not known by the end of this window."""
-        stages, per_step = self.staged_config.stages, self.planner.cells_per_step
-        if self.header.stage == len(stages):
-            return NEVER
-        stage = stages[self.header.stage]
-        if stage.positions is None:
-            return stage.step or 0
-        number, end = self._end_in_window
-        if number != window.start.number:
-
-            def positions(cells: int) -> int:
-                return sum(tally.positions for tally in window.tallies(cells))
-
-            end = NEVER
-            if positions(window.order.cells) >= stage.positions:
-                cells = bisect.bisect_left(range(window.order.cells), stage.positions, key=positions)
-                end = -(-(window.start.first_cell + cells) // per_step)
-            self._end_in_window = window.start.number, end
-        return end
-
     @cached
     def _before(self) -> "Run":
         before = self.of_phase(len(self.header.phases) - 2)
@@ -295,28 +334,6 @@ class Run:
     @cached
     def _handover(self) -> Handover:
         return Handover(Leftovers(self._before, self.met_at), self)
-
-    def carried_examples(self, stream: int) -> PlannedExamples:
-        """The examples that come first in a stream, because the phase before had drawn them and not delivered them.
-
-        They may rest on what that phase carried in its turn. The oldest phase is worked out first, to spare the stack.
-        """
-        chain, run, number = [], self, stream
-        while number not in run.carried:
-            before = run._before
-            earlier = run.stream_in(before.header, number)
-            assert earlier is not None
-            chain.append((run, number, before, earlier))
-            if not run.met_at.window.places[earlier].carried:
-                break
-            run, number = before, earlier
-        for run, number, before, earlier in reversed(chain):
-            goes_on = run.header.phases[-1].goes_on
-            run.carried[number] = before.carried.get(earlier) if goes_on else run._handover.take_over(number)[0]
-        carried = self.carried[stream]
-        if carried is None:
-            raise states.damaged(f"step {self.header.phases[-1].first_step} left no examples over for this phase")
-        return carried
 
 
 class _PhasePlanner(Planner):

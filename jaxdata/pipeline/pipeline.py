@@ -331,7 +331,7 @@ class Pipeline:
         """For each shape, the first stage from this one on that has it. Views are built on this."""
         found: dict[tuple[int, int], Run] = {}
         for run in self._stages[first_stage:]:
-            found |= {shape: run for shape in run.planner.shapes if shape not in found}
+            found |= {shape: run for shape in run.shapes if shape not in found}
         return found
 
     @functools.cached_property

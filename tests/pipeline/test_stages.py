@@ -10,7 +10,7 @@ import pytest
 
 import jaxdata
 from jaxdata.pipeline.preview import sightings
-from tests.fixtures import write
+from tests.fixtures import clips, write
 from tests.runs import all_segments, assert_same, pipeline, saved, state_at
 
 TEXT = {"text": {"kind": "tokens"}}
@@ -220,3 +220,24 @@ def test_a_paused_source_wakes_although_another_has_been_deleted(tmp_path, paths
     woken = woken.resume(woken.change(state).first_state)
     assert "Source b passes over" in caplog.text and 1 in {each.source for each in all_segments(woken, range(200, 203))}
     assert sorted(each["epoch"] for each in sightings(woken, "7")["sightings"]) == sorted(epochs)
+
+
+@pytest.mark.parametrize("shuffle", [True, {"pool": 32}])
+def test_each_frame_of_split_audio_comes_once_under_all_lengths(tmp_path, shuffle):
+    rows = [{"id": str(i), "codes": (100 * i + np.arange(1 + i * 7 % 60))[:, None]} for i in range(100)]
+    path = write(tmp_path, rows, {"codes": {"kind": "codes", "width": 1, "size": 10**4}})
+    stages = [{"step": 6, "batch": {"length": 40}}, {"step": 12, "batch": {"length": 7}}]
+    layout = {"parts": [{"tokens": [1]}, {"codes": "codes", "offset": 2}]}
+    run = pipeline(path, layout=layout, length=16, too_long="split", shuffle=shuffle, stages=stages)
+    frames = [each - 2 for batch in run.host_batches() for each in batch["input_ids"][batch["positions"] > 0].tolist()]
+    assert sorted(frames) == [frame for row in rows for frame in row["codes"][:, 0].tolist()]
+
+
+@pytest.mark.parametrize("shuffle", [True, {"pool": 64}])
+def test_each_turn_of_a_conversation_comes_once_under_all_lengths(tmp_path, shuffle):
+    rows = [row | {"group": f"talk-{i // 9}"} for i, row in enumerate(clips(300, frames=(2, 12)))]
+    stages = [{"step": 3, "batch": {"length": 200}}, {"step": 5, "batch": {"length": 48}}]
+    config = {"layout": "csm", "length": 96, "context": {"by": "group", "windows": True}, "shuffle": shuffle}
+    run = pipeline(write(tmp_path, rows), stages=stages, **config)
+    turns = [id for each in all_segments(run) for id in (*each.context, each.id)]
+    assert sorted(turns) == sorted(row["id"] for row in rows) and len(list(run.host_batches())) == run.num_steps > 5
