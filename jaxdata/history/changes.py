@@ -10,7 +10,7 @@ from jaxdata.errors import StateError
 from jaxdata.history import guards
 from jaxdata.history.binding import History
 from jaxdata.history.data_versions import SourceChange
-from jaxdata.history.handover import Leftovers
+from jaxdata.history.handover import Leftovers, ends_a_chain
 from jaxdata.history.header import SavedSource, StateHeader
 from jaxdata.history.resuming import check_stages, resumed
 from jaxdata.history.run import Run
@@ -85,7 +85,7 @@ class _Change:
         return old.going_on(header, history, cursor, config, skipped=0), cursor
 
     def _keeps_the_plan(self, header: StateHeader, config: PipelineConfig) -> bool:
-        """Whether the change is only to names, paths or later stages."""
+        """Whether the change is only to names, paths or later stages, so that the open window stays as it is."""
         old, count = self._old.header, len(self._changes)
         if (header.snapshots, header.numbers, header.states_lengths) != (
             old.snapshots,
@@ -96,7 +96,9 @@ class _Change:
         found = differences_between(
             self._old.config, config.in_stage(header.stage), dict(enumerate(range(count))), count
         )
-        return all(key.endswith(".name") for key, _, _ in found)
+        # The window that ends a chain follows no weights, so new ones can wait for the next.
+        weights_wait = ends_a_chain(self._old, self._cursor.window)
+        return all(key.endswith(".name") or (weights_wait and _is_reweighting(key, *values)) for key, *values in found)
 
     def _header(self) -> StateHeader:
         """The next phase's header, but for its `phases`."""
@@ -166,3 +168,8 @@ class _Change:
             each.config.reference and each.config.reference.field and each.filter.tests_names for each in sources
         )
         return self._old.header.plan_version == 1 and (leaks or bool(self._narrowed))
+
+
+def _is_reweighting(key: str, before: Any, now: Any) -> bool:
+    """Whether a difference is in the weight of a source that is drawn from both before and after."""
+    return key.endswith((".weight", ".temperature")) and all(isinstance(each, float) and each for each in (before, now))

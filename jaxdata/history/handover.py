@@ -4,6 +4,8 @@ The open window has drawn examples that it has not delivered. These go back to t
 phase plans them as it plans any others. New weights, rows and filters therefore act from the very next step.
 
 A state cannot hold those examples, so it holds their number, and they are worked out again from the earlier phase.
+If changes follow each other closely, that phase rests on the one before it, and so on. To end such a chain, the phase
+at its eighth link first delivers all that it carries, in one window, whatever the weights.
 """
 
 import logging
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
     from jaxdata.history.run import Run
 
 _log = logging.getLogger("jaxdata")
+_MOST_LINKS = 8
 
 
 class Leftovers:
@@ -223,6 +226,42 @@ class Handover:
             if not source.divides_records:
                 shares.append(_Ranked(examples.take(own), own / examples.size))
         return shares
+
+
+def waiting_streams(run: "Run", start: WindowStart) -> list[int]:
+    """The streams that are drawn from, and that still carry examples of the phase before."""
+    step = start.first_cell // run.planner.cells_per_step
+    return [
+        stream
+        for stream, place in enumerate(start.places)
+        if place.carried and run.has_weight(stream, step) and not run.streams[stream].finished(place)
+    ]
+
+
+def ends_a_chain(run: "Run", start: WindowStart) -> bool:
+    """Whether a window holds all the carried examples and no others.
+
+    After a change of length they can be most of a pool, which is too much to deliver whatever the weights.
+    """
+    phases = run.header.phases
+    if phases[-1].links < _MOST_LINKS or not waiting_streams(run, start):
+        return False
+    first = max((at for at, phase in enumerate(phases) if not (phase.links or phase.goes_on)), default=0)
+    return len({phase.length for phase in phases[max(first - 1, 0) :]}) == 1
+
+
+def window_of_carried(run: "Run", start: WindowStart) -> Window:
+    """The window for which `ends_a_chain` holds."""
+    planner, given, after = run.planner, [], list(start.places)
+    for number in waiting_streams(run, start):
+        stream, place = run.streams[number], start.places[number]
+        drawn = stream.draw(place, stream.places_left(place, False, place.carried), planner.shapes)
+        given.append(drawn._replace(skip=place.skip, tokens=int(drawn.lengths.sum()) - place.skip))
+        after[number] = stream.advance(place, drawn.places)._replace(credit=place.credit)
+    rows = planner.mode.form_rows(given, planner.shapes[-1][0], planner.rows_key(start))
+    column = start.first_cell % planner.cells_per_step
+    order = planner.mode.order_rows(planner.grid(start, rows), np.arange(rows.size), planner.shapes, column)
+    return Window(start, tuple(after), rows, order)
 
 
 def _depends_on_lengths(old: ContinuedStream, new: ContinuedStream, pool: PoolKey) -> bool:

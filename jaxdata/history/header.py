@@ -26,6 +26,8 @@ class Phase(Strict):
     """The start of the window in which the phase before stood at `first_step`, packed."""
     goes_on: bool = False
     """The phase has the plan of the one before, and takes its cursor as it is."""
+    links: int = 0
+    """So many changes in a row have come while examples that the one before had carried over were still waiting."""
     undo: str | tuple[Edit, ...] | None = None
     """The edits that turn this phase's header into that of the phase before. Plan version 1 did not keep them."""
     weights: Any = pydantic.Field(None, exclude=True)

@@ -9,7 +9,7 @@ from jaxdata.errors import DataError
 from jaxdata.history import state as states
 from jaxdata.history.binding import History
 from jaxdata.history.caching import cached
-from jaxdata.history.handover import Handover, Leftovers
+from jaxdata.history.handover import Handover, Leftovers, ends_a_chain, waiting_streams, window_of_carried
 from jaxdata.history.header import Phase, SavedVersion, StateHeader
 from jaxdata.history.packing import pack_window
 from jaxdata.history.released import ReleasedCursor, ReleasedStart, released_window
@@ -204,9 +204,10 @@ class Run:
     ) -> "tuple[Run, Cursor]":
         """Begins the phase that has this header, with this one's leftovers. `history` knows where its sources lie."""
         header, cursor = self._with_subsets_kept(header.replace(shapes=None), config), leftovers.cursor
-        run = self._next_phase(header, history, cursor, config)
+        links = self.header.phases[-1].links + 1 if waiting_streams(self, cursor.window) else 0
+        run = self._next_phase(header, history, cursor, config, links=links)
         if self.planner.mode.shapes_follow_data:
-            run = self._next_phase(header.replace(shapes=run.planner.shapes), history, cursor, config)
+            run = self._next_phase(header.replace(shapes=run.planner.shapes), history, cursor, config, links=links)
         start = Handover(leftovers, run).start()
         run.check_data_exists(start)
         run.known = start
@@ -216,7 +217,8 @@ class Run:
         self, header: StateHeader, history: History, cursor: Cursor, config: PipelineConfig, skipped: int
     ) -> "Run":
         """As `succeeded_by`, for a header under which the plan stays the same. It keeps the cursor."""
-        run = self._next_phase(header, history, cursor, config, goes_on=True, skipped=skipped)
+        links = self.header.phases[-1].links
+        run = self._next_phase(header, history, cursor, config, goes_on=True, skipped=skipped, links=links)
         run.carried = dict(self.carried)
         return run
 
@@ -265,12 +267,11 @@ class Run:
 
     def check_data_exists(self, cursor: Cursor) -> None:
         """Refuses a cursor from which the run would need a dataset that is gone."""
-        config, step = self.staged_config, cursor.window.first_cell // self.planner.cells_per_step
+        config = self.staged_config
         for count in range(self.header.stage, len(config.stages) + 1):
             self.check_sources(cursor.window, config.in_stage(count))
-        for stream, place in enumerate(cursor.window.places):
-            if place.carried and self.has_weight(stream, step) and not self.streams[stream].finished(place):
-                self.carried_examples(stream)
+        for stream in waiting_streams(self, cursor.window):
+            self.carried_examples(stream)
         if not config.mixed and not self.streams[0].finished(cursor.window.places[0]):
             self.streams[0].span_at(pool_of(cursor.window.places[0])).bound  # noqa: B018 - it may hold a dropped source
         if isinstance(cursor.window, ReleasedStart):
@@ -337,7 +338,7 @@ class Run:
 
 
 class _PhasePlanner(Planner):
-    """The plan of a phase. It also plans the windows of earlier releases, and refuses those that lack a source."""
+    """The plan of a phase. It also plans the windows that a change has shaped, and refuses those that lack a source."""
 
     def __init__(self, run: Run, sources: Sequence[BoundSource | None]) -> None:
         super().__init__(run.config, sources, run.streams, run.header.shapes)
@@ -345,4 +346,6 @@ class _PhasePlanner(Planner):
 
     def plan_window(self, start: WindowStart) -> Window | None:
         self._run.check_sources(start, self.config)
-        return released_window(self._run, start) if isinstance(start, ReleasedStart) else super().plan_window(start)
+        if isinstance(start, ReleasedStart):
+            return released_window(self._run, start)
+        return window_of_carried(self._run, start) if ends_a_chain(self._run, start) else super().plan_window(start)

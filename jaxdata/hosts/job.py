@@ -80,6 +80,7 @@ def _compared(state: State) -> dict[str, Any]:
         "layout": [source["layout"] for source in settings["sources"]],
         "config": settings,
         "latent statistics": state["statistics"],
+        "transform": state.get("transformed"),
         "step": state["step"],
         "plan version": state["plan_version"],
         "place in the data": state["window"],

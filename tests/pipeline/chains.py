@@ -13,11 +13,13 @@ import random
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import jaxdata
+from jaxdata.history import handover
 from jaxdata.pipeline.preview import sightings
 from tests.pipeline.chain_data import EXAMPLES, SIZES, STEPS, Dataset
 from tests.runs import assert_same, joined, saved
@@ -398,7 +400,8 @@ def _passes(config, source, dataset, number, by_name=False):
 def run_chain(folder, seed):
     chain = Chain(folder, seed)
     try:
-        chain.run()
+        with mock.patch.object(handover, "_MOST_LINKS", 1 + seed % 4):
+            chain.run()
     except BaseException as error:
         error.add_note(f"Chain {seed}: {chain.log}")
         raise

@@ -10,6 +10,7 @@ import pytest
 
 import jaxdata
 from jaxdata.pipeline.preview import sightings
+from jaxdata.plan.planner import Planner
 from tests.fixtures import clips, write
 from tests.runs import all_segments, assert_same, pipeline, saved, state_at
 
@@ -197,15 +198,23 @@ def test_a_change_adds_about_a_kilobyte_to_the_state_of_200_sources(paths):
     assert_same(next(iter(after.resume(after.first_state).host_batches())), after.batch_at(40))
 
 
-def test_many_changes_within_one_window_lose_nothing(paths):
+@pytest.mark.parametrize("mode", ["pack", "stream"])
+def test_a_change_at_every_step_loses_nothing_and_stays_cheap(paths, mode, monkeypatch):
     def mixture(weight):
-        return pipeline(*named(paths, a=weight, b=1), layout=LAYOUT, rows=1, length=64)
+        return pipeline(*named(paths, a=weight, b=1), layout=LAYOUT, mode=mode, rows=8, length=48, epochs=3)
 
-    run, batches = mixture(1), []
-    for step in range(1, 13):
-        batches.append(next(iter(run.host_batches(threads=0))))
+    run, planned, plan = mixture(1), [], Planner.plan_window
+    for step in range(1, 21):
         run = mixture(1 + step % 3).change(state_at(run, step))
-    assert targets([*batches, *run.host_batches()]) == dict.fromkeys(all_targets(*paths[:2]), 1)
+    monkeypatch.setattr(Planner, "plan_window", lambda self, start: planned.append(start) or plan(self, start))
+    run = mixture(2).resume(run.first_state)
+    assert len(planned) <= 9
+    monkeypatch.undo()
+    seen = collections.Counter()
+    for batch in (*map(run.batch_at, range(20)), *run.host_batches()):
+        seen += targets([batch])
+        seen.update(batch["input_ids"][batch["segment_ids"][:, 0] > 0, 0].tolist() if mode == "stream" else [])
+    assert {seen[token] for token in all_targets(*paths[:2])} == {3}
 
 
 def test_a_paused_source_wakes_although_another_has_been_deleted(tmp_path, paths, caplog):
