@@ -20,7 +20,7 @@ from jaxdata.store.io.location import Location
 from jaxdata.store.reading.snapshot import Snapshot
 from jaxdata.store.writing import index_builder, lookups, publish
 from jaxdata.store.writing.lineage import files_in_use
-from tests import servers
+from tests import s3, servers
 from tests.fixtures import derive, write
 
 FIELDS = {
@@ -140,6 +140,17 @@ def test_any_appends_and_a_removal_give_the_index_of_one_conversion(tmp_path, ti
     shutil.rmtree(path)
     ancestor = Snapshot(tmp_path / "derived", fresh.fingerprint)
     assert ancestor.ids([23]) == ["é23"] and ancestor.groups().hash.tolist() == fresh.groups().hash.tolist()
+
+
+def test_an_index_of_several_volumes_is_built_and_read_in_a_bucket(tiny, monkeypatch):
+    rows, url = random_rows(np.random.default_rng(0), 50), "s3://bucket/data"
+    with s3.server() as environment:
+        for name, value in environment.items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.setattr(memory, "GENERATION_BYTES", 1 << 30)
+        write(url, rows[:25], FIELDS)
+        check_against_rows(Snapshot(write(url, rows[25:], FIELDS, append=True)), rows)
+        assert not Location(url).sizes_below("scratch")
 
 
 def test_the_fingerprint_covers_every_volume_and_not_the_size_of_a_page(tmp_path, tiny, monkeypatch):

@@ -19,8 +19,7 @@ def index_checks(location: Location, manifest: Manifest, deep: bool) -> list[Cal
 
 def damaged_records(snapshot: Snapshot, shard_number: int) -> list[int]:
     """Reads a shard's records, and returns those that do not match their digests. A missing or cut file raises."""
-    shards = snapshot.manifest.shards
-    first, shard = sum(each.count for each in shards[:shard_number]), shards[shard_number]
+    first, shard = snapshot.shard_starts[shard_number], snapshot.manifest.shards[shard_number]
     fields = [name for name, field in snapshot.fields.items() if field.in_record]
     damaged = []
     for records in np.array_split(first + np.arange(shard.count), min(shard.size // _BYTES_AT_ONCE + 1, shard.count)):

@@ -1,5 +1,6 @@
 """One snapshot of a dataset, open for reading. Everything above the store reads a dataset through this class."""
 
+import functools
 import os
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -13,7 +14,7 @@ from jaxdata.store.format.column_groups import ColumnGroup
 from jaxdata.store.format.framing import PIECE_BYTES, WHOLE_BYTES
 from jaxdata.store.format.manifest import REFERENCE_ONLY, Manifest, checksum, read_manifest
 from jaxdata.store.format.pages import GROUP_HASH, ID, ID_HASH
-from jaxdata.store.format.records import DamagedRecordsError, FieldRanges, Read, ranges
+from jaxdata.store.format.records import DamagedRecordsError, FieldRanges, Read, offsets, ranges
 from jaxdata.store.index.base import Index
 from jaxdata.store.index.columns import Column, look_up
 from jaxdata.store.index.groups import Groups, Links
@@ -202,6 +203,11 @@ class Snapshot:
         return self.index.group_links(np.unique(np.asarray(pages, np.int64)))
 
     # Records
+
+    @functools.cached_property
+    def shard_starts(self) -> np.ndarray:
+        """The first record of each shard, and then the number of records. This reads the lists of shards."""
+        return offsets(np.array([shard.count for shard in self.manifest.shards]))
 
     def reader(self, group: ColumnGroup) -> GroupReader:
         if self.manifest.index_only:

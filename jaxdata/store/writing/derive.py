@@ -60,7 +60,7 @@ def read_examples(snapshot: Snapshot, shard_number: int, fields: Sequence[str]) 
     shard = snapshot.manifest.shards[shard_number]
     labels = read_table(snapshot.location, shard)
     raw_texts = {name: read_raw_text(snapshot.location, shard, name) for name in fields}
-    records = _first_record(snapshot, shard_number) + np.arange(shard.count)
+    records = snapshot.shard_starts.item(shard_number) + np.arange(shard.count)
     sizes = np.zeros(shard.count, np.int64)
     for name in fields:
         if snapshot.fields[name].in_record:
@@ -109,7 +109,7 @@ class ShardEditor(ShardWriter):
         super().__init__(location, parent.manifest.store, fields, new_groups)
 
         self._original_table = read_table(parent.location, self._original)
-        self._first_record = _first_record(parent, shard_number)
+        self._first_record = parent.shard_starts.item(shard_number)
         self._shared_files: list[str] = []
         moved = {name for group in new_groups for name in group.fields}
         digested = [name for name, field in fields.items() if field.in_digest]
@@ -183,10 +183,6 @@ class ShardEditor(ShardWriter):
             for name in names:
                 self._add_moments(name, examples.columns[name], splits.slice(done, len(examples.ids)))
             done += len(examples.ids)
-
-
-def _first_record(snapshot: Snapshot, shard_number: int) -> int:
-    return sum(shard.count for shard in snapshot.manifest.shards[:shard_number])
 
 
 def _batches(sizes: np.ndarray) -> Iterator[slice]:

@@ -59,7 +59,6 @@ class IndexBuilder:
         self._location, self._store, self._shards, self._run = location, store, shards, run
         self._earlier, self._base = earlier, base
         self._starts = offsets(np.array([shard.count for shard in shards]))
-        self._in_parent = offsets(np.array([shard.count for shard in earlier.manifest.shards] if earlier else []))
         page_size = earlier.page_size if earlier else pages.default_page_size()
         empty = IndexInfo(page_size=page_size, volume_pages=-(-pages.VOLUME_SIZE // page_size), volumes=())
         self._old = base.index if base and base.index else empty
@@ -121,10 +120,10 @@ class IndexBuilder:
 
     def _sources(self, first: int, volume_first: int, values: Mapping[str, pa.Array]) -> RowSources:
         """The rows from record `first` to the end of the volume that begins at `volume_first`."""
-        end, slices = min(volume_first + self._volume_size, self._count), []
+        end, earlier, slices = min(volume_first + self._volume_size, self._count), self._earlier, []
         for number in range(np.searchsorted(self._starts, first, "right") - 1, np.searchsorted(self._starts, end)):
             shard, start = self._shards[number], self._starts.item(number)
-            in_parent = None if shard.inherits is None else self._in_parent.item(shard.inherits)
+            in_parent = None if shard.inherits is None or earlier is None else earlier.shard_starts.item(shard.inherits)
             slices.append(ShardSlice(shard, max(first - start, 0), min(end - start, shard.count), in_parent))
         # A slice of an Arrow array would take the whole array along to a worker.
         own_values = {name: each.take(np.arange(first, end)) for name, each in values.items()}
