@@ -180,7 +180,9 @@ class DrawnReferences:
             if not len(alone):
                 break
             wanted = same.next_pages(alone, pages, seen, exact=False)
-            pages = wanted[: allowed - len(seen)]
+            # Where there are too many, each pool tries other ones.
+            order = np.argsort(hashing.hashes(self._chance.key("guests"), alone[:1], wanted), kind="stable")
+            pages = np.sort(wanted[order[: allowed - len(seen)]])
             seen, was_cut_short = np.append(seen, pages), was_cut_short or len(pages) < len(wanted)
         if was_cut_short and len(alone) and not self._has_warned:
             self._has_warned = True
