@@ -25,20 +25,25 @@ def by_segment(reader: Reader, first: Rows) -> Reader:
     options, rows = reader.options, first.slice(0, _PROBED_ROWS)
     names = [name for name, _ in rows.leaves() if times.is_time(name.rpartition(".")[2])]
     audio = _audio_column(rows, rows.columns)
-    records = _records(rows, names)
-    is_stated = bool(options.times_per_second or options.segments)
-    columns = None
-    is_cut = any(isinstance(cell, Clip) and cell != Clip(cell.source) for cell in (rows.audio(audio) if audio else ()))
-    if audio is not None and not is_cut and options.segments is not False:
-        with contextlib.suppress(*(() if is_stated else (ConfigError,))):  # samples or frames need their rate
-            columns = times.TimeColumns.among(records, "json", options.times_per_second)
-    if audio is None or columns is None or not any(map(columns.is_segment, records)):
-        if options.segments is not False or not names:
-            reader.refuse_options(times.TimeOptions.model_fields, "the rows have no audio with times")
+    clips, records = rows.audio(audio) if audio else [], _records(rows, names)
+    is_cut = any(isinstance(clip, Clip) and clip != Clip(clip.source) for clip in clips)
+    if not clips or not names or is_cut:
+        reader.refuse_options(times.TimeOptions.model_fields, "the rows have no whole audio with times")
         return reader
-    if options.segments or _hold_more(list(zip(rows.audio(audio), records, strict=True)), columns):
-        return SegmentReader(reader, columns)
-    return reader
+    if options.segments is False:
+        reader.refuse_options(["times_per_second"], "options.segments is false")
+        return reader
+    try:
+        columns = times.TimeColumns.among(records, "json", options.times_per_second)
+    except ConfigError:  # the times count samples or frames, at an unknown rate
+        if options.segments:
+            raise
+        return reader
+    if not columns.start:
+        reader.refuse_options(times.TimeOptions.model_fields, "no column holds a start")
+        return reader
+    is_segmented = options.segments or _hold_more(list(zip(clips, records, strict=True)), columns)
+    return SegmentReader(reader, columns) if is_segmented else reader
 
 
 def _audio_column(rows: Rows, names: Collection[str]) -> str | None:

@@ -1,6 +1,7 @@
 """What the readers of token files share: which column holds the tokens, and how each document ends."""
 
 import functools
+import numbers
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ClassVar, TypeVar
@@ -25,7 +26,10 @@ TOKEN_UNIT_BYTES = 4 * UNIT_BYTES
 """Tokens are only copied, so a unit of the usual size would be done before its shard had paid for itself."""
 MAX_UNIT_DOCUMENTS = 1 << 19
 TOKEN_COLUMNS = ("input_ids", "tokens", "token_ids", "ids", TEXT)
-MASK_COLUMNS = ("labels", "loss_mask", "completion_mask", "assistant_masks", "attention_mask")
+MASK_COLUMNS = {"labels": "labels", "attention_mask": "attention_mask"} | dict.fromkeys(
+    ("loss_mask", "completion_mask", "assistant_masks"), "loss_mask"
+)
+"""The key of a tokens field that each names."""
 _LARGEST_VOCABULARY = 1 << 20
 _SAMPLED_DOCUMENTS = 64
 _THREADS = 16
@@ -141,8 +145,14 @@ class TokenFiles(Reader):
         """The keys of the field `text`. Its end token is the user's, else the one that the documents end in."""
         vocabulary = self.vocabulary
         keys: dict[str, Any] = {"kind": "tokens", "from": self.token_column, "tokenizer": vocabulary.tokenizer}
-        if roles.find(MASK_COLUMNS, self._first_rows.columns):
-            return keys  # such rows are whole as they are, and the field takes their masks
+        columns = self._first_rows.columns
+        masks = {
+            MASK_COLUMNS[name]: name
+            for name in reversed(MASK_COLUMNS)
+            if name in columns and isinstance(_first_value(columns[name]), numbers.Real)
+        }
+        if masks or (self.source.fields.get(TEXT) or {}).get("holds_eos") is False:
+            return keys | masks  # the field then sees to the end tokens
         documents = self._documents(self._first_rows)
         last = set(documents.values[np.cumsum(documents.lengths)[documents.lengths > 0] - 1].tolist())
         end_alike = len(last) == 1 and len(documents.lengths) > 1
@@ -299,9 +309,13 @@ class TokenTables(TokenFiles):
             yield Rows({name: Ragged(open_tokens, np.array([len(open_tokens)]))}, [open_key])
 
 
+def _first_value(column: Any) -> Any:
+    """The first value in a column of lists. None for any other column."""
+    return next((cell[0] for cell in cells(column) if isinstance(cell, list | np.ndarray) and len(cell)), None)
+
+
 def _holds_ids(column: Any) -> bool:
-    first = next((cell for cell in cells(column) if isinstance(cell, list | np.ndarray) and len(cell)), None)
-    return first is not None and isinstance(first[0], int | np.integer)
+    return isinstance(_first_value(column), int | np.integer)
 
 
 def _are_windows(rows: Ragged, eos: int) -> bool:

@@ -207,8 +207,14 @@ def test_packed_windows_are_cut_into_their_documents(tmp_path, monkeypatch):
     assert convert(source, tmp_path / "kept", "options.packed=false").written == len(windows)
 
 
-def test_the_masks_beside_the_ids_take_effect(tmp_path):
-    rows = [{"input_ids": [4, 5, 6], "labels": [-100, 5, 6]}, {"input_ids": [7, 8], "labels": [-100, -100]}]
+@pytest.mark.parametrize(("form", "dtype"), [("olmo", "uint32"), ("mds-bytes", "int64")])
+def test_the_type_of_bare_ids_can_be_named(corpora, tmp_path, form, dtype):
+    assert column(convert(corpora / form, tmp_path, dtype=dtype), "text") == ENDED
+
+
+@pytest.mark.parametrize("ids", ["input_ids", "tokens"])
+def test_the_masks_beside_the_ids_take_effect(tmp_path, ids):
+    rows = [{ids: [4, 5, 6], "labels": [-100, 5, 6]}, {ids: [7, 8], "labels": [-100, -100]}]
     source = writers.array_record(tmp_path / "a.array_record", writers.tf_examples(rows))
     report = converters.convert({"source": source, "output": tmp_path / "out", "max_rejected": 1})
     assert (column(report, "text"), report.reasons) == ([[4, 5, 6]], {"no_loss": 1})
