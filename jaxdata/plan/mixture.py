@@ -1,9 +1,7 @@
 """How much each stream of epochs gives to a window."""
 
-import contextvars
 import math
 from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
@@ -13,6 +11,7 @@ from jaxdata.plan.cursor import CREDIT, Place
 from jaxdata.plan.examples import DrawnExamples
 from jaxdata.plan.modes import Mode
 from jaxdata.plan.order import Stream
+from jaxdata.plan.threads import plan_threads
 
 _WEIGHT_SUM = 1 << 32
 _FEW_STREAMS, _THREADS = 4, 32
@@ -25,12 +24,8 @@ def for_each(function: Callable[[Item], Result], streams: Sequence[Item]) -> lis
     """Calls a function for each stream. Many go on threads, since each may have to wait for pages from a bucket."""
     if len(streams) <= _FEW_STREAMS:
         return list(map(function, streams))
-    with ThreadPoolExecutor(_THREADS, "jaxdata-plan") as threads:
-        calls = [threads.submit(contextvars.copy_context().run, function, stream) for stream in streams]
-        try:
-            return [call.result() for call in calls]
-        finally:
-            threads.shutdown(cancel_futures=True)
+    with plan_threads(_THREADS) as submit:
+        return [call.result() for call in [submit(function, stream) for stream in streams]]
 
 
 class Mixture:

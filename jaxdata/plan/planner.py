@@ -1,9 +1,7 @@
 """From a cursor to the steps that follow it."""
 
 import contextlib
-import contextvars
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -18,6 +16,7 @@ from jaxdata.plan.order import Stream, streams_of
 from jaxdata.plan.row_order import Grid, RowOrder
 from jaxdata.plan.rows import PackedRows
 from jaxdata.plan.source import BoundSource
+from jaxdata.plan.threads import plan_threads
 from jaxdata.plan.window import Step, Window
 
 DEFAULT_MAX_SEGMENTS = 64
@@ -85,6 +84,7 @@ class Planner:
         return recent[1]
 
     def plan_window(self, start: WindowStart) -> Window | None:
+        """Draws a window's examples, forms them into rows, and puts the rows in order."""
         filled = self.mixture.fill(*divmod(start.first_cell, self.cells_per_step), start.places)
         if filled is None:
             return None
@@ -101,6 +101,7 @@ class Planner:
         return hashing.key(self.config.seed, "pools", start.number)
 
     def grid(self, start: WindowStart, rows: PackedRows) -> Grid:
+        """What lays a window's rows on its steps."""
         return Grid(rows, self.config.shuffle.order == "random", hashing.key(self.config.seed, "rows", start.number))
 
     def windows(self, start: WindowStart) -> Iterator[Window]:
@@ -113,14 +114,14 @@ class Planner:
         """The cursor's step and all that follow. A long run plans its large windows ahead, so that none waits."""
         number, pieces, shape = cursor.step, [], self.shapes[0]
         after = cursor.window
-        with ThreadPoolExecutor(1, "jaxdata-plan") as thread:
+        with plan_threads(1) as submit:
             window = self.window(after)
             while window is not None:
                 after, ahead = window.following(), None
                 is_large = window.rows is not None and window.rows.examples.size >= _LARGE_WINDOW
                 while True:
                     if is_large and ahead is None and number >= cursor.step + _STEPS_BEFORE_PLANNING_AHEAD:
-                        ahead = thread.submit(contextvars.copy_context().run, self._plan_ahead, after)
+                        ahead = submit(self._plan_ahead, after)
                     first = max(number * self.cells_per_step - window.start.first_cell, 0)
                     wanted_end = (number + 1) * self.cells_per_step - window.start.first_cell
                     if first < (end := min(wanted_end, window.order.cells)):
@@ -143,6 +144,7 @@ class Planner:
             yield Cursor(max(-(-window.end // self.cells_per_step), cursor.step), window.following())
 
     def cells_into_window(self, cursor: Cursor) -> int:
+        """How many of its window's cells lie before the cursor's step."""
         return cursor.step * self.cells_per_step - cursor.window.first_cell
 
     def tallies(self, cursor: Cursor) -> tuple[Tally, ...]:

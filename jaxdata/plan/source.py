@@ -3,13 +3,11 @@
 import collections
 import threading
 import weakref
-from typing import NamedTuple
 
 import numpy as np
 
 from jaxdata.errors import ConfigError, suggest
 from jaxdata.layouts.engine.bound import BoundLayout
-from jaxdata.layouts.engine.examples import ExampleSizes, Turns
 from jaxdata.layouts.presets import resolve
 from jaxdata.plan import pages as paging
 from jaxdata.plan.choices.chance import Chance
@@ -19,7 +17,7 @@ from jaxdata.plan.choices.dropout import Dropout
 from jaxdata.plan.choices.named_references import NamedReferences
 from jaxdata.plan.choices.pieces import AudioPieces, TextPieces, pieces_of, recut
 from jaxdata.plan.choices.references import DrawnReferences
-from jaxdata.plan.choices.speed import Speeds, as_factors
+from jaxdata.plan.choices.speed import Speeds
 from jaxdata.plan.choices.stated_lengths import LengthsOfTransform
 from jaxdata.plan.config import PipelineConfig
 from jaxdata.plan.eligibility import Eligibility, RowFit
@@ -30,6 +28,7 @@ from jaxdata.plan.modes import MODES
 from jaxdata.plan.neighbours import Sameness
 from jaxdata.plan.pages import Pages, Pooling
 from jaxdata.plan.pool import SourcePool
+from jaxdata.plan.reads import SourceReads, reads_of
 from jaxdata.plan.selection import Selection
 from jaxdata.plan.sizes import Sizes
 from jaxdata.rules import NEWEST, Rules
@@ -38,20 +37,6 @@ from jaxdata.store.reading.snapshot import Snapshot
 _KEPT_POOLS, _KEPT_EXAMPLES = 2, 1 << 16
 """A source keeps so many pools open, or more if together they have fewer examples than this."""
 _PAGES_TO_ESTIMATE = 64
-
-
-class SourceReads(NamedTuple):
-    """What to read for some planned examples of one source."""
-
-    examples: ExampleSizes
-    """Without their `data`, and with `starts` of 0."""
-    turns: Turns | None
-    firsts: list[dict[int, np.ndarray]]
-    """For the examples, and then for their earlier turns: by slot, the first unit of each crop."""
-    stored_sizes: np.ndarray | None = None
-    """Where a speed or a transform changes the examples' sizes: those that are read."""
-    speeds: np.ndarray | None = None
-    """Under `augment.speed`, each example's factor."""
 
 
 class BoundSource:
@@ -96,11 +81,13 @@ class BoundSource:
             self.drawn_references = DrawnReferences(reference, self.sizes, self.capacity, self.chance, rules)
         elif reference:
             self.named_references = NamedReferences(snapshot, reference, self.filter, rules)
-        self.same_conversation, self._has_loss = None, None
+        self.same_conversation: Sameness | None = None
+        self.turns_with_loss: Filter | None = None
+        """Where conversations are cut into excerpts, the test of which turns have loss."""
         if context:
             check_context(context, self.sizes)
             self.same_conversation = Sameness(snapshot, [context.by])
-            self._has_loss = Filter(snapshot, context.loss, self.audio_fields, rules) if context.windows else None
+            self.turns_with_loss = Filter(snapshot, context.loss, self.audio_fields, rules) if context.windows else None
         fit = self._row_fit()
         self.pieces = fit.pieces
         """How records that exceed a row are cut, if they are."""
@@ -130,7 +117,7 @@ class BoundSource:
     @property
     def divides_records(self) -> bool:
         """Whether its examples are cut from records or joined from several, at places that follow from lengths."""
-        return self.is_streamed or self.splits or self._has_loss is not None
+        return self.is_streamed or self.splits or self.turns_with_loss is not None
 
     @property
     def is_small(self) -> bool:
@@ -166,7 +153,7 @@ class BoundSource:
     def keeps_every_record(self) -> bool:
         """Whether the manifest shows that each record of the split is one example."""
         is_split = self.pieces and self.pieces.totals(self.sizes.greatest())[0] > self.pieces.size
-        return self.selection.keeps_all and not is_split and self._has_loss is None
+        return self.selection.keeps_all and not is_split and self.turns_with_loss is None
 
     @property
     def longest(self) -> int:
@@ -245,7 +232,7 @@ class BoundSource:
             records = same_records(records, snapshot, self.snapshot)
             return np.where(self.selection.eligible(records), records, -1)
 
-        if self._has_loss and picks.turns:
+        if self.turns_with_loss and picks.turns:
             turns = here(picks.all_turns())
             survivors = EarlierTurns(picks.turns.counts + 1, turns).sums(turns >= 0)
             kept = np.flatnonzero(survivors)
@@ -270,7 +257,7 @@ class BoundSource:
 
     def _own_form(self, picks: Picks) -> Picks:
         """The picks without what is chosen anew each time that they are planned."""
-        if self._has_loss:
+        if self.turns_with_loss:
             return Picks(picks.record, turns=picks.turns)
         keeps_ranges = self.is_streamed or (self.splits and self.config.too_long == "split")
         return picks._replace(turns=None) if keeps_ranges else Picks(picks.record)
@@ -279,32 +266,7 @@ class BoundSource:
 
     def reads(self, planned: PlannedExamples) -> SourceReads:
         """Which stretch of each field these examples use, and which earlier turns."""
-        sizes, picks = planned.sizes[:, : len(self.layout.slots)].astype(np.int64, order="C"), planned.picks
-        speeds, stored = self.speeds.draw(picks, planned.epoch) if self.speeds else None, None
-        if self.speeds or self.stated_lengths:
-            stored = self.sizes.own(picks.record)
-            stored[:, self.sizes.reference_slots] = sizes[:, self.sizes.reference_slots]
-            self.dropout.drop_text(stored, planned.epoch, picks.record, picks.start)
-        stretches = self.stretches_of_audio(picks)
-        firsts = [self.crops.locate(sizes if stored is None else stored, stretches, planned.epoch, speeds)]
-        firsts[0] |= self.crops.locate_references(planned.reference, planned.epoch, planned.record)
-        self.sizes.follow(sizes if stored is None else stored, firsts[0])
-        examples = self._unread(sizes, firsts[0], self.layout_noise(picks, planned.epoch))
-        if not self.config.context or planned.turns is None:
-            return SourceReads(examples, None, firsts, stored, None if speeds is None else as_factors(speeds))
-
-        counts, records = planned.turns
-        if self._has_loss:
-            turns = Turns(counts, records, self._has_loss.passes(records), self._has_loss.passes(planned.record))
-        else:
-            turns = Turns(counts, records, np.zeros(len(records), bool), np.ones(planned.size, bool))
-        sizes, epochs = self.sizes.own(records), np.repeat(planned.epoch, counts)
-        firsts.append(self.crops.locate(sizes, Picks(records), epochs))
-        self.sizes.follow(sizes, firsts[1])
-        earlier = self._unread(sizes, firsts[1], self.layout_noise(Picks(records), epochs))._replace(loss=turns.loss)
-        return SourceReads(
-            examples._replace(loss=turns.own_loss, earlier=earlier, earlier_counts=counts), turns, firsts
-        )
+        return reads_of(self, planned)
 
     def first_positions(self, planned: PlannedExamples) -> np.ndarray:
         """Where each example begins in its laid-out record. That is 0, except for the later pieces of a text."""
@@ -330,11 +292,6 @@ class BoundSource:
     def stretches_of_audio(self, picks: Picks) -> Picks:
         """The picks with their ranges only if those count frames of audio."""
         return picks if isinstance(self.pieces, AudioPieces) else Picks(picks.record)
-
-    def _unread(self, sizes: np.ndarray, firsts: dict[int, np.ndarray], noise: np.ndarray | None) -> ExampleSizes:
-        streams = self.layout.stream_slots
-        first_frames = firsts.get(streams[0]) if streams else None
-        return ExampleSizes(sizes, np.zeros_like(sizes), noise=noise, first_frames=first_frames)
 
     def _row_fit(self) -> RowFit:
         too_long, fields = self.config.too_long, self.layout.fields.values()

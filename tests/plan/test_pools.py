@@ -14,6 +14,8 @@ from jaxdata.plan.choices.pieces import recut
 from jaxdata.plan.eligibility import Eligibility
 from jaxdata.plan.examples import Picks
 from jaxdata.plan.lineage import same_records
+from jaxdata.plan.mixture import for_each
+from jaxdata.store.io.transfers import stop_reading
 from jaxdata.store.reading.snapshot import Snapshot
 from tests.fixtures import SPEECH, clips, derive, write
 from tests.runs import all_segments, assert_same, pipeline, state_at
@@ -248,4 +250,19 @@ def test_planning_ahead_gives_the_same_steps_and_leaves_no_thread(tmp_path, monk
     assert [step.after for step in itertools.islice(steps, 80)] == expected[:80]
     assert any(thread.name.startswith("jaxdata-plan") for thread in threading.enumerate())
     steps.close()
+    assert not any(thread.name.startswith("jaxdata-plan") for thread in threading.enumerate())
+
+
+def test_a_fault_in_one_source_ends_the_waits_of_the_others():
+    waiting = threading.Event()
+
+    def open_source(number):
+        if number == 0:
+            waiting.wait()
+            raise KeyboardInterrupt
+        waiting.set()
+        stop_reading.get().wait()
+
+    with pytest.raises(KeyboardInterrupt):
+        for_each(open_source, range(9))
     assert not any(thread.name.startswith("jaxdata-plan") for thread in threading.enumerate())
