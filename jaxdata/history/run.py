@@ -16,7 +16,7 @@ from jaxdata.history.released import ReleasedCursor, ReleasedStart, released_win
 from jaxdata.history.settings import lengths_of, sound_paths
 from jaxdata.history.streams import BoundVersion, ContinuedStream, StreamData, pool_of
 from jaxdata.plan.config import PipelineConfig
-from jaxdata.plan.cursor import Cursor, Shapes, WindowStart
+from jaxdata.plan.cursor import Cursor, Shapes, Tally, WindowStart
 from jaxdata.plan.examples import PlannedExamples
 from jaxdata.plan.mixture import for_each
 from jaxdata.plan.modes import MODES
@@ -59,13 +59,13 @@ class Run:
     # The plan of this phase
 
     @cached
-    def planner(self) -> Planner:
+    def planner(self) -> "PhasePlanner":
         listed = [number for number, saved in enumerate(self.header.saved_sources) if not saved.dropped]
         present = dict(zip(listed, for_each(self._newest_if_there, listed), strict=True))
         if not any(present.values()):
             self.newest(0)  # says why not
         sources = [present.get(number) for number in range(len(self.config.sources))]
-        return _PhasePlanner(self, sources)
+        return PhasePlanner(self, sources)
 
     @cached
     def streams(self) -> list[ContinuedStream]:
@@ -263,6 +263,17 @@ class Run:
             raise states.damaged(f"step {self.header.phases[-1].first_step} left no examples over for this phase")
         return carried
 
+    def epochs_given(self, start: WindowStart, number: int, tally: Tally) -> float:
+        """How many epochs of a source a tally stands for, which was taken in the window that has this start."""
+        count = self.newest(number).estimated_count
+        if len({phase.length for phase in self.header.phases} - {None}) < 2:
+            return tally.examples / count
+        # Under another length an epoch had another number of pieces, so only the place in the order tells.
+        stream = number if self.config.mixed else 0
+        place, size = start.places[stream], count if self.config.mixed else self.streams[0].size
+        in_window = (tally.examples - start.tallies[number].examples) / count
+        return max(self.streams[stream].progress(place) - place.carried / size + in_window, 0)
+
     # What is checked before the first batch
 
     def check_data_exists(self, cursor: Cursor) -> None:
@@ -337,15 +348,15 @@ class Run:
         return Handover(Leftovers(self._before, self.met_at), self)
 
 
-class _PhasePlanner(Planner):
+class PhasePlanner(Planner):
     """The plan of a phase. It also plans the windows that a change has shaped, and refuses those that lack a source."""
 
     def __init__(self, run: Run, sources: Sequence[BoundSource | None]) -> None:
         super().__init__(run.config, sources, run.streams, run.header.shapes)
-        self._run = run
+        self.run = run
 
     def plan_window(self, start: WindowStart) -> Window | None:
-        self._run.check_sources(start, self.config)
+        self.run.check_sources(start, self.config)
         if isinstance(start, ReleasedStart):
-            return released_window(self._run, start)
-        return window_of_carried(self._run, start) if ends_a_chain(self._run, start) else super().plan_window(start)
+            return released_window(self.run, start)
+        return window_of_carried(self.run, start) if ends_a_chain(self.run, start) else super().plan_window(start)

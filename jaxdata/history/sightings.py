@@ -122,7 +122,7 @@ class ExampleSearch:
             for epoch in epochs[-_MOST_EPOCHS:]:
                 for place in _places(stream, number, self._id, epoch):
                     if _order(since) <= _order(place) < _order(until):
-                        low, here, high = (_progress(stream, each) for each in (since, place, until))
+                        low, here, high = map(stream.progress, (since, place, until))
                         step = first_step + math.floor((last_step - first_step) * (here - low) / (high - low))
                         found.append(Sighting(step, False, run.config.names[number], epoch, "target"))
         return found
@@ -184,9 +184,3 @@ def _places(stream: ContinuedStream, number: int, id: str, epoch: int) -> Iterat
 
 def _order(place: Place) -> tuple[int, int, int]:
     return place.epoch, place.pool, place.position
-
-
-def _progress(stream: ContinuedStream, place: Place) -> float:
-    """About how many epochs lie before a place."""
-    in_pool = place.position and place.position / stream.pool_size(pool_of(place))
-    return place.epoch + (place.pool + in_pool) / stream.end_pool(place.epoch)

@@ -234,6 +234,11 @@ class ContinuedStream:
         stretches = self._stretches(place._replace(carried=0), count - place.carried)
         return DrawnExamples.joined([*drawn, *(span.draw(first, places, shapes) for span, first, places in stretches)])
 
+    def progress(self, place: Place) -> float:
+        """About how many epochs of its order lie before a place, whatever is carried."""
+        in_pool = place.position and place.position / self.pool_size(pool_of(place))
+        return place.epoch + (place.pool + in_pool) / self.end_pool(place.epoch)
+
     def pool_size(self, key: PoolKey) -> int:
         return self.span_at(key).pool_size(key)
 

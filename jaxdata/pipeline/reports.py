@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata.history.run import PhasePlanner
 from jaxdata.plan.cursor import Cursor
 from jaxdata.plan.planner import Planner
 from jaxdata.plan.window import Step, gather
@@ -25,14 +26,14 @@ class Share:
     """Of the examples' own audio. None without a frame rate."""
     epochs: float | None
     """None, as are the hours, once the source is dropped or deleted. For a source of several pools with a filter
-    or with pieces, it rests on an estimate of the source's size."""
+    or with pieces, and after a change of length, it is an estimate."""
     without_reference: int
     """Examples for which no reference could be drawn, or whose named one the filter took away."""
     example_share: float
     position_share: float
 
 
-def shares(planner: Planner, cursor: Cursor) -> list[Share]:
+def shares(planner: PhasePlanner, cursor: Cursor) -> list[Share]:
     tallies = planner.tallies(cursor)
     examples = max(sum(tally.examples for tally in tallies), 1)
     positions = max(sum(tally.positions for tally in tallies), 1)
@@ -49,7 +50,7 @@ def shares(planner: Planner, cursor: Cursor) -> list[Share]:
                 examples=tally.examples,
                 positions=tally.positions,
                 hours=tally.frames / rate / 3600 if rate else None,
-                epochs=tally.examples / source.estimated_count if source else None,
+                epochs=planner.run.epochs_given(cursor.window, source.number, tally) if source else None,
                 without_reference=tally.without_reference,
                 example_share=tally.examples / examples,
                 position_share=tally.positions / positions,

@@ -64,6 +64,7 @@ def test_a_staged_run_gives_each_target_once_and_resumes_anywhere(paths, shuffle
         batches.append(batch)
         states.append(saved(iterator))
     assert targets(batches) == dict.fromkeys(all_targets(*paths[:2]), 2)
+    assert [share.epochs for share in run.shares(len(batches))] == pytest.approx([2, 2])
     filled = np.cumsum([np.count_nonzero(batch["segment_ids"]) for batch in batches])
     third = int(np.searchsorted(filled, 4000)) + 1
     expected = [(4, 16)] * 3 + [(8, 16)] * 7 + [(2, 64)] * (third - 10) + [(2, 12)] * (len(batches) - third)
@@ -207,7 +208,7 @@ def test_a_change_at_every_step_loses_nothing_and_stays_cheap(paths, mode, monke
     for step in range(1, 21):
         run = mixture(1 + step % 3).change(state_at(run, step))
     monkeypatch.setattr(Planner, "plan_window", lambda self, start: planned.append(start) or plan(self, start))
-    run = mixture(2).resume(run.first_state)
+    run = mixture(3).resume(run.first_state)
     assert len(planned) <= 9
     monkeypatch.undo()
     seen = collections.Counter()

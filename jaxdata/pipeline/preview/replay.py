@@ -2,6 +2,7 @@
 
 import bisect
 import collections
+import functools
 import itertools
 import math
 
@@ -94,13 +95,16 @@ class Replay:
     def _note_epochs(self, window: Window, end_of_stage: int) -> None:
         planner = self.run.planner
         for number, place in enumerate(window.after):
-            if place.epoch and not place.carried and self.epoch_steps[number] is None:
-                cells, source = window.order.cells, planner.sources[number]
-                if len(planner.streams) > 1 and source:
-                    count = source.estimated_count
-                    cells = bisect.bisect_left(range(cells), count, key=lambda n: window.tallies(n)[number].examples)
+            if place.epoch and self.epoch_steps[number] is None and not (place.carried and place.epoch == 1):
+                cells = window.order.cells
+                if len(planner.streams) > 1:
+                    epochs = functools.partial(self._epochs_given, window, number)
+                    cells = bisect.bisect_left(range(cells), 1 - 1e-12, key=epochs)
                 if (steps := self._steps_until(window.start.first_cell + cells)) <= end_of_stage:
                     self.epoch_steps[number] = steps
+
+    def _epochs_given(self, window: Window, number: int, cells: int) -> float:
+        return self.run.epochs_given(window.start, number, window.tallies(cells)[number])
 
     def _add(self, window: Window, cells: int) -> None:
         """The first so many cells of a window."""
