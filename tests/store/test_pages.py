@@ -153,6 +153,17 @@ def test_an_index_of_several_volumes_is_built_and_read_in_a_bucket(tiny, monkeyp
         assert not Location(url).sizes_below("scratch")
 
 
+def test_a_scratch_file_that_changes_is_noticed(tmp_path, tiny):
+    def with_a_flipped_bit(function, tasks):
+        for file in list(tmp_path.glob("scratch/*.rows"))[:1]:
+            file.write_bytes(bytes([file.read_bytes()[0] ^ 1]) + file.read_bytes()[1:])
+        return list(map(function, tasks))
+
+    rows = [row | {"group": None} for row in random_rows(np.random.default_rng(0), 50)]
+    with pytest.raises(jaxdata.DataError, match="changed while the index was built"):
+        write(tmp_path, rows, FIELDS, run=with_a_flipped_bit)
+
+
 def test_the_fingerprint_covers_every_volume_and_not_the_size_of_a_page(tmp_path, tiny, monkeypatch):
     rows = random_rows(np.random.default_rng(0), 45)
     changed = [[*rows[:at], rows[at] | {"score": 0.125}, *rows[at + 1 :]] for at in (3, 30, 44)]

@@ -33,7 +33,7 @@ from jaxdata.store.format.shard_table import read_row
 from jaxdata.store.io.location import Location
 from jaxdata.store.reading.snapshot import Snapshot
 from jaxdata.store.writing import lookups, survey
-from jaxdata.store.writing.lookups import SortResult, SortTask, Spill, Spiller
+from jaxdata.store.writing.lookups import Sort, SortResult, SortTask, Spill, Spiller
 from jaxdata.store.writing.rows import IndexSchema, RowSources, ShardSlice
 from jaxdata.store.writing.sharing import store_index_file
 from jaxdata.store.writing.volumes import VolumeResult, VolumeTask, write_volume
@@ -136,16 +136,15 @@ class IndexBuilder:
         return VolumeTask(sources, schema, self._store, page_size, first, old_rows, old_volume, self._spiller)
 
     def _sort(
-        self,
-        sort: Callable[[SortTask], SortResult],
-        spills: list[Spill],
-        refusal: Callable[[int, int], DataError] | None,
+        self, sort: Sort, spills: list[Spill], refusal: Callable[[int, int], DataError] | None
     ) -> list[SortResult]:
         shared = self._earlier, self._base is not None, self._spiller
-        results = self._run(
-            sort, [SortTask(self._location, each, *shared) for each in lookups.pieces_of_buckets(spills)]
-        )
+        buckets = [SortTask(self._location, each, *shared) for each in lookups.pieces_of_buckets(spills)]
+        outcomes = self._run(lookups.sort_bucket, [(sort, bucket) for bucket in buckets])
         self._location.delete([each.rows for each in spills if isinstance(each.rows, str)])
+        if (sum(each.total for each in spills) - sum(total for _, total in outcomes)) % (1 << 64):
+            raise DataError(f"A scratch file in {self._location} changed while the index was built. Run again.")
+        results = [result for result, _ in outcomes]
         if refusal and (clashes := [each.clash for each in results if each.clash]):
             raise refusal(*clashes[0])
         return results

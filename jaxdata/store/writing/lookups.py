@@ -5,7 +5,7 @@ the rows of some neighbouring ranges in all spills. Each bucket is a task that s
 one file of a lookup.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +29,8 @@ class Spill(NamedTuple):
     rows: str | np.ndarray
     """The key of their file, or the rows themselves where a single volume is written."""
     edges: np.ndarray
+    total: int
+    """The sum of its numbers, by which a change to its file is noticed."""
 
 
 class Spiller(NamedTuple):
@@ -53,10 +55,10 @@ class Spiller(NamedTuple):
         rows = rows.take(np.argsort(rows[:, 0]), axis=0)
         edges = np.append(np.searchsorted(rows[:, 0], fences), len(rows)).astype(np.uint32)
         if self.location is None or not len(rows):
-            return Spill(rows, edges)
+            return Spill(rows, edges, int(rows.sum()))
         key = f"{SCRATCH}/tmp-{checksum(rows)}.rows"
         self.location.write(key, rows.tobytes())
-        return Spill(key, edges)
+        return Spill(key, edges, int(rows.sum()))
 
 
 class SortTask(NamedTuple):
@@ -110,9 +112,18 @@ class SortResult(NamedTuple):
     links: Spill | None = None
 
 
-def sort_ids(bucket: SortTask) -> SortResult:
-    """Writes one file of the lookup of ids, unless an id is repeated here or in the dataset that is appended to."""
+Sort = Callable[[SortTask, np.ndarray], SortResult]
+
+
+def sort_bucket(task: tuple[Sort, SortTask]) -> tuple[SortResult, int]:
+    """Hands a bucket's sorted rows to one of the functions below. Also returns the sum of the numbers that it read."""
+    sort, bucket = task
     rows = bucket.rows()
+    return sort(bucket, rows), int(rows.sum())
+
+
+def sort_ids(bucket: SortTask, rows: np.ndarray) -> SortResult:
+    """Writes one file of the lookup of ids, unless an id is repeated here or in the dataset that is appended to."""
     if len(repeated := np.flatnonzero(rows[1:, 0] == rows[:-1, 0])):
         return SortResult([], (rows.item(repeated[0], 1), rows.item(repeated[0] + 1, 1)))
     if bucket.appends and bucket.parent is not None:
@@ -122,9 +133,9 @@ def sort_ids(bucket: SortTask) -> SortResult:
     return SortResult(bucket.store(rows))
 
 
-def sort_groups(bucket: SortTask) -> SortResult:
+def sort_groups(bucket: SortTask, rows: np.ndarray) -> SortResult:
     """Writes one file of the lookup of groups, counts the new groups, and spills the links between their pages."""
-    rows, page_size, first_new = bucket.rows(), bucket.spiller.page_size, 0
+    page_size, first_new = bucket.spiller.page_size, 0
     if bucket.appends and bucket.parent is not None:
         first_new = bucket.parent.record_count
         rows = sorted_rows(np.concatenate([bucket.parent.find_groups(rows[:, 0]).to_rows(), rows]))
@@ -145,5 +156,5 @@ def sort_groups(bucket: SortTask) -> SortResult:
     return SortResult(bucket.store(rows[np.sort(stored)]), clash, counts, bucket.spiller.by_page(links.to_rows()))
 
 
-def sort_links(bucket: SortTask) -> SortResult:
-    return SortResult(bucket.store(bucket.rows()))
+def sort_links(bucket: SortTask, rows: np.ndarray) -> SortResult:
+    return SortResult(bucket.store(rows))

@@ -7,11 +7,7 @@ import pyarrow as pa
 
 from jaxdata.fields import Field, column_name
 from jaxdata.store.format.column_groups import ColumnGroup, default_groups
-from jaxdata.store.format.manifest import (
-    Manifest,
-    ShardInfo,
-    StoreName,
-)
+from jaxdata.store.format.manifest import Manifest, ShardInfo, StoreName
 from jaxdata.store.format.notes import ConversionNotes
 from jaxdata.store.index.whole import column_keys
 from jaxdata.store.io.location import Location
@@ -53,16 +49,11 @@ def build_snapshot(
         shards = [*kept, *shards[len(kept) :]]
     # An index of an earlier format has no pages to keep.
     base = previous if previous is not None and previous.index is not None else None
+    column_groups = default_groups(fields) if column_groups is None else tuple(column_groups)
+    groups_cross_splits |= earlier is not None and earlier.manifest.groups_cross_splits
+    given = {column_name(fields, name, "value"): fields[name].to_index(each) for name, each in (values or {}).items()}
     builder = IndexBuilder(location, store, shards, earlier, base, run)
-    manifest = builder.build(
-        fields,
-        default_groups(fields) if column_groups is None else tuple(column_groups),
-        {
-            column_name(fields, name, "value"): fields[name].to_index(each)["value"]
-            for name, each in (values or {}).items()
-        },
-        groups_cross_splits or (earlier is not None and earlier.manifest.groups_cross_splits),
-    )
+    manifest = builder.build(fields, column_groups, {name: given[name]["value"] for name in given}, groups_cross_splits)
     history = (*previous.history, previous.fingerprint) if previous else ()
     lineage = {
         "history": tuple(each for each in history if each != manifest.fingerprint),
@@ -79,11 +70,9 @@ def upgraded(location: Location, manifest: Manifest, run: MapTasks = _run_here) 
     The shards, the fingerprint and the history stay, so every state of a run on the dataset still belongs to it. The
     files of the old index stay too, for the jobs that have it open.
     """
+    if manifest.index is not None:
+        return manifest
     new = build_snapshot(location, manifest.store, {}, manifest.shards, manifest.conversion, manifest, run=run)
     assert new.index is not None
-    index = (
-        new.index
-        if manifest.index
-        else new.index.model_copy(update={"replaced_files": tuple(sorted(column_keys(manifest)))})
-    )
+    index = new.index.model_copy(update={"replaced_files": tuple(sorted(column_keys(manifest)))})
     return new.model_copy(update={"fingerprint": manifest.fingerprint, "history": manifest.history, "index": index})
