@@ -70,7 +70,7 @@ class Convention(grain.transforms.Map):
         """
         tokens, labels, segments = (batch[prefix + name] for name in (self._tokens, self._labels, "segment_ids"))
         starts = np.diff(segments, axis=1, prepend=0) > 0
-        count = np.count_nonzero(starts)
+        count = int(np.count_nonzero(starts))
         out, borders = np.empty((3, segments.size + count), np.int64), np.zeros(max(count, 1) + 1, np.int32)
         if count:
             _flatten(tokens, labels, segments, self._description.shifted, out, borders)

@@ -207,11 +207,11 @@ def _filters(settings: MelSettings) -> tuple[np.ndarray, np.ndarray]:
     """Triangles that are evenly spaced in mels, as `[mels, width]` frequency bins and their weights."""
     edges = np.array([settings.lowest, settings.highest or settings.sample_rate / 2])
     if settings.scale == "htk":
-        corners = np.geomspace(*(edges + 700), settings.mels + 2) - 700
+        corners = np.geomspace(edges[0] + 700, edges[1] + 700, settings.mels + 2) - 700
     else:
         # Slaney's scale is linear up to 1 kHz, which is 15 mels, and then takes 27 mels for a factor of 6.4.
         in_mels = np.where(edges < 1000, edges * 15 / 1000, 15 + 27 * np.log(edges.clip(1000) / 1000) / np.log(6.4))
-        scale = np.linspace(*in_mels, settings.mels + 2)
+        scale = np.linspace(in_mels[0], in_mels[1], settings.mels + 2)
         corners = np.where(scale < 15, scale * 1000 / 15, 1000 * 6.4 ** ((scale - 15) / 27))
     low, peak, high = corners[:-2, None], corners[1:-1, None], corners[2:, None]
     hertz = np.fft.rfftfreq(settings.fft or settings.window, 1 / settings.sample_rate)

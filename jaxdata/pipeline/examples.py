@@ -49,7 +49,7 @@ class ExampleReader:
         """Each example's arrays, without a row axis and without padding. They come from one batched read."""
         planned = self._plan(numbers, epoch)
         loaded = self._batcher.load_examples(planned, np.ones(len(numbers), np.int64))
-        lengths, sequences = planned.lengths[:, 0].tolist(), self._batcher.sequences
+        lengths, sequences = planned.lengths[:, 0].tolist(), self._batcher.description.sequences
         # One pass for many rows, as far as padding them to the longest takes little memory.
         step = max(_PADDED_BYTES // (max(lengths, default=1) * self._batcher.position_bytes or 1), 1)
         examples = []

@@ -52,11 +52,10 @@ class OutsideReferences:
         config = self._config
         if config and config.is_drawn:
             [key] = self._sameness.keys(planned.record)
-            fellows = self._members[self._keys.searchsorted(key) : self._keys.searchsorted(key, "right")] if key else []
-            drawn = np.take(
-                fellows, chance.item() % max(len(fellows), 1) + np.arange(min(len(fellows), _ATTEMPTS)), mode="wrap"
-            )
-            ids = [id for id in self._trained.ids(drawn.astype(np.int64)) if id != example["id"]]
+            first, end = self._keys.searchsorted(key), self._keys.searchsorted(key, "right")
+            count = int(end - first) if key else 0  # an example without a group has no fellows
+            places = [first + (chance.item() + attempt) % count for attempt in range(min(count, _ATTEMPTS))]
+            ids = [id for id in self._trained.ids(self._members[places]) if id != example["id"]]
             if not ids:
                 raise DataError(
                     f"Example {example['id']!r} of {self._snapshot} has no reference, since the pipeline has no other "

@@ -115,12 +115,13 @@ class Prompts(CheckpointableDataset):
         kept = {"id": segment.id} | {name: self._kept(source.snapshot, name, example[name]) for name in self._keep}
         example["context"] = [dataset.by_id(id) for id in segment.context]
         if self._outside:
-            layout, trained = self._pipeline.layout, self._trained
+            trained = self._trained
             references = self._outside.candidates(example, planned, source.example_hashes("reference", planned))
         else:
-            layout, trained = self._pipeline.layouts[segment.source], source
+            trained = source
             is_other = segment.reference not in (None, segment.id)
             references = iter([dataset.by_id(segment.reference) if segment.reference and is_other else None])
+        layout = self._pipeline.layouts[trained.number]
         assert layout is not None
 
         for reference in references:
@@ -154,8 +155,8 @@ class Prompts(CheckpointableDataset):
     def _kept(self, snapshot: Snapshot, name: str, value: Any) -> Any:
         """A reward function wants a text as a string, and a class by its name."""
         field = snapshot.fields[name]
-        if value is not None and field.tokenizer and field.holds_tokens:
-            return self._tokenizer(snapshot, name).decode(value.tolist(), skip_special_tokens=False)
+        if value is not None and field.holds_tokens and (tokenizer := self._tokenizer(snapshot, name)):
+            return tokenizer.decode(value.tolist(), skip_special_tokens=False)
         return field.plain(value) if field.classes else value
 
     def _check_keep(self, snapshot: Snapshot) -> None:

@@ -175,11 +175,11 @@ class ReadScheduler(NamedTuple):
         filled = rows = bytes_read = 0
         for share, load, first_row in shares:
             loaded, count = load(), len(share.rows)
-            pieces.append(self.batcher.render_unchecked(loaded, first_row, count, step.length, self.allocate))
-            filled, rows = filled + loaded.placed.filled(first_row, count), rows + count
+            pieces.append(self.batcher.render(loaded, first_row, count, step.length, self.allocate, check_damage=False))
+            filled, rows = filled + loaded.filled(first_row, count), rows + count
             damaged += loaded.damaged_in(first_row, count)
             if first_row == 0 and count:
-                bytes_read += len(loaded.placed.data)
+                bytes_read += loaded.size
         return Delivery(concatenate(pieces), step.after, filled, rows * step.length, bytes_read, damaged)
 
 

@@ -57,7 +57,7 @@ def test_a_bucket_that_keeps_failing_is_an_error_and_not_the_end(data, monkeypat
         iterator = iter(run.host_batches(threads=0))
         next(iterator)
     for _ in range(2):
-        with pytest.raises(jaxdata.DataError, match="Cannot read s3://bucket/moved/parts/"):
+        with pytest.raises(jaxdata.DataError, match="Cannot read s3://bucket/moved/"):
             next(iterator)
     assert iterator.step == 1
     with proxy.distant(server, delay=0, failures=1) as url:

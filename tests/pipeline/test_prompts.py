@@ -104,6 +104,9 @@ def test_a_chats_prompt_is_that_of_its_template(tmp_path, replied):
     column = "messages" if replied else "prompt"
     rows = [{"id": id, column: chat + reply, "answer": f"{2 * int(id)} apples"} for id, chat in questions.items()]
     converters.convert({"source": iter(rows), "output": str(tmp_path / "d"), "id": "id", "tokenizer": TOKENIZER})
+    if not replied:
+        with pytest.raises(jaxdata.ConfigError, match="prompts"):
+            next(iter(run(str(tmp_path / "d"), layout="text").host_batches()))
     tokenizer = transformers.AutoTokenizer.from_pretrained(TOKENIZER)
     prompts = list(rows_of(run(str(tmp_path / "d"), layout="text").prompts(repeats=2, keep=["answer"], length=60)))
     assert sorted(prompt["id"] for prompt in prompts) == sorted([*questions] * 2)
