@@ -31,7 +31,7 @@ from jaxdata.plan.cursor import Cursor, Place
 from jaxdata.plan.order import streams_of
 
 HOST, HOSTS, ROWS, LENGTH = 17, 1024, 4096, 4096
-_STARTS = {
+_STARTS: dict[str, tuple[str, int, dict[str, Any]]] = {
     "10^10 documents": ("text", 10**10, {"layout": {"name": "text", "eos": 50256}}),
     "10^9 clips": (
         "speech",
@@ -59,7 +59,7 @@ def _late_state(config: dict[str, Any]) -> dict[str, Any]:
     pipeline = jaxdata.Pipeline.from_config(config)
     next(iter(pipeline.host_batches(HOST, HOSTS)))  # compiles the kernels
     run, step = pipeline.run, 300_000
-    place = Place(pool=streams_of(run.config, run.planner.sources)[0].pool_count * 9 // 10, position=100_000)
+    place = Place(pool=streams_of(run.config, [run.newest(0)])[0].pool_count * 9 // 10, position=100_000)
     window = run.planner.first.window._replace(number=step // 10, first_cell=step * ROWS, places=(place,))
     return run.state(Cursor(step + 1, window))
 

@@ -195,9 +195,10 @@ def _ledger_lines(snapshot: Snapshot) -> Iterator[bytes]:
     """The first lines of the files of rejected rows."""
     notes, budget = snapshot.manifest.conversion, _LEDGER_SEARCHED
     for ledger in filter(None, (notes.ledger, *notes.later_ledgers)):
-        size, rest = min(ledger.size, budget), b""
+        key = ledger.key or LEDGER
+        size, rest = min(ledger.size, budget, snapshot.location.size_of(key) or 0), b""
         budget -= size
         for first in range(0, size, _LEDGER_BLOCK):
-            block = snapshot.location.read(ledger.key or LEDGER, slice(first, min(first + _LEDGER_BLOCK, size)))
-            *lines, rest = (rest + (block or b"")).split(b"\n")
+            (block,) = snapshot.location.read_ranges([(key, first, min(first + _LEDGER_BLOCK, size))])
+            *lines, rest = (rest + block).split(b"\n")
             yield from lines
