@@ -30,9 +30,9 @@ class Clip:
     source: str | bytes | memoryview | Mapping[str, Any]
     """An absolute path or a URL, the bytes of a file or of a stored record, `{bytes}` or `{array, sampling_rate}`."""
     offset: float = 0.0
-    """In seconds. The first sample is `round(offset * rate)`, at the recording's own rate."""
+    """Where the clip starts, in seconds. Its first sample is `round(offset * rate)`, at the recording's own rate."""
     duration: float | None = None
-    """In seconds, which give `round(duration * rate)` samples. None reads to the end."""
+    """How many seconds it lasts, which give `round(duration * rate)` samples. None reads to the end."""
     channel: int | tuple[int, ...] | None = None
     """The recording's channels that belong to the clip, counted from 0. None takes all."""
 

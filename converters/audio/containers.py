@@ -31,7 +31,7 @@ _MP3_KILOBITS = {
     True: (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320),
     False: (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160),
 }
-"""By whether the frame is MPEG-1, and by its header's index."""
+"""An MP3 frame's bit rate, by whether the frame is MPEG-1, and then by the index in its header."""
 
 
 class _Bytes:
@@ -214,7 +214,7 @@ def _end_of_mp3_frames(data: bytes) -> int:
 
 
 def _mp3_frame_bytes(header: bytes) -> int:
-    """0 unless this is the header of a layer III frame."""
+    """The size of the layer III frame that has this header, or 0 if the bytes are no such header."""
     if len(header) < 4 or header[0] != 0xFF or header[1] & 0xE6 != 0xE2:
         return 0
     version, bit_rate, rate, padding = header[1] >> 3 & 3, header[2] >> 4, header[2] >> 2 & 3, header[2] >> 1 & 1

@@ -20,7 +20,7 @@ Encoded = dict[str, np.ndarray]
 
 @dataclasses.dataclass(frozen=True)
 class CodecEncoder:
-    """It holds only names, so it pickles small, and fields with equal encoders share one pass through the codec."""
+    """Runs a codec. It holds only names, so that it pickles small, and equal ones share one pass over a clip."""
 
     codec: str
     codebooks: int | None = None
@@ -75,12 +75,12 @@ class CodecEncoder:
 
 @dataclasses.dataclass(frozen=True)
 class RecordEncoder:
-    """For `kind: audio`. All its work is done on the decoding threads."""
+    """Makes the stored record of a `kind: audio` field. All its work is done on the decoding threads."""
 
     channel: Channel = None
 
     def load(self) -> None:
-        """It has no model."""
+        """Does nothing, since there is no model to load."""
 
     def prepare(self, segment: "Segment") -> list[np.ndarray]:
         return [np.frombuffer(segment.record(self.channel), np.uint8)]

@@ -1,4 +1,4 @@
-"""From batches of clips to their encoded values: threads decode, and the calling thread runs the codecs."""
+"""Encodes batches of clips. Threads decode them, and the calling thread runs the codecs."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -27,7 +27,7 @@ class Encoding:
     ) -> None:
         self.wanted, self._waiting = wanted, decoder.waiting
         self.results: dict[tuple[Encoder, int], Encoded | BadRow] = {}
-        """By encoder and row."""
+        """What each encoder has made of each row, or why the row is rejected."""
         self.levels: dict[tuple[Encoder, int], Levels | None] = {}
         for encoder in wanted:
             encoder.load()  # here, and not by each decoding thread

@@ -164,7 +164,7 @@ class FileRecording(Recording):
             yield position, samples
 
     def packets(self) -> Iterator[Packet]:
-        """Only decoding tells how many samples a packet holds."""
+        """Gives each packet with the sample at which it ends. Only decoding tells how many samples a packet holds."""
         end = 0
         with self._rejecting():
             for packet, frames in self._untrimmed():

@@ -1,4 +1,4 @@
-"""From the paths that a list writes to the audio files that they mean."""
+"""Finds the audio files that the paths in a list mean."""
 
 import itertools
 import os
@@ -14,7 +14,7 @@ from jaxdata.configuration import is_url
 
 _AUDIO_FOLDERS = ("", "wavs", "clips", "wav", "audio")
 _SUFFIXES = (".wav", ".flac", ".mp3", ".opus", ".ogg", ".m4a", ".WAV")
-"""Tried after an id such as LJ001-0001."""
+"""These suffixes are tried after an id such as LJ001-0001, which names a file without one."""
 _PROBES = 12
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/|file://")
 
@@ -42,7 +42,7 @@ class AudioRoot(NamedTuple):
     """The paths begin with this folder of the machine that wrote the list, which is dropped."""
     suffix: str = ""
     by_stem: Mapping[str, str] | None = None
-    """Where ids name files that lie all over the corpus."""
+    """The path of each audio file by its bare name, for a list whose ids name files all over the corpus."""
 
     def locate(self, written: str) -> str:
         """An absolute path or a URL. Raises `BadRow` for one that must not be opened."""

@@ -29,7 +29,7 @@ class Recording:
     can_branch = False
     """Whether it has `branch`."""
     setup: Setup | None = None
-    """Of a lossy recording that has `packets`."""
+    """What a decoder needs for the recording's `packets`. Only a lossy file whose packets can be stored has it."""
 
     def __init__(self, rate: int, channels: int) -> None:
         if rate not in SAMPLE_RATES or not 0 < channels <= MAX_CHANNELS:

@@ -1,4 +1,4 @@
-"""From a clip to its samples: opening its source, and picking its stretch and its channels."""
+"""Reads a clip's samples: it opens the clip's source, and picks its stretch and its channels."""
 
 import contextlib
 import math
@@ -87,7 +87,7 @@ class Segment:
         self._stop = None if clip.duration is None else self._start + round(clip.duration * self.rate)
         self._channels = _chosen(range(recording.channels), clip.channel)
         self.levels: Levels | None = None
-        """Those of the channels that were read last."""
+        """The levels of the channels that were read last, once they have been read to the end."""
 
     def waveforms(self, channel: Channel, rate: int, min_seconds: float, max_seconds: float) -> list[np.ndarray]:
         """Mono float32 at `rate`, for each channel that a field keeps."""

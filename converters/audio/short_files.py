@@ -15,7 +15,7 @@ from jaxdata.audio import flac
 MAX_VALUES = 1 << 21
 """Two minutes at 16 kHz. A longer file may be a recording of which a row needs only a little."""
 _WAV_DTYPES = {(1, 16): "<i2", (3, 32): "<f4"}
-"""By the format's tag and the bits of a sample."""
+"""The type of a WAV file's samples, by the tag of its format and the bits of a sample."""
 _STREAM_INFO = slice(18, 26)
 """In a FLAC file: 20 bits of the sample rate, 3 of the channels, 5 of the bits of a sample, and 36 of the samples."""
 

@@ -13,7 +13,7 @@ class _Batch:
     to_come: int
     clips: dict[int, Any] = dataclasses.field(default_factory=dict)
     size: int = 0
-    """Of `clips`, in bytes."""
+    """The bytes that `clips` hold."""
 
 
 class WaitingClips:
@@ -33,7 +33,7 @@ class WaitingClips:
             self._batches[batch] = _Batch(clips)
 
     def expects(self, batch: object) -> bool:
-        """Until all its clips are taken, or it is dropped."""
+        """Whether the batch is still awaited, which it is until all its clips are taken or it is dropped."""
         return batch in self._batches
 
     def put(self, batch: object, row: int, clip: Any, size: int) -> None:

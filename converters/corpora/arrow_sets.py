@@ -55,7 +55,7 @@ def is_saved(folder: str) -> bool:
 
 
 def slices(where: str, name: str | None, split: str | None, revision: str | None = None) -> list[RowRange]:
-    """Of a `save_to_disk` folder, or of what `load_dataset` loads. `split` is as there, and None takes all."""
+    """Cuts a `save_to_disk` folder, or what `load_dataset` loads, into ranges. A `split` of None takes all."""
     by_split = _saved_files(where, split) if is_saved(where) else _loaded_files(where, name, revision)
     terms = [term.strip() for term in split.split("+")] if split and split != "all" else list(by_split)
     found = []

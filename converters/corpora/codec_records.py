@@ -63,17 +63,19 @@ class _Scan(NamedTuple):
 
     frames: int
     bad_frames: np.ndarray
-    """Those that hold a code out of range."""
+    """The frames that hold a code out of range."""
 
 
 class Records(NamedTuple):
+    """The records of a cache, once they are checked against its shards."""
+
     table: pa.RecordBatch
     numbers: dict[str, int]
     """Each id's row in the table."""
     faults: dict[str, Fault]
-    """By id."""
+    """Why each faulty record is rejected, by its id."""
     paths: list[str]
-    """Of the shards that the table numbers."""
+    """The paths of the shards, in the order of the numbers that the table gives them."""
 
 
 def shards(folder: str) -> dict[str, tuple[str, str]]:
@@ -124,7 +126,7 @@ def _parse(index: str, shards: dict[str, int]) -> tuple[list[str], pa.RecordBatc
 
 
 def _scan(path: str, stated: str, by: str) -> _Scan:
-    """Also verifies the shard's checksum."""
+    """Reads a shard for its frames with bad codes, and verifies its checksum on the way."""
     if (size := files.size_of(path)) % FRAME_BYTES:
         raise DataError(f"{path}: {size} bytes are no whole number of frames of {CODEBOOKS} uint16 codes. Is it cut?")
     hasher, bad, frames = hashlib.sha256(), [np.zeros(0, np.int64)], 0
@@ -140,7 +142,7 @@ def _scan(path: str, stated: str, by: str) -> _Scan:
 
 
 def _faults(table: pa.RecordBatch, sizes: list[int], bad_frames: list[np.ndarray]) -> Iterator[tuple[Any, Fault]]:
-    """By row. Of a record's faults, the one to report comes last."""
+    """The faults of the records, by their rows. Of a record's several faults, the one to report comes last."""
     texts, frames, starts = table["text_ids"], table["frames"].to_numpy(), np.cumsum([0, *sizes])
     for row in pc.list_parent_indices(texts).filter(pc.less(texts.flatten(), 0)).to_pylist():
         yield row, ("token_out_of_range", "it has a negative text id")

@@ -29,6 +29,8 @@ class Supervision(Schema):
 
 
 class Cut(Schema):
+    """A stretch of a recording, with what is said in it."""
+
     model_config = pydantic.ConfigDict(extra="allow")
     id: Name
     duration: float | None = None

@@ -90,6 +90,8 @@ def check_digest(path: str, found: str, stated: str, by: str) -> None:
 
 
 class ByteRange(NamedTuple):
+    """Some bytes of a file or an object."""
+
     path: str
     offset: int
     size: int

@@ -38,7 +38,7 @@ class _Set(Strict):
 
     @property
     def columns(self) -> dict[str, str]:
-        """Its own name for each column."""
+        """The name that this set has for each column."""
         named = {name: getattr(self, name) for name in (*LAYERS, "encoded_len", "speaker_emb")}
         return {"text": self.text_col_name} | {name: own for name, own in named.items() if own is not None}
 

@@ -24,6 +24,8 @@ _unit_values = operator.itemgetter(*_UNIT_KEYS)
 
 
 class LatentRow(Schema):
+    """One line of `index.jsonl`."""
+
     model_config = pydantic.ConfigDict(extra="forbid")
     segment_id: Name
     shard: str
@@ -52,6 +54,8 @@ class _Named(Schema):
 
 
 class Timing(_Named):
+    """One line of `timings.jsonl`."""
+
     n_tokens: int
     num_frames: int
     units: list[Annotated[list[int], pydantic.Field(min_length=3, max_length=3)]]

@@ -21,10 +21,12 @@ from jaxdata.errors import DataError, suggest
 CODEBOOKS = 12
 
 Members = Mapping[tuple[str, str], tuple[int, int]]
-"""Offset and size, by a tar's path as locators spell it and a member's name."""
+"""The offset and size of each member, by its tar's path as locators spell it, and by its name."""
 
 
 class Locator(Schema):
+    """Points at a record or at codes, in a tar or in a parquet cell."""
+
     path: Name
     kind: Literal["tar_moss_npy", "local_moss_parquet"] = "tar_moss_npy"
     offset: Count | None = None

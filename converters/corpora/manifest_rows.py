@@ -15,6 +15,8 @@ MAX_REFERENCE_FRAMES = 37
 
 
 class Row(Schema):
+    """One line of `records.jsonl`."""
+
     model_config = pydantic.ConfigDict(extra="allow")
     uid: str
     mode: Literal["instruction", "reference", "score"]

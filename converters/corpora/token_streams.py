@@ -30,13 +30,13 @@ class StreamStretch(NamedTuple):
     """
 
     files: Sequence[StreamFile]
-    """Those that it and the stretch before it lie in."""
+    """The files that this stretch and the one before it lie in."""
     dtype: np.dtype
     eos: int | None
     first: int
     end: int
     length: int
-    """That of a whole stretch."""
+    """The tokens in each stretch of the stream but the last."""
     ends_stream: bool
 
     @property

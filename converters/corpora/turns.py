@@ -109,14 +109,14 @@ class TurnReader(WrappingReader):
 @dataclasses.dataclass(slots=True)
 class _Turn:
     row: int
-    """Of its conversation."""
+    """The row of its conversation in the source's batch."""
     id: str
     values: dict[str, Any]
     audio: Any = None
     fault: tuple[str, str] | None = None
 
     def find_audio(self, own: dict[str, Any], recording: Any) -> None:
-        """Its own audio, or else its stretch of the conversation's recording, whose start its times count from."""
+        """Takes the turn's own audio, or else cuts it out of the conversation's recording at its times."""
         if key := audio_key(own):
             self.audio = own[key]
             if not isinstance(self.audio, str):
@@ -189,7 +189,7 @@ def _list_fault(cell: Any, column: str) -> tuple[str, str] | None:
 
 
 def _in_order(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """By their starts if all have one, since a call may list one channel after the other."""
+    """Sorts turns by their starts if all have one, since a call may list one channel after the other."""
     start = times.start_column(turns[0])
     timed = start is not None and all(isinstance(turn.get(start), int | float) for turn in turns)
     return sorted(turns, key=lambda turn: turn[start or ""]) if timed else turns

@@ -43,6 +43,8 @@ class CsvOptions(Strict):
 
 
 class Dialect(NamedTuple):
+    """How the cells of a file are written."""
+
     delimiter: str
     quoted: bool
     """Whether quotation marks enclose cells. If not, they are text."""
@@ -51,6 +53,8 @@ class Dialect(NamedTuple):
 
 
 class Line(NamedTuple):
+    """One row's cells, and the number of the line where it begins."""
+
     number: int
     cells: list[str]
 

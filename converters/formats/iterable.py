@@ -19,7 +19,7 @@ _MAX_SAMPLED_BATCHES = 32
 
 
 class IterableReader(Reader):
-    """Its rows may name audio files by their paths."""
+    """Reads a Python iterable of dicts. Their values may name audio files by their paths."""
 
     name = "iterable"
     Options = times.TimeOptions

@@ -14,7 +14,7 @@ from converters.reading.rows import BATCH_ROWS, BadRow, Rows
 from jaxdata.errors import DataError
 
 _BLOCK_BYTES = 1 << 20
-"""Of lines at a time. Parsed, they take over ten times as much, which should fit the processor's cache."""
+"""Lines are read so many bytes at a time. Parsed, they take ten times as much, which should fit the cache."""
 _BOM = b"\xef\xbb\xbf"
 _BLANK_LINE = re.compile(rb"\n[ \t\r\f\v]*(?=\n)")
 _DOCUMENT = re.compile(rb"\s*(\[\s*(\{|\]|$)|\{[ \t]*\r?\n)")
@@ -22,9 +22,11 @@ _DOCUMENT = re.compile(rb"\s*(\[\s*(\{|\]|$)|\{[ \t]*\r?\n)")
 
 
 class LineBatch(NamedTuple):
+    """Some lines of a file, with their numbers."""
+
     numbers: list[int]
     offsets: list[int]
-    """From where the reading began."""
+    """Each line's first byte, counted from where the reading began."""
     texts: list[bytes]
 
 
@@ -114,7 +116,7 @@ def skip_mark(file: Any) -> None:
 
 
 def _is_document(file: Any, path: str) -> bool:
-    """Also moves past a byte order mark."""
+    """Whether the file is one JSON array or object, and not lines. It also moves past a byte order mark."""
     head = file.peek(4096)
     if head.startswith((b"\xff\xfe", b"\xfe\xff")) or b"\0" in head[:4]:
         raise DataError(f"{path} is not UTF-8: it begins like UTF-16. Save it as UTF-8.")

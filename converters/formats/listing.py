@@ -40,7 +40,7 @@ def is_for_people(path: str) -> bool:
 
 
 def choose(paths: list[str], format: str | None) -> tuple[list[str], list[str]]:
-    """Of a folder's files: those to read, and those that have a known suffix and yet are left out."""
+    """Sorts a folder's files into those to read, and those that have a known suffix and yet are left out."""
     known = {path: kind for path in paths if (kind := format_of(path)) and not is_for_people(path)}
     if format:
         return [path for path, kind in known.items() if kind == format] if known else paths, []

@@ -23,7 +23,7 @@ import safetensors.numpy
 from converters.reading.rows import BadRow
 
 MAX_VALUE_BYTES = 256 << 20
-"""Of one tar member, JSON line or binary cell, decompressed."""
+"""The limit for one tar member, JSON line or binary cell, once it is decompressed."""
 MAX_NESTING = 1024
 """The JSON and MessagePack parsers' own limit."""
 NPY_MAGIC = b"\x93NUMPY"

@@ -14,7 +14,7 @@ from jaxdata.configuration import is_url
 from jaxdata.errors import DataError
 
 MAX_ROW_BYTES = 1 << 30
-"""Of a row group's average row, decoded."""
+"""The limit for a row group's average row, once it is decoded."""
 
 
 def units(path: str, name: str) -> list[Unit]:

@@ -24,9 +24,9 @@ MAX_SUFFIXES = 1000
 ANY_AUDIO = "audio"
 """The column of a sample's audio, whether it is .wav, .flac or another format."""
 _LINK = -1
-"""In place of a member's size."""
+"""The index has this in place of the size of a member that is a link."""
 _UNWANTED, _ENDS_LIKE_WANTED = -1, -2
-"""In place of a suffix's number. The second may be a dot in a key, as `22.05.npy` has the suffix `05.npy`."""
+"""These stand for a suffix that is not read. The second may come of a dot in a key, as `05.npy` in `22.05.npy`."""
 _METADATA = re.compile(r"(\./)?__[^/]*__($|/)")
 """Members about the archive itself, such as those in `__meta__/`, which webdataset skips too."""
 _FOR_PEOPLE = re.compile(r"readme|licen[cs]e|copying|notice", re.I)

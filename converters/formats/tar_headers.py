@@ -13,7 +13,7 @@ from jaxdata.errors import DataError
 
 BLOCK = 512
 MAX_HEADER_BYTES = 1 << 20
-"""Of one long name, or of one member's PAX records."""
+"""The limit for one long name, or for one member's PAX records."""
 
 FILE, LINK = "file", "link"
 _ZEROS = bytes(BLOCK)
@@ -97,7 +97,7 @@ def _number(field: bytes) -> int:
 
 @functools.lru_cache(1 << 14)
 def _sum_of(stated: bytes) -> int:
-    """Of a header's bytes, modulo Adler's prime. The stated checksum counts its own field as spaces."""
+    """The sum that a header's bytes must have, modulo Adler's prime. A checksum counts its own field as spaces."""
     return (_number(stated) - 8 * ord(" ") + sum(stated)) % _ADLER
 
 

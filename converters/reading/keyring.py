@@ -12,9 +12,9 @@ from jaxdata.errors import ConfigError
 from jaxdata.urls import Secrets, is_http, split_secrets, with_secrets
 
 _queries: dict[str, str] = {}
-"""By the URL of a file or folder. A query also serves the files below a folder."""
+"""The query of each admitted file or folder, by its URL. A folder's also serves the files below it."""
 _logins: dict[str, str] = {}
-"""By the URL of a folder. As in a browser, a password serves the files beside and below the one that it came with."""
+"""The login of each folder. As in a browser, one serves the files beside and below the one that it came with."""
 
 
 class Admitted(tuple[Any, ...]):

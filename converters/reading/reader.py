@@ -104,7 +104,7 @@ class Reader:
     sized: ClassVar[bool] = False
     """Whether a unit's `size` tells its work, so that small ones may share a task. They all have `files`."""
     bulk: ClassVar[int] = 1
-    """Where its `files` are only an index, about how many times as large the source is."""
+    """For a format whose `files` are only an index: about how many times larger the whole source is."""
 
     turns: str | None = None
     """The source's column of turns, if each row that it gives is one of those."""
@@ -183,7 +183,7 @@ class Reader:
 
 
 class ListOnceReader(Reader):
-    """For a format whose units are costly to list. They are kept, and never pickled to the workers."""
+    """A reader whose units are costly to list. It keeps them, and never pickles them to the workers."""
 
     _units: Sequence[Unit] | None = None
 

@@ -121,7 +121,7 @@ class Rows:
         return taken
 
     def add_columns(self, columns: Mapping[str, Column]) -> None:
-        """They replace those of the same names."""
+        """Adds columns, which replace any of the same names."""
         self.columns = collections.ChainMap(dict(columns), cast(dict[str, Column], self.columns))
 
     def audio(self, path: str) -> list[Any]:
@@ -167,7 +167,7 @@ def cells(column: Column) -> list[Any]:
 
 
 def first_values(rows: Rows, count: int = 8) -> dict[str, list[Any]]:
-    """Of each column by its dotted name, the values in the first rows that are not null."""
+    """The values in the first rows that are not null, for each column by its dotted name."""
     found = {}
     for name, column in rows.slice(0, count).leaves():
         with contextlib.suppress(UnicodeError):  # parquet does not promise that its strings are UTF-8

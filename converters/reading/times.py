@@ -141,7 +141,7 @@ def _names(values: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _is_pair(cell: Any) -> bool:
-    """As in `timestamp: [2.0, 3.5]`."""
+    """Whether a cell holds a start and an end, as in `timestamp: [2.0, 3.5]`."""
     return isinstance(cell, list | tuple) and len(cell) == 2 and type(cell[0]) in (int, float)
 
 
@@ -193,6 +193,6 @@ def _seconds(cell: Any, what: str) -> float:
 
 
 def channel_number(cell: Any) -> int | None:
-    """From 0, or A and B as telephone corpora write them. Anything else, such as a broadcaster, is no channel."""
+    """Reads a channel's number from 0, or A or B. Anything else, such as a broadcaster's name, gives None."""
     number = {"A": 0, "B": 1}.get(cell, _number(cell)) if isinstance(cell, str) else _number(cell)
     return int(number) if number is not None and number in range(64) else None

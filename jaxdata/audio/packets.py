@@ -28,6 +28,8 @@ class Setup(NamedTuple):
 
 
 class Packet(NamedTuple):
+    """One packet of a lossy file."""
+
     data: bytes
     end: int
     """The position in samples that the decoder's output has reached after this packet."""

@@ -35,21 +35,25 @@ _OFFSET = np.dtype("<u4")
 
 
 class UndecodableError(DataError):
+    """A record's bytes are no stored audio."""
+
     def __str__(self) -> str:
         return "A record of stored audio cannot be decoded. Restore the dataset, or convert it again."
 
 
 class Header(NamedTuple):
+    """What the start of a record says about its clip."""
+
     rate: int
     samples: int
-    """Per channel, at `rate`."""
+    """The samples of each channel, at `rate`."""
     channels: int
     setup: packets.Setup | None
     table_start: int
 
     @classmethod
     def parse(cls, head: np.ndarray) -> "Header":
-        """From the first `HEAD_BYTES` of a record, or all of a shorter one."""
+        """Reads the header from the first `HEAD_BYTES` of a record, or from all of a shorter one."""
         if len(head) < _HEADER.size:
             raise UndecodableError
         signature, rate, samples, channels, setup_bytes = _HEADER.unpack_from(head.data)

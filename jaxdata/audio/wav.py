@@ -8,7 +8,7 @@ from jaxdata.errors import require
 
 
 def wav_bytes(samples: np.ndarray, sample_rate: int, *, as_float: bool = False) -> bytes:
-    """From float32 `[samples]` or `[samples, channels]`. The default is 16 bits, which every player reads."""
+    """Encodes float32 `[samples]` or `[samples, channels]`. The default is 16 bits, which every player reads."""
     av, file = require("av", "audio"), io.BytesIO()
     layout = f"{samples.shape[1] if samples.ndim == 2 else 1}c"
     if as_float:

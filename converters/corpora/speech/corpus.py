@@ -78,6 +78,8 @@ class SpeechCorpus(Reader):
             SpeechOptions.model_fields.keys() - corpus.options_used, "this corpus has no such list or file"
         )
         self._files = list(dict.fromkeys(file for each in listed for file in _files_of(each)))
+        if corpus.has_lists and (unlisted := set(corpus.audio) - {path for each in listed for path in each.paths}):
+            corpus.notes.append(f"No list names {len(unlisted):,} of the audio files, such as {min(unlisted)}.")
         self._utterances = without_repeats(listed)
         assign_ids(self._utterances, corpus.root)
         self._names, self._notes = corpus.names, corpus.notes
@@ -93,7 +95,7 @@ class SpeechCorpus(Reader):
         return lists.is_speech_corpus(CorpusFiles(source, validate(SpeechOptions, known, "options")))
 
     def identity(self) -> Any:
-        """Where the audio lies changes no example."""
+        """Leaves out `audio_root`, since where the audio lies changes no example."""
         return [self.name, self.options.model_dump(mode="json", exclude_defaults=True, exclude={"audio_root"})]
 
     def defaults(self) -> dict[str, Any]:
@@ -191,7 +193,7 @@ def _files_of(utterance: Utterance) -> tuple[str, ...]:
 
 
 def _filled(recordings: list[list[Utterance]], clips: int) -> Iterator[list[Utterance]]:
-    """Whole recordings, until they have this many clips."""
+    """Groups whole recordings, so that each group but the last has at least this many clips."""
     group: list[Utterance] = []
     for some in recordings:
         group += some

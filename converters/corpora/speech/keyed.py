@@ -8,6 +8,8 @@ from jaxdata.errors import DataError
 
 
 class Entry(NamedTuple):
+    """What one line has after its key."""
+
     place: str
     value: str
     fault: tuple[str, str] | None

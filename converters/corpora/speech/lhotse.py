@@ -16,7 +16,7 @@ from jaxdata.errors import DataError
 
 TURNS = "supervisions"
 _LONGEST_UTTERANCE = 60
-"""In seconds."""
+"""A cut of more seconds than this, with several supervisions, is read as a conversation."""
 
 
 class _AudioSource(Schema):

@@ -40,7 +40,7 @@ def is_speech_corpus(corpus: CorpusFiles) -> bool:
 
 
 def _is_shard(table: ClipList) -> bool:
-    """Of a file that is no list: whether its rows are the examples, though audio files lie beside it."""
+    """Whether the rows of a file that is no list are the examples, although audio files lie beside it."""
     return table.format == "parquet" or (table.format == "jsonl" and find_turns(table.first_rows, False) is not None)
 
 

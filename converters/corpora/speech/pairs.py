@@ -16,7 +16,7 @@ from converters.reading import files
 from converters.reading.rows import BadRow
 
 SUFFIXES = (".srt", ".vtt", ".normalized.txt", ".txt", ".lab", ".TextGrid")
-"""Of a recording's transcript, in order of preference. A `.json` is read beside the first of these."""
+"""The suffixes of a transcript, in order of preference. A `.json` is read beside the first that is there."""
 _SPELLINGS = tuple(dict.fromkeys(spell(each) for each in SUFFIXES for spell in (str, str.lower, str.upper)))
 _SIDECAR = re.compile(rf"({'|'.join(map(re.escape, (*SUFFIXES, '.original.txt', '.json')))})$", re.I)
 _LINES = re.compile(r"(\.trans|transcript[^/]*)\.txt$")
@@ -81,7 +81,7 @@ def utterances(corpus: CorpusFiles) -> list[Utterance]:
 
 
 def add_sidecars(listed: list[Utterance], corpus: CorpusFiles) -> None:
-    """For a list of audio files alone: the transcripts beside them, if the first ones have any."""
+    """Adds the transcripts that lie beside the files of a list without text, if the first files have any."""
     having = [each for each in listed if each.path and not each.archive and each.offset is None]
     if any(_sidecars(str(each.path), files.exists) for each in having[:12]):
         for each in having:

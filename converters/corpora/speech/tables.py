@@ -26,7 +26,7 @@ _SWALLOWED_ROW = re.compile(r"[\r\n][^\r\n,;]*\.(wav|flac|mp3|ogg|opus|m4a)[,;]"
 
 
 def format_of(path: str) -> str | None:
-    """Of a file that could be a list."""
+    """The format of a file that could be a list, or None if it could not."""
     found = format_by_contents(path) if path.lower().endswith((".list", ".lst")) else listing.format_of(path)
     return None if found == "tar" or listing.is_for_people(path) else found
 
@@ -53,7 +53,7 @@ class ClipList:
 
     @functools.cached_property
     def has_header(self) -> bool:
-        """Of a delimited file."""
+        """Whether the first line of a delimited file names its columns."""
         first_lines = delimited.head(self.path)
         if self._corpus.options.columns is not None or not first_lines:
             return False
@@ -148,7 +148,7 @@ class ClipList:
             values["text"] = values["text"] or values["original_text"]
 
     def utterances(self) -> list[Utterance]:
-        """With their paths as the list writes them."""
+        """An utterance for each row, with its path still as the list writes it."""
         found, list_split = [], self._corpus.split_of(self.path)
         for utterance, written in self.records():
             utterance.path = str(written) if isinstance(written, str | int) else None

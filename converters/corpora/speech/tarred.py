@@ -20,7 +20,7 @@ _SEGMENT_MARK = re.compile(r"-sub\d+(?=\.\w+$)")
 
 
 def holds_only_audio(path: str) -> bool:
-    """Judged by its first members. A WebDataset shard has a transcript beside each clip."""
+    """Whether a tar's first members are all audio. A WebDataset shard has a transcript beside each clip."""
     names = list(itertools.islice(_member_names(path), 8))
     return bool(names) and all(map(names_audio, names))
 

@@ -14,15 +14,17 @@ from converters.reading.splits import TRAIN, is_held_out
 
 @dataclasses.dataclass(slots=True)
 class Utterance:
+    """One clip of a corpus, with its columns and where its audio lies."""
+
     file: str
     """The list or transcript that it comes from."""
     place: str
     values: dict[str, Any]
     """Its columns, such as `text` and `speaker`."""
     path: str | None = None
-    """Of its recording: first as the list writes it, and then absolute, or a member of `archive`."""
+    """Its recording: at first as the list writes it, and then an absolute path or a member of `archive`."""
     offset: float | None = None
-    """In seconds. None for the whole recording."""
+    """Where it starts in its recording, in seconds. None stands for the whole recording."""
     duration: float | None = None
     channel: int | tuple[int, ...] | None = None
     archive: str | None = None
@@ -44,6 +46,11 @@ class Utterance:
             self.offset, self.duration = read(*cells)
         except BadRow as fault:
             self.audio_fault = fault.reason, fault.detail
+
+    @property
+    def paths(self) -> tuple[str | None, ...]:
+        """Its recording, and the audio of its further columns."""
+        return self.path, *(self.other_paths or {}).values()
 
     @property
     def text(self) -> Any:

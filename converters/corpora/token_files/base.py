@@ -84,7 +84,7 @@ class TokenFiles(Reader):
 
     @classmethod
     def choose(cls, paths: list[str]) -> list[str]:
-        """Of a folder's files, those that `units` starts from."""
+        """Picks this format's files among those of a folder. `units_of` is then asked about each."""
         raise NotImplementedError
 
     def units_of(self, path: str) -> list[Unit]:
@@ -211,7 +211,7 @@ def with_one_end(documents: Ragged, eos: int | None, rows: Rows) -> Ragged:
 
 
 def without_bare_ends(rows: Rows, column: str, eos: int) -> Rows:
-    """In a stream, an end token by itself is no document: it parts two, or pads."""
+    """Drops the rows that are an end token alone. In a stream such a token only parts documents, or pads."""
     documents: Any = rows.columns[column]
     is_bare = (documents.lengths == 1) & (documents.values[np.cumsum(documents.lengths) - 1] == eos)
     return rows.take(np.flatnonzero(~is_bare).tolist()) if is_bare.any() else rows

@@ -33,7 +33,7 @@ _TELLING_BYTES = 256
 """Fewer do not tell the type of bare ids."""
 _LLM_C_HEADER_BYTES = 1024
 _LLM_C_DTYPES = {20240520: "<u2", 20240801: "<u4"}
-"""By the magic number: for GPT-2's tokens and for Llama 3's."""
+"""The type of llm.c's ids by its magic number. The first is for GPT-2's tokens, and the second for Llama 3's."""
 _GPT2_END_OF_TEXT = 50256
 _OF_OTHER_TOOLS = re.compile(r"chunk-\d+-\d+.*|.*(model|optimizer|training_args).*\.bin")
 

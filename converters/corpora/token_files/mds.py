@@ -31,7 +31,7 @@ _ARRAY_DTYPES = {
     **{8: "uint8", 9: "int8", 16: "uint16", 17: "int16", 18: "float16", 32: "uint32", 33: "int32", 34: "float32"},
     **{64: "uint64", 65: "int64", 66: "float64"},
 }
-"""By the byte that begins an array whose column states no type."""
+"""An array's type, by the byte that it begins with where its column states none."""
 _PICKLED = "a pickle can run code, so it is never loaded; write the column as an ndarray"
 _RAW_TOKENS = ("tokens", "input_ids")
 """LLM Foundry has written its ids as the bare bytes of an array."""

@@ -56,7 +56,7 @@ class TfRecords(TokenTables):
 
 
 def _is_array_record(path: str) -> bool:
-    """By its name, or else by the signature that begins a Riegeli file."""
+    """Tells an ArrayRecord file by its name, or else by the signature that begins a Riegeli file."""
     if named := _NAME.search(path):
         return named[1].lower().startswith("array")
     return folders.head_and_size(path, 8)[0] == bytes.fromhex("83af70d10d884a3f")

@@ -188,6 +188,11 @@ def test_a_rows_own_audio_is_cut_at_its_times_unless_it_is_cut_already(tmp_path,
     assert len(converted("kept", recording, "options.segments=false")[0][1]) == 168
 
 
+def test_audio_that_no_list_names_is_counted(tmp_path, capsys):
+    convert(put(tmp_path / "corpus", WAVS | {"a.csv": lines("{name}|{text}", CLIPS[:3])}), tmp_path / "out")
+    assert "No list names 1 of the audio files" in capsys.readouterr().out
+
+
 def test_audio_that_lies_elsewhere_needs_its_folder(tmp_path):
     source = put(tmp_path / "lists", {"a.txt": lines("{name}.wav|{text}")}) / "a.txt"
     put(tmp_path / "sounds", WAVS)
