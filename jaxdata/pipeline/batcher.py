@@ -1,6 +1,7 @@
 """Builds the host's rows of planned steps: one read for several steps, then the arrays of each."""
 
 import math
+import operator
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -106,9 +107,15 @@ class Batcher:
             vocab_size=shared_vocab_size(layouts),
             code_vocab_size=max(layout.code_vocab_size for layout in layouts),
         )
-        self.position_bytes = sum(
-            spec.dtype.itemsize * math.prod(spec.shape) for spec in self._renderers[0].arrays.values()
+        self._position_bytes, *side_bytes = (
+            sum(spec.dtype.itemsize * math.prod(spec.shape) for spec in each.arrays.values())
+            for each in self._renderers
         )
+        self._side_bytes = sum(map(operator.mul, side_bytes, self.description.side_lengths.values()))
+
+    def row_bytes(self, length: int) -> int:
+        """The memory that a row of this length takes, with its sides."""
+        return length * self._position_bytes + self._side_bytes
 
     def load(self, steps: list[Step], host_rows: list[np.ndarray], allocate: Allocate = np.empty) -> Loaded:
         """Reads these ascending rows of each step."""

@@ -51,7 +51,7 @@ class ExampleReader:
         loaded = self._batcher.load_examples(planned, np.ones(len(numbers), np.int64))
         lengths, sequences = planned.lengths[:, 0].tolist(), self._batcher.description.sequences
         # One pass for many rows, as far as padding them to the longest takes little memory.
-        step = max(_PADDED_BYTES // (max(lengths, default=1) * self._batcher.position_bytes or 1), 1)
+        step = max(_PADDED_BYTES // (self._batcher.row_bytes(max(lengths, default=1)) or 1), 1)
         examples = []
         for first in range(0, len(lengths), step):
             some = lengths[first : first + step]

@@ -154,7 +154,7 @@ class ReadScheduler(NamedTuple):
                 of_step, done = [], done + 1
 
     def _batch_bytes(self, step: Step) -> int:
-        return len(self.host_rows(step.rows)) * step.length * self.batcher.position_bytes
+        return len(self.host_rows(step.rows)) * self.batcher.row_bytes(step.length)
 
     def _deliver_all(self, steps: list[list[_LoadedRows]]) -> list[Delivery]:
         for shares in steps:
