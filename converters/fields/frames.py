@@ -118,10 +118,6 @@ class CodesSpec(FramesSpec):
             raise ValueError("a codes field needs `codebook_size`, such as 1024 or 2048 (null leaves it unknown)")
         return self
 
-    @property
-    def dim(self) -> None:
-        return None
-
     def idle_keys(self) -> dict[str, str]:
         idle = super().idle_keys() | ({"dtype": "the codec decides that"} if self.codec else {})
         return idle | ({"axes": "each column is one codebook"} if len(self.plain.columns("")) > 1 else {})
@@ -169,14 +165,6 @@ class LatentsSpec(FramesSpec):
     """The floats in a frame. The shapes tell it, except for flat lists."""
     dtype: Literal["float16", "float32"] | None = None
     """The stored type, and that of raw bytes. By default float16 stays so, and all else is float32."""
-
-    @property
-    def codebooks(self) -> None:
-        return None
-
-    @property
-    def codebook_size(self) -> None:
-        return None
 
     def shapes(self, name: str) -> FrameShapes | None:
         if self.codec or (self.dim and self.axes and self.dtype):

@@ -37,10 +37,6 @@ class AudioSpec(FromAudioSpec):
     def codec(self) -> None:
         return None
 
-    @property
-    def codebooks(self) -> None:
-        return None
-
     def idle_keys(self) -> dict[str, str]:
         return {key: why for key, why in super().idle_keys().items() if key != "sample_rate"}
 

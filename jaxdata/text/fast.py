@@ -46,7 +46,10 @@ class FastTokenizer:
         if not (_splits_alike(steps) and _merges_alike(tokenizer.model, definition)):
             return None
         definition["pre_tokenizer"] = steps[0] if len(steps) == 1 else {"type": "Sequence", "pretokenizers": steps}
-        return cls(tokenizer, definition, cuts_digits)
+        try:
+            return cls(tokenizer, definition, cuts_digits)
+        except ValueError:  # it has no code for some setting of the model
+            return None
 
     def __init__(self, tokenizer: Tokenizer, definition: dict[str, Any], cuts_digits: bool) -> None:
         import fastokens

@@ -14,12 +14,13 @@ if TYPE_CHECKING:
     from jaxdata.store.reading.snapshot import Snapshot
 
 
-def prompt_encoder(snapshot: "Snapshot", field: str) -> Callable[[str | Mapping[str, Any]], np.ndarray]:
+def prompt_encoder(snapshot: "Snapshot", field: str) -> Callable[..., np.ndarray]:
     """A function from a text, or from a mapping of the columns of the field's template, to its ids as int32.
 
     ```python
     encode = prompt_encoder(snapshot, "text")   # converted with the template "{speaker}: {text}"
     encode({"speaker": "Ann", "text": "Hello"})
+    encode("Hello", beside=example)             # takes the speaker from the rest of an example
     ```
 
     The field must have a tokenizer. For a field of chats, the text is a rendered chat, and keeps its special tokens.
@@ -40,8 +41,9 @@ def prompt_encoder(snapshot: "Snapshot", field: str) -> Callable[[str | Mapping[
     def refuse(_: int, cause: str) -> NoReturn:
         raise DataError(f"Cannot tokenise a text for the field {field!r}: {cause}.")
 
-    def encode(value: str | Mapping[str, Any]) -> np.ndarray:
-        given = {main: value} if isinstance(value, str) else value
+    def encode(value: str | Mapping[str, Any], beside: Mapping[str, Any] | None = None) -> np.ndarray:
+        others = {column: each for column, each in (beside or {}).items() if column in known}
+        given = others | {main: value} if isinstance(value, str) else value
         if any(given.get(column) is None for column in needed) or not given.keys() <= set(known):
             raise DataError(
                 f"The field {field!r} was converted from the columns {', '.join(known)}"

@@ -100,5 +100,6 @@ def test_a_prompt_gets_the_ids_that_the_conversion_gave(tmp_path, keys):
     encode = prompt_encoder(Snapshot(report.output), "text")
     second = rows[1] if "speaker" in str(keys) else text
     assert [encode(text).tolist(), encode(second).tolist()] == column(report, "text")
+    assert encode(text, beside=rows[1] | {"codes": 1}).tolist() == column(report, "text")[1]
     with pytest.raises(jaxdata.DataError, match="from the columns"):
         encode({"text": text, "mood": "glad"})
