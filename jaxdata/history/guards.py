@@ -17,7 +17,7 @@ from jaxdata.history.versions import rules_of
 from jaxdata.plan.conditions import Condition, Conditions, values_of
 from jaxdata.plan.filters import Filter
 from jaxdata.plan.lineage import lineage, same_records
-from jaxdata.plan.pages import pages_between, records_of
+from jaxdata.plan.pages import PAGE, SMALL_SOURCE, Pooling, pages_between, records_of, spread
 from jaxdata.plan.source import BoundSource
 from jaxdata.store.reading.snapshot import Snapshot
 
@@ -100,7 +100,10 @@ def _check_nothing_returns(old: BoundSource, new: BoundSource, first: Conditions
         for key, condition in first.items()
         if not condition.lists and all(each.config.filter.get(key) == condition for each in (old, new))
     }
-    if old.config.filter.keys() <= standing:
+    # An id means the same in every dataset, so there the spelling does tell.
+    tests_ids = all("id" in each.config.filter and "id" not in each.snapshot.fields for each in (old, new))
+    keeps_ids_out = tests_ids and _implies(new.config.filter["id"], old.config.filter["id"])
+    if old.config.filter.keys() - standing <= ({"id"} if keeps_ids_out else set()):
         return
     before, now = (
         Filter(source.snapshot, _without(source.config.filter, standing), source.audio_fields, new.rules)
@@ -119,7 +122,13 @@ def _check_nothing_returns(old: BoundSource, new: BoundSource, first: Conditions
 
 
 def _check_same_sizes(old: BoundSource, new: BoundSource) -> None:
-    for records, earlier in _shared_records(new.snapshot, old.snapshot):
+    """A field that was written anew lies in a new column group. If none was, a sample of a large dataset will do."""
+    before, now = (
+        {name: group.number for group in source.snapshot.manifest.column_groups for name in group.fields}
+        for source in (old, new)
+    )
+    is_rewritten = any(before.get(name) != now.get(name) for name in new.layout.fields)
+    for records, earlier in _shared_records(new.snapshot, old.snapshot, sample=not is_rewritten):
         resized = records[(old.sizes.own(earlier) != new.sizes.own(records)).any(axis=1)]
         if len(resized := resized[new.selection.eligible(resized)]):
             raise StateError(
@@ -154,9 +163,12 @@ def _check_holds_nothing_removed(run: Run, number: int, new: BoundSource) -> Non
                 )
 
 
-def _shared_records(snapshot: Snapshot, other: Snapshot) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _shared_records(
+    snapshot: Snapshot, other: Snapshot, sample: bool = False
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """The records that two related datasets both have, by their numbers in each, a bounded number at a time."""
-    for records in records_of(pages_between(0, snapshot.record_count, None)):
+    pages = pages_between(0, snapshot.record_count, Pooling(SMALL_SOURCE, PAGE))
+    for records in records_of(spread(pages, SMALL_SOURCE // PAGE) if sample else pages):
         theirs = same_records(records, snapshot, other)
         yield records[theirs >= 0], theirs[theirs >= 0]
 
