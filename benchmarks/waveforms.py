@@ -90,7 +90,8 @@ def _tars(case: Case) -> list[str]:
 def _ours(case: Case) -> Measured:
     import jaxdata
 
-    config: dict[str, Any] = {"sources": [{"path": _dataset(case)}], "layout": "waveform", "epochs": None}
+    layout = {"name": "waveform", "counters": False}  # the peers give no ids and positions either
+    config: dict[str, Any] = {"sources": [{"path": _dataset(case)}], "layout": layout, "epochs": None}
     mask = "attention_mask"
     if case.whisper:
         specials = {name: 50257 + number for number, name in enumerate(_WHISPER_TOKENS)}

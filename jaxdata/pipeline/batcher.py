@@ -107,7 +107,7 @@ class Batcher:
             vocab_size=shared_vocab_size(layouts),
             code_vocab_size=max(layout.code_vocab_size for layout in layouts),
         )
-        self._position_bytes, *side_bytes = (
+        self.position_bytes, *side_bytes = (
             sum(spec.dtype.itemsize * math.prod(spec.shape) for spec in each.arrays.values())
             for each in self._renderers
         )
@@ -115,7 +115,7 @@ class Batcher:
 
     def row_bytes(self, length: int) -> int:
         """The memory that a row of this length takes, with its sides."""
-        return length * self._position_bytes + self._side_bytes
+        return length * self.position_bytes + self._side_bytes
 
     def load(self, steps: list[Step], host_rows: list[np.ndarray], allocate: Allocate = np.empty) -> Loaded:
         """Reads these ascending rows of each step."""
