@@ -98,6 +98,6 @@ class TextOutput(NamedTuple):
 Output = TokenOutput | ChannelOutput | TextOutput
 
 
-def until(stop: np.ndarray) -> int:
+def until(stop: Any) -> int:
     """The number of entries before the first that is true."""
     return int(stop.argmax()) if stop.any() else len(stop)

@@ -19,6 +19,7 @@ from jaxdata.layouts.engine.values import value_specs
 from jaxdata.layouts.generation import Generation
 from jaxdata.layouts.latents import LatentStats, statistics_of
 from jaxdata.layouts.presets import LayoutLike, resolve
+from jaxdata.rules import NEWEST
 from jaxdata.store.reading.snapshot import Snapshot
 
 if TYPE_CHECKING:
@@ -142,8 +143,10 @@ class ApplyLayout(grain.transforms.Map):
 
     def _writer(self, with_reference: bool) -> "_ExampleWriter":
         if with_reference not in self._writers:
-            keys = {"rules": self._mixture[0].rules} if self._mixture else {}
-            bound = BoundLayout(self.layout, self._snapshot, with_reference or self._own or False, wide=True, **keys)
+            rules = self._mixture[0].rules if self._mixture else NEWEST
+            bound = BoundLayout(
+                self.layout, self._snapshot, with_reference or self._own or False, wide=True, rules=rules
+            )
             self._writers[with_reference] = _ExampleWriter(
                 bound, self._mixture, self._statistics or statistics_of([bound])
             )
@@ -195,7 +198,7 @@ class _ExampleWriter:
             length = int(own["position"][own["skip"] == 0].max(initial=0))
             length += min(generation.codes.delays) if generation.codes and not generation.tokens else 0
 
-        arrays = {}
+        arrays: dict[str, np.ndarray] = {}
         for side, renderer in self._renderers.items():
             if not isinstance(bound.sequences[side], RejectedSequence):
                 rendered = renderer.render_one(examples, None if side else length)

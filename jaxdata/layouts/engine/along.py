@@ -36,7 +36,8 @@ def _along_span(binder: "Binder", name: str, followed: int, size: Size, delays: 
         )
     number, field, stored = binder.read(Slot(name, "along", follows=followed), ArrayField)
     binder.reads.require(OneForEachUnit, number, followed)
-    other, width, shape = binder.layout.along[name], stored.gap, (field.width,) if field.width else ()
+    other, width = binder.layout.along[name], stored.gap
+    shape: tuple[int, ...] = (field.width,) if field.width else ()
     instructions: list[Instruction]
     if size.per_unit > 1:
         instructions = [CopyRepeated(stored, size.per_unit, width=width)]

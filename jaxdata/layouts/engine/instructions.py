@@ -5,7 +5,7 @@ A part needs only the functions at the end, which choose among the kinds.
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -167,7 +167,7 @@ def framed(
     stored: Stored, column: int, width: int, delay: int, before: float, end: float, after: float
 ) -> list[Instruction]:
     """Writes `delay` positions of `before`, a unit of the field on each position, `end` once, and then `after`."""
-    columns = {"column": column, "width": width}
+    columns: dict[str, Any] = {"column": column, "width": width}
     return [
         *[Fill(before, end=delay, **columns)] * bool(delay),
         CopyUnits(stored, delay, **columns),

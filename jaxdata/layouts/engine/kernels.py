@@ -17,7 +17,7 @@ ones.
 """
 
 import functools
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from llvmlite import ir
@@ -31,6 +31,8 @@ Array = np.ndarray
 
 _LANES = 8
 """The values that are written at once. LLVM's own vector loops need more than a frame has codes."""
+_ZERO, _ONE = cast(int, np.int64(0)), cast(int, np.int64(1))
+"""Numba would compile a function again for each literal integer that it is called with."""
 LANE_MASKS = tuple(-(k == lane) for k in range(_LANES) for lane in range(_LANES))
 """For each lane, a vector that keeps only that lane. The kernel gets them as data, because LLVM would turn constant
 masks into one scalar load for each lane, at half the speed."""
@@ -42,7 +44,7 @@ def _fill_lanes(_typing_context: Any, out: Any, at: Any, value: Any) -> Any:
 
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
         lane = context.cast(builder, arguments[2], value, out.dtype)
-        _store_lanes(context, builder, out, *arguments[:2], _vector(builder, [lane] * _LANES))
+        _store_lanes(context, builder, out, arguments[0], arguments[1], _vector(builder, [lane] * _LANES))
 
     return types.none(out, at, value), generate
 
@@ -57,7 +59,7 @@ def _copy_lanes(_typing_context: Any, out: Any, at: Any, source: Any, first: Any
         if isinstance(out.dtype, types.Integer):
             lane = context.cast(builder, arguments[4], types.int64, out.dtype)
             values = builder.add(values, _vector(builder, [lane] * _LANES))
-        _store_lanes(context, builder, out, *arguments[:2], values)
+        _store_lanes(context, builder, out, arguments[0], arguments[1], values)
 
     return types.none(out, at, source, first, types.int64), generate
 
@@ -182,7 +184,7 @@ def _pad(out: Array, done: int, first: int, end: int, is_written: bool, padding:
     """Pads from the cell `done` up to a stretch, and that too unless all of it `is_written`. Returns the new `done`."""
     stop = first if is_written else end
     if stop > done and not np.isnan(padding):
-        _fill(out, done, np.int64(1), stop - done, np.int64(1), padding)
+        _fill(out, done, _ONE, stop - done, _ONE, padding)
     return max(done, end)
 
 
@@ -197,7 +199,7 @@ def fill(
     stride: int,
     padding: float,
 ) -> int:
-    done = np.int64(0)
+    done = _ZERO
     for index in range(len(placed)):
         copy = placed[index]
         first, end = _instructions_of(copy, edges, out, stride)
@@ -257,7 +259,7 @@ def copy_units(
     stride: int,
     padding: float,
 ) -> int:
-    done = np.int64(0)
+    done = _ZERO
     for index in range(len(placed)):
         copy = placed[index]
         first, end = _instructions_of(copy, edges, out, stride)
@@ -269,7 +271,7 @@ def copy_units(
             if cells > 0:
                 done = _pad(out, done, at, at + cells, width == stride, padding)
                 unit = copy["start"] // source.itemsize + how["first"] + (begin - late) * gap
-                _copy(source, unit, gap, out, at + how["column"], stride, stop - begin, width, np.int64(0))
+                _copy(source, unit, gap, out, at + how["column"], stride, stop - begin, width, _ZERO)
     return done
 
 
@@ -288,7 +290,7 @@ def copy_repeated(
             for i in range(min(times, copy["count"])):
                 unit, at = (copy["skip"] + i) // times, (copy["position"] + i) * stride + how["column"]
                 units = (copy["count"] - i + times - 1) // times
-                _copy(source, origin + unit * gap, gap, out, at, times * stride, units, width, np.int64(0))
+                _copy(source, origin + unit * gap, gap, out, at, times * stride, units, width, _ZERO)
 
 
 @bare_kernel
@@ -360,7 +362,7 @@ def copy_delayed(
     stride: int,
     padding: float,
 ) -> int:
-    done = np.int64(0)
+    done = _ZERO
     for index in range(len(placed)):
         copy = placed[index]
         first, end = _instructions_of(copy, edges, out, stride)

@@ -75,7 +75,7 @@ def normalized(layout: LayoutLike) -> Layout | dict[str, Any]:
         if str(options.pop("name", "")).lower() in PRESETS:
             raise ConfigError("layout: expected `parts` or the `name` of a preset, found both. Remove one.")
         return validate(Layout, options, "layout")
-    name = options.pop("name", None)
+    name: Any = options.pop("name", None)
     if not is_plugin(name):
         if not isinstance(name, str) or name.lower() not in PRESETS:
             raise ConfigError(

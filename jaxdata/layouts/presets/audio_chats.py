@@ -20,7 +20,7 @@ _CLIPS_IN_A_ROW = 16
 _Seconds = Annotated[float, pydantic.Field(gt=0, le=3600)]
 _UpTo30 = Annotated[float, pydantic.Field(gt=0, le=30)]
 
-RULES: dict[str, dict[str, int]] = {
+RULES: dict[str, dict[str, Any]] = {
     "qwen2_audio": {"samples_per_position": 4 * _HOP, "round_up": 2 * _HOP - 1},
     "qwen2_5_omni": {"samples_per_position": 4 * _HOP, "round_up": 2 * _HOP - 1},
     "qwen3_omni": {"samples_per_position": 8 * _HOP, "round_up": 8 * _HOP - 1, "chunk": 100 * _HOP},
