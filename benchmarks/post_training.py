@@ -96,7 +96,7 @@ def _audio_rows() -> Iterator[Row]:
 
 
 def _pair_lengths() -> np.ndarray:
-    """`[pairs, 3]`: the tokens of the prompt and of both replies. They are lognormal, and the replies are correlated."""
+    """`[pairs, 3]`: the tokens of the prompt and of both replies. All are lognormal, and the replies correlate."""
     rng = np.random.default_rng(0)
     replies = rng.lognormal(np.log(220), 0.7, (_PAIRS, 1)) * rng.lognormal(0, 0.5, (_PAIRS, 2))
     return np.column_stack([rng.lognormal(np.log(110), 0.9, _PAIRS), replies]).clip(4, 2000).astype(int)

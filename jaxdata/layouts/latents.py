@@ -20,14 +20,19 @@ MIN_STD = 0.001
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class LatentStats:
-    """Per-channel mean and standard deviation, in float64."""
+    """The mean and the standard deviation of each channel of some latents, in float64. No deviation is below 0.001.
+
+    ```python
+    frames = pipeline.statistics.denormalize(generated)
+    ```
+    """
 
     mean: np.ndarray
     std: np.ndarray
 
     @classmethod
     def pooled(cls, moments: Iterable[Moments]) -> "LatentStats":
-        """Over the frames of several datasets together."""
+        """The statistics over the frames of several datasets together."""
         moments = list(moments)
         if len(dims := {len(each.mean) for each in moments}) != 1:
             raise ConfigError(f"Latents with {sorted(dims)} channels cannot be pooled or mixed.")
@@ -36,7 +41,7 @@ class LatentStats:
 
     @classmethod
     def of(cls, *datasets: Dataset, field: str = "latents") -> "LatentStats":
-        """Pooled over the train splits of these datasets, whichever split each was opened with."""
+        """The statistics over the train splits of these datasets, whichever split each was opened with."""
         for dataset in datasets:
             if field not in dataset.snapshot.manifest.moments:
                 raise ConfigError(f"{dataset.snapshot} has no latents field {field!r} with examples in split 'train'.")
@@ -80,7 +85,7 @@ class LatentStats:
 
 
 def statistics_of(layouts: Sequence[BoundLayout], snapshots: Sequence[Snapshot] = ()) -> LatentStats | None:
-    """Pooled over the train splits of the latents that these layouts read, by default in their own snapshots."""
+    """The statistics of the latents that these layouts read, by default in their own snapshots. None without any."""
     found = {
         (snapshot.fingerprint, slot.field): snapshot.manifest.moments[slot.field]
         for layout, snapshot in zip(layouts, snapshots or [each.snapshot for each in layouts], strict=True)

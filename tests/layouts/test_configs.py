@@ -59,4 +59,4 @@ def test_a_ready_config_gives_batches(tmp_path, name):
     overrides = [f"sources.{number}.path={tmp_path / 'data'}" for number in sources]
     pipeline = jaxdata.Pipeline.from_config(file, [*overrides, "epochs=1", "batch.rows=2"])
     assert pipeline.shares(pipeline.num_steps)[0].examples == 9
-    assert all(batch["segment_ids"].any() for batch in pipeline.host_batches())
+    assert all(batch.get("segment_ids", batch.get("attention_mask")).any() for batch in pipeline.host_batches())
