@@ -12,13 +12,15 @@ from jaxdata.pipeline.pipeline import Pipeline
 
 Batch = Mapping[str, jax.Array]
 
-_NOT_MODELLED = ("attention_mask", "segment_ids", "positions", "source_ids")
+_NOT_MODELLED = ("attention_mask", "padding_mask", "segment_ids", "positions", "source_ids")
 
 
 @dataclasses.dataclass(frozen=True)
 class Channels:
+    """The arrays that the tiny model learns from."""
+
     arrays: tuple[tuple[str, str, str, int], ...]
-    """Of each: its side ("" for the main sequence), its name, its channel, and the values that a position has."""
+    """For each array: its side ("" for the main sequence), its name, its channel, and the values of a position."""
     shifted: bool
     code_values: int
     """How many values a code channel takes, the layout's start, end and pad codes included."""

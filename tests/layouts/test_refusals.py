@@ -108,3 +108,13 @@ def test_chats_without_replies_give_prompts_and_are_not_trained_on(tmp_path):
     assert len(run.layout.prompt(jaxdata.open(tmp_path)[0])["inputs"]) == 3
     with pytest.raises(jaxdata.ConfigError, match="holds prompts without replies"):
         run.run.planner.sources[0].layout.check_trainable()
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"), [({"eos": 8}, "end with 7 already"), ({"special_tokens": True}, "no tokenizer")]
+)
+def test_an_option_of_the_text_preset_that_cannot_act_is_refused(tmp_path, keys, message):
+    path = write(tmp_path, [{"id": "x", "text": [1, 7]}], {"text": {"kind": "tokens", "eos": 7, "holds_eos": True}})
+    assert pipeline(path, layout={"name": "text", "eos": 7}).batch_at(0)["targets"][0, :2].tolist() == [7, -100]
+    with pytest.raises(jaxdata.ConfigError, match=message):
+        pipeline(path, layout={"name": "text", **keys})

@@ -14,7 +14,7 @@ from jaxdata.layouts.engine.sequence import BoundSequence, summary
 from jaxdata.layouts.engine.spans import learnt_columns
 
 
-class ArraySpec(NamedTuple):
+class ArrayForm(NamedTuple):
     """One array of a sequence."""
 
     channel: str
@@ -70,16 +70,16 @@ def batch_channels(
     return arrays
 
 
-def array_spec(channels: Sequence[Channel], integers: Any) -> ArraySpec:
+def array_form(channels: Sequence[Channel], integers: Any) -> ArrayForm:
     """The array that holds these channels side by side. `integers` is the pipeline's type for them."""
     name, first = "+".join(channel.name for channel in channels), channels[0]
     dtype = np.dtype(integers if first.dtype is int else first.dtype)
     if len(channels) == 1:
-        return ArraySpec(name, first.shape, dtype)
+        return ArrayForm(name, first.shape, dtype)
     if any(each.dtype is not int or len(each.shape) > 1 or each.label != first.label for each in channels):
         found = ", ".join(f"`{each.name}` is {summary(each)}" for each in channels)
         raise ConfigError(f"`{name}` joins channels of integers that are all labels or all inputs, but {found}.")
-    return ArraySpec(name, (sum(math.prod(each.shape) for each in channels),), dtype)
+    return ArrayForm(name, (sum(math.prod(each.shape) for each in channels),), dtype)
 
 
 def _precedence(sequence: BoundSequence) -> tuple[bool, int]:

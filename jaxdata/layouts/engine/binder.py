@@ -14,7 +14,7 @@ from jaxdata.layouts.engine.instructions import Instruction, Stored, fill, liter
 from jaxdata.layouts.engine.reads import FieldRead, Reads, value_type
 from jaxdata.layouts.engine.requirements import NotEmpty, NotNullWhen
 from jaxdata.layouts.engine.schema import Vocabulary, need
-from jaxdata.layouts.engine.spans import Ids, Size, Span, Spans, chain
+from jaxdata.layouts.engine.spans import IdRange, Size, Span, Spans, chain
 from jaxdata.store.reading.snapshot import Snapshot
 
 if TYPE_CHECKING:
@@ -144,7 +144,7 @@ class Binder:
         self,
         writes: Mapping[Channel, Sequence[Instruction]],
         size: Size = _NO_SIZE,
-        ids: Sequence[Ids] = (),
+        ids: Sequence[IdRange] = (),
         token: int | str | None = None,
         output: "Output | None" = None,
         delays: Sequence[int] = (0,),
@@ -187,7 +187,7 @@ class Binder:
             self.reads.nullable_slots.add(present)
             self.reads.require(NotNullWhen, present, *self.when)
 
-    def _literal(self, channel: str, values: Any, size: Size) -> tuple[list[Instruction], list[Ids]]:
+    def _literal(self, channel: str, values: Any, size: Size) -> tuple[list[Instruction], list[IdRange]]:
         """The instructions for one entry of a part's `write`, and the ids that they write."""
         if isinstance(values, tuple) and size != Size(extra=len(values)):
             raise ConfigError(

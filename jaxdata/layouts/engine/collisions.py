@@ -11,14 +11,14 @@ import numpy as np
 from jaxdata.errors import ConfigError
 from jaxdata.fields import Field
 from jaxdata.layouts.engine.bound import BoundLayout
-from jaxdata.layouts.engine.spans import Ids
+from jaxdata.layouts.engine.spans import IdRange
 from jaxdata.store.reading.snapshot import Snapshot
 
 
 class _Use(NamedTuple):
     """Some ids of a token channel, and the dataset whose layout writes them."""
 
-    ids: Ids
+    ids: IdRange
     snapshot: Snapshot
 
     @property
@@ -38,7 +38,7 @@ class _Use(NamedTuple):
 
 def check_ids(layouts: Sequence[BoundLayout], side: str) -> None:
     """Checks the token channels of one sequence, over all the sources of a batch. Each table has ids of its own."""
-    tables: dict[tuple[str, int], dict[tuple[Ids, str], _Use]] = collections.defaultdict(dict)
+    tables: dict[tuple[str, int], dict[tuple[IdRange, str], _Use]] = collections.defaultdict(dict)
     for layout in layouts:
         sequence = layout.sequences[side]
         for span in sequence.spans:

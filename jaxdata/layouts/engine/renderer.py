@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxdata.errors import ConfigError
 from jaxdata.layouts.engine import floats, placing
-from jaxdata.layouts.engine.arrays import ArraySpec, RowForm, array_spec, batch_channels
+from jaxdata.layouts.engine.arrays import ArrayForm, RowForm, array_form, batch_channels
 from jaxdata.layouts.engine.bound import BoundLayout
 from jaxdata.layouts.engine.channels import SOURCE_IDS, Channel
 from jaxdata.layouts.engine.collisions import check_ids
@@ -72,7 +72,7 @@ class SequenceRenderer:
     ) -> None:
         self.channels = batch_channels(layouts, side, form, source_ids)
         """The channels of each array, by the array's name."""
-        self.arrays = {name: array_spec(channels, integers) for name, channels in self.channels.items()}
+        self.arrays = {name: array_form(channels, integers) for name, channels in self.channels.items()}
         check_ids(layouts, side)
         self._sequences = [layout.sequences[side] for layout in layouts]
         self._first_spans = np.cumsum([0, *(len(sequence.spans) for sequence in self._sequences)]).tolist()
@@ -181,7 +181,7 @@ class SequenceRenderer:
             batch[name] = flat if len(shape) == 1 and not own_shape else flat.reshape(shape + own_shape)
         return batch
 
-    def _prepare(self, name: str, spec: ArraySpec, statistics: LatentStats | None) -> _PreparedArray:
+    def _prepare(self, name: str, spec: ArrayForm, statistics: LatentStats | None) -> _PreparedArray:
         """Collects what every span of every source writes into the array, without loss and with."""
         channels, stride = self.channels[name], math.prod(spec.shape)
         widths = [math.prod(channel.shape) for channel in channels]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxdata.errors import ConfigError, suggest
 from jaxdata.fields import KINDS, CodesField, Field, TokensField
-from jaxdata.layouts.engine.spans import Ids
+from jaxdata.layouts.engine.spans import IdRange
 from jaxdata.store.reading.snapshot import Snapshot
 
 if TYPE_CHECKING:
@@ -83,21 +83,21 @@ class Vocabulary:
     def token(self, token: int | str) -> int:
         return self.marker(token).first
 
-    def marker(self, token: int | str) -> Ids:
+    def marker(self, token: int | str) -> IdRange:
         """A name that the tokenizer knows stands for that very token, whether it is an added one or not."""
         if isinstance(token, int):
-            return Ids("marker", "", token, token + 1)
+            return IdRange("marker", "", token, token + 1)
         found: Any = self._specials.get(plain_name(token))
         if found is None and not (self._field and self._reads_text):
             found = self._layout.default_specials.get(token)
         if found is None and self._field and (known := self._tokenizer.token_to_id(token)) is not None:
-            return Ids("ordinary", token, known, known + 1)
+            return IdRange("ordinary", token, known, known + 1)
         if not isinstance(found, int):
             self._unknown_names.append(token)
             found = 0
-        return Ids("marker", plain_name(token), found, found + 1)
+        return IdRange("marker", plain_name(token), found, found + 1)
 
-    def filler(self, token: int | str) -> Ids:
+    def filler(self, token: int | str) -> IdRange:
         """The token beside audio. It is a marker, unless it is 0 or the pad."""
         ids = self.marker(token)
         return ids._replace(kind="blank") if token in (0, self._layout.pad) else ids

@@ -23,7 +23,7 @@ _TEST = record_type("slot", "present")
 _NO_COPIES = np.empty(0, COPY)
 
 
-class Ids(NamedTuple):
+class IdRange(NamedTuple):
     """A range of ids that a span can put into a channel."""
 
     kind: Literal["text", "codes", "marker", "ordinary", "blank"]
@@ -71,7 +71,7 @@ class Span:
     """The slots that must not be empty."""
     unless: tuple[int, ...]
     """The slots that must be empty."""
-    ids: tuple[Ids, ...]
+    ids: tuple[IdRange, ...]
     table: int
     """The embedding table of its tokens."""
     part: tuple[str, str]

@@ -12,7 +12,7 @@ from jaxdata.layouts.engine.channels import AUDIO_MASK, IGNORED, TOKENS, Channel
 from jaxdata.layouts.engine.copies import BoundPart
 from jaxdata.layouts.engine.examples import REFERENCE, Slot
 from jaxdata.layouts.engine.instructions import CopyAsTokens, Stored, fill
-from jaxdata.layouts.engine.spans import Ids, Size, Spans
+from jaxdata.layouts.engine.spans import IdRange, Size, Spans
 from jaxdata.layouts.outputs import ChannelOutput, TokenOutput
 from jaxdata.layouts.parts.base import Id, Part, Token
 
@@ -140,7 +140,7 @@ class Codes(Part):
             compared = {None: 0, "frame": width, "first_code": 1}[self.drop_repeats]
             copies = [CopyAsTokens(stored, width, offsets, compared)]
         field = binder.reads.slots[slot].field
-        ids = [Ids("codes", field, each, each + size, k if stride else 0) for k, each in enumerate(offsets)]
+        ids = [IdRange("codes", field, each, each + size, k if stride else 0) for k, each in enumerate(offsets)]
         output = (
             TokenOutput(binder.into, offset, stride, width, size, flat, binder.interleaved) if self.is_target else None
         )
@@ -164,7 +164,7 @@ class Codes(Part):
             AUDIO_MASK: fill(True),
         }
         largest = max(size - 1, before, after, self.end or 0)
-        ids = [Ids("codes", binder.reads.slots[slot].field, 0, largest + 1, channel=codes.name)]
+        ids = [IdRange("codes", binder.reads.slots[slot].field, 0, largest + 1, channel=codes.name)]
         if binder.column is None:
             tail_token = self.token if self.tail_token is None else self.tail_token
             head, tail = (binder.vocabulary.filler(token) for token in (self.token, tail_token))

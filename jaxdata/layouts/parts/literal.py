@@ -8,7 +8,7 @@ from jaxdata.layouts.engine.binder import Binder
 from jaxdata.layouts.engine.channels import TOKENS
 from jaxdata.layouts.engine.copies import BoundPart
 from jaxdata.layouts.engine.instructions import literal
-from jaxdata.layouts.engine.spans import Ids, Size, Span, Spans
+from jaxdata.layouts.engine.spans import IdRange, Size, Span, Spans
 from jaxdata.layouts.parts.base import Part, Token
 
 
@@ -73,8 +73,8 @@ class String(Part):
 
 def ordinary_span(binder: Binder, tokens: Sequence[int]) -> Span:
     """A span of literal tokens that belong to the text."""
-    return _span(binder, [Ids("ordinary", "", token, token + 1) for token in tokens])
+    return _span(binder, [IdRange("ordinary", "", token, token + 1) for token in tokens])
 
 
-def _span(binder: Binder, ids: Sequence[Ids]) -> Span:
+def _span(binder: Binder, ids: Sequence[IdRange]) -> Span:
     return binder.span({TOKENS: literal([each.first for each in ids])}, Size(extra=len(ids)), ids)

@@ -6,7 +6,7 @@ from jaxdata.layouts.engine.channels import TEXT_MASK, TOKEN_LABELS, TOKENS
 from jaxdata.layouts.engine.copies import BoundPart
 from jaxdata.layouts.engine.examples import REFERENCE_TEXT, Slot
 from jaxdata.layouts.engine.instructions import CopyChat, copy, fill
-from jaxdata.layouts.engine.spans import Ids, Size, Spans
+from jaxdata.layouts.engine.spans import IdRange, Size, Spans
 from jaxdata.layouts.outputs import TextOutput
 from jaxdata.layouts.parts.base import Part
 from jaxdata.layouts.parts.literal import ordinary_span
@@ -51,7 +51,7 @@ class Text(Part):
         tokenizer = field.tokenizer if self.special_tokens else None
         output = None if self.reference or binder.overlay else TextOutput(binder.into, slot.field)
         prefix = [ordinary_span(binder, tokenizer.prefix)] if tokenizer else []
-        text = binder.span(writes, Size(number), [Ids("text", slot.field, 0, field.size)], output=output)
+        text = binder.span(writes, Size(number), [IdRange("text", slot.field, 0, field.size)], output=output)
         suffix = [ordinary_span(binder, tokenizer.suffix)] if tokenizer else []
         return Spans([*prefix, text, *suffix])
 

@@ -13,7 +13,7 @@ from jaxdata.layouts.engine.channels import TEXT_MASK, TOKENS
 from jaxdata.layouts.engine.copies import BoundPart, Expansion, new_copies
 from jaxdata.layouts.engine.examples import NO_DATA, ExampleSizes, Slot
 from jaxdata.layouts.engine.instructions import Stored, copy, fill
-from jaxdata.layouts.engine.spans import Ids, Size, Span, Spans
+from jaxdata.layouts.engine.spans import IdRange, Size, Span, Spans
 from jaxdata.layouts.parts.base import Part, Token
 
 _ID, _START, _END, _SPEAKER, _BEGINS_WORD, _COLUMNS = range(6)
@@ -86,8 +86,8 @@ class Words(Part):
         tokens = [pad, pad if in_word is None else in_word, pad if before_word is None else before_word, *turn]
         speaker = _NONE if self.speaker is None else self.speaker
         settings = (frame_rate, self.advance, speaker, self.queue, *tokens, *[_NONE] * (2 - len(turn)))
-        ids = [Ids("text", self.words, 0, field.size)]
-        ids += [Ids("ordinary", "", token, token + 1) for token in tokens if token is not None]
+        ids = [IdRange("text", self.words, 0, field.size)]
+        ids += [IdRange("ordinary", "", token, token + 1) for token in tokens if token is not None]
         if field.optional:  # A recording without a transcript differs from one in which nothing is said.
             binder = binder.but(when=(*binder.when, binder.number(Slot(self.words, "words", "present"))))
         span = binder.span({TOKENS: copy(Stored(np.dtype(np.int32))), TEXT_MASK: fill(True)}, Size(extra=1), ids)

@@ -8,6 +8,7 @@ from jaxdata.fields import NumberField, TokensField
 from jaxdata.layouts.engine.schema import need
 from jaxdata.layouts.layout import Layout
 from jaxdata.layouts.parts import REFERENCE, Fim, Latents, Part, Text, Token, Tokens
+from jaxdata.rules import NEWEST, Rules
 from jaxdata.store.reading.snapshot import Snapshot
 
 
@@ -17,6 +18,8 @@ def text(
     eos: Token | None = None,
     special_tokens: bool = False,
     fim: dict[str, Any] | None = None,
+    *,
+    rules: Rules = NEWEST,
 ) -> Layout:
     """Documents or chats for a language model, as `inputs` and shifted `targets`.
 
@@ -28,6 +31,15 @@ def text(
     if text == "text" and text not in data.fields and "input_ids" in data.fields:
         text = "input_ids"
     field = need(data, text, TokensField)
+    if rules.has("layout_keys_take_effect"):
+        if field.holds_eos and isinstance(eos, int) and field.end_token not in (None, eos):
+            raise ConfigError(
+                f"layout text: `eos` is {eos}, and the documents of {data} end with {field.end_token} already."
+            )
+        if special_tokens and not field.tokenizer:
+            raise ConfigError(
+                f"layout text: `special_tokens` has no effect, since {data} has no tokenizer for {text!r}."
+            )
     if eos is None and not field.holds_eos:
         eos = field.end_token
         if eos is None and field.tokenizer:
