@@ -78,10 +78,10 @@ class ApplyLayout(grain.transforms.Map):
         input_ids = pipeline.layout.prompt("Hello there.")["input_ids"]
         ```
 
-        The example needs no audio of its own, and a string stands for its text. A string goes through the template
-        that its field was converted with, and for a template of several columns, the field takes a dict of them.
-        Where the layout learns text and no audio, the prompt ends before that text.
-        If the text is all there is, the model is to continue it, and a chat ends before its last reply.
+        The example needs no audio of its own, and a string stands for its text. A string goes through the template that
+        its field was converted with, whose other columns the example then has too. Where the layout learns text and no
+        audio, the prompt ends before that text. If the text is all there is, the model is to continue it, and a chat
+        ends before its last reply.
         """
         if isinstance(example, str):
             bound = self._writer(False).bound

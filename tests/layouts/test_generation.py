@@ -77,7 +77,7 @@ def test_a_chats_prompt_ends_before_its_last_reply_or_is_the_whole_of_it(tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("template", "given"), [("Say: {text}!", "hi"), ("[{speaker}]{text}", {"text": {"speaker": "Ann", "text": "hi"}})]
+    ("template", "given"), [("Say: {text}!", "hi"), ("[{speaker}]{text}", {"speaker": "Ann", "text": "hi"})]
 )
 def test_a_prompt_is_what_the_model_saw_in_training(tmp_path, template, given):
     fields = {

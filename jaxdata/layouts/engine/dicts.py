@@ -144,7 +144,7 @@ class ExampleCodec:
         if isinstance(value, str | dict):
             if not self._layout.snapshot.fields[slot.field].tokenizer:
                 raise _wrong(example, slot.field, "ids, since the field has no tokenizer", "text")
-            value = self._encoder(slot.field)(value)
+            value = self._encoder(slot.field)(value, owner)
         array = np.asarray(value)
         is_number = array.dtype.kind in ("fiu" if dtype.kind == "f" else "iu") or not array.size
         if not array.ndim or array.shape[1:] != shape or not is_number:
@@ -157,7 +157,7 @@ class ExampleCodec:
         return array
 
 
-def _prompt_encoder(snapshot: Snapshot, field: str) -> Callable[[Any], np.ndarray]:
+def _prompt_encoder(snapshot: Snapshot, field: str) -> Callable[..., np.ndarray]:
     from jaxdata.text import prompt_encoder  # it loads the tokenizers library
 
     return prompt_encoder(snapshot, field)
