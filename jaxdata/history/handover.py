@@ -36,7 +36,7 @@ class Leftovers:
     def __init__(self, run: "Run", cursor: Cursor) -> None:
         self.run, self.cursor = run, cursor
 
-    def rests(self, stream: int) -> bool:
+    def is_paused(self, stream: int) -> bool:
         """Whether a stream has no weight, so that the open window has left it alone."""
         start = self.cursor.window
         step = start.first_cell // self.run.planner.cells_per_step
@@ -44,18 +44,18 @@ class Leftovers:
 
     def place(self, stream: int) -> Place:
         """Where a stream stands after the open window."""
-        return (self.cursor.window.places if self.rests(stream) or not self._window else self._window.after)[stream]
+        return (self.cursor.window.places if self.is_paused(stream) or not self._window else self._window.after)[stream]
 
     def in_window(self, stream: int) -> PlannedExamples | None:
         """A stream's examples in the rows that were still to come, in the order in which it gave them."""
-        examples = None if self.rests(stream) else self._in_window
+        examples = None if self.is_paused(stream) else self._in_window
         if examples is not None and self.run.config.mixed:
             examples = examples.take(np.flatnonzero(examples.source == stream))
         return examples if examples is not None and examples.size else None
 
     def credit(self, stream: int) -> int:
         """What a mixture owes a stream: its share of the steps that were delivered, less what it gave to them."""
-        window, start = None if self.rests(stream) else self._window, self.cursor.window
+        window, start = None if self.is_paused(stream) else self._window, self.cursor.window
         if window is None or not window.order.cells or isinstance(start, ReleasedStart):
             return self.place(stream).credit
         before, now, after = (getattr(each[stream], self.run.config.mix.by) * CREDIT for each in self._tallies)
@@ -123,11 +123,8 @@ class Handover:
         earlier = self._new.stream_in(self._old.header, stream)
         assert earlier is not None
         old, new, place = self._old.streams[earlier], self._new.streams[stream], self._leftovers.place(earlier)
-        in_window, open_pool = self._leftovers.in_window(earlier), None
-        if self._has_new_lengths and place.position:
-            open_pool = pool_of(place)
-        elif self._has_new_lengths and (in_window is not None or place.carried) and any(pool_of(place)):
-            open_pool = old.pool_before(pool_of(place))
+        in_window = self._leftovers.in_window(earlier)
+        open_pool = _open_pool(old, place, in_window is not None) if self._has_new_lengths else None
         if open_pool is not None and not _depends_on_lengths(old, new, open_pool):
             open_pool = None
 
@@ -143,21 +140,22 @@ class Handover:
             tables[0] = tables[0]._replace(start=tables[0].start + place.skip * (np.arange(tables[0].size) == 0))
         tables = tables if in_window is None else [in_window, *tables]
 
-        shares = self._surviving(concatenate(tables)) if tables else []
+        ranked = self._surviving(concatenate(tables)) if tables else []
         if open_pool is not None:
-            shares += self._fitting_now(new, open_pool)
-        if not shares:
+            ranked += self._fitting_now(new, open_pool)
+        if not ranked:
             return None, after
-        order = np.argsort(np.concatenate([share.ranks for share in shares]), kind="stable")
-        return concatenate([share.examples for share in shares]).take(order).compact(), after
+        order = np.argsort(np.concatenate([each.ranks for each in ranked]), kind="stable")
+        return concatenate([each.examples for each in ranked]).take(order).compact(), after
 
     def _place(self, stream: int) -> Place:
+        """Where a stream begins in the new phase."""
         old, new = self._old, self._new
         earlier = new.stream_in(old.header, stream)
         if earlier is None:
             return Place()
         before = self._leftovers.place(earlier)
-        place = self._resting_place(stream, before) if self._leftovers.rests(earlier) else self._carrying(stream)
+        place = self._paused_place(stream, before) if self._leftovers.is_paused(earlier) else self._carrying(stream)
         # The window may have drawn an epoch to its end, which appended data then prolongs.
         known = {span.begins for span in old.streams[earlier].spans}
         for span in new.streams[stream].spans:
@@ -168,12 +166,13 @@ class Handover:
         return place._replace(credit=self._leftovers.credit(earlier) if keeps_credit else 0)
 
     def _carrying(self, stream: int) -> Place:
+        """Gives the new phase a stream's carried examples, and returns the place that has them all ahead."""
         carried, after = self.take_over(stream)
         self._new.carried[stream] = carried
         return after._replace(carried=carried.size if carried else 0)
 
-    def _resting_place(self, stream: int, place: Place) -> Place:
-        """What a stream without weight carries may rest on a dataset that has been deleted since."""
+    def _paused_place(self, stream: int, place: Place) -> Place:
+        """As `_carrying`, for a stream that had no weight. What it carries may rest on a dataset that is gone."""
         wakes = self._new.has_weight(stream, self._leftovers.cursor.step)
         try:
             return self._carrying(stream)
@@ -189,7 +188,7 @@ class Handover:
 
     def _surviving(self, examples: PlannedExamples) -> list[_Ranked]:
         """Those of the earlier phase's examples that the new one still has, cut to its length."""
-        old, new, shares = self._old, self._new, []
+        old, new, ranked = self._old, self._new, []
         for earlier in np.unique(examples.source).tolist():
             number = new.header.numbers[old.header.saved_sources[earlier].serial]
             versions = new.header.snapshots[number]
@@ -206,12 +205,12 @@ class Handover:
                 picks, parents = source.recut(picks) if len(kept) else (picks, kept)
                 pool = source.pool_around(picks.record, version.pooling)
                 planned = pool.plan(picks, np.full(len(parents), epoch), new.planner.shapes)
-                shares.append(_Ranked(planned.compact(), own[kept][parents] / examples.size))
-        return shares
+                ranked.append(_Ranked(planned.compact(), own[kept][parents] / examples.size))
+        return ranked
 
     def _fitting_now(self, stream: ContinuedStream, pool: PoolKey) -> list[_Ranked]:
         """The examples of the open pool that were too long for every earlier phase. They are spread over the rest."""
-        new, shares = self._new, []
+        new, ranked = self._new, []
         longest = max(self._old.config.batch.length, *(phase.length or 0 for phase in self._old.header.phases))
         count = stream.pool_size(pool)
         if new.config.batch.length <= longest or not count:
@@ -224,8 +223,8 @@ class Handover:
             own = np.flatnonzero(examples.source == number)
             own = own[~shorter.selection.eligible(examples.record[own])]
             if not source.divides_records:
-                shares.append(_Ranked(examples.take(own), own / examples.size))
-        return shares
+                ranked.append(_Ranked(examples.take(own), own / examples.size))
+        return ranked
 
 
 def waiting_streams(run: "Run", start: WindowStart) -> list[int]:
@@ -262,6 +261,13 @@ def window_of_carried(run: "Run", start: WindowStart) -> Window:
     column = start.first_cell % planner.cells_per_step
     order = planner.mode.order_rows(planner.grid(start, rows), np.arange(rows.size), planner.shapes, column)
     return Window(start, tuple(after), rows, order)
+
+
+def _open_pool(stream: ContinuedStream, place: Place, is_in_window: bool) -> PoolKey | None:
+    """The pool that a stream stands in, or the one that it has just drawn to its end and not delivered."""
+    if place.position:
+        return pool_of(place)
+    return stream.pool_before(pool_of(place)) if (is_in_window or place.carried) and any(pool_of(place)) else None
 
 
 def _depends_on_lengths(old: ContinuedStream, new: ContinuedStream, pool: PoolKey) -> bool:

@@ -74,7 +74,7 @@ def label_counts(run: Run, placed: Segments, length: int) -> Iterator[np.ndarray
 
 
 def _label_counts(batcher: Batcher, sketch: Loaded, length: int) -> Iterator[np.ndarray]:
-    description, all_rows = batcher.description, len(sketch.placed.row_starts) - 1
+    description, all_rows = batcher.description, len(sketch.row_starts) - 1
     channels = {name: description.arrays[name].channel for name in description.sequences}
     labels = [name for name, channel in channels.items() if channel.startswith(("token_labels", "code_labels"))]
     frames = []
