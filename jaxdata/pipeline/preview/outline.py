@@ -76,10 +76,12 @@ def label_counts(run: Run, placed: Segments, length: int) -> Iterator[np.ndarray
 def _label_counts(batcher: Batcher, sketch: Loaded, length: int) -> Iterator[np.ndarray]:
     description, all_rows = batcher.description, len(sketch.row_starts) - 1
     channels = {name: description.arrays[name].channel for name in description.sequences}
-    labels = [name for name, channel in channels.items() if channel.startswith(("token_labels", "code_labels"))]
+    labels = [name for name, channel in channels.items() if "labels" in channel and description.arrays[name].label]
     frames = []
     if {"latents", "audio"} & set(channels.values()):
-        frames = [description.name_of("loss_mask") or description.name_of("audio_mask") or "segment_ids"]
+        frames = [
+            next(filter(None, map(description.name_of, ("loss_mask", "audio_mask", "attention_mask"))), "segment_ids")
+        ]
     at_once = max(_BYTES_AT_ONCE // (length * batcher.position_bytes), 1)
     for first in range(0, all_rows, at_once):
         rows = min(at_once, all_rows - first)
