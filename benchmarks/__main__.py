@@ -18,6 +18,7 @@ GROUPS = (
     "conversations",
     "torch_loaders",
     "waveforms",
+    "post_training",
     "examples",
     "interfaces",
     "conversion",
