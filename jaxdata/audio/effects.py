@@ -7,9 +7,10 @@ import numpy as np
 
 from jaxdata.audio.resampling import resample_stretch
 
-_BLOCK_IN_RESPONSES = 4
-"""A block of the convolution is about so many times as long as the room's response, which takes the least time."""
-_SMALLEST_BLOCK = 1 << 11
+_STEP_IN_RESPONSES, _SMALLEST_STEP = 5, 1 << 11
+"""A block of the convolution gives up to so many times as many samples as the room's response has."""
+_BLOCKS_AT_ONCE = 4
+"""The FFT takes so many blocks at once with vector instructions, and any others one by one."""
 
 
 def change_speed(samples: np.ndarray, factor: float, output: np.ndarray) -> None:
@@ -23,15 +24,15 @@ def reverberate(samples: np.ndarray, response: np.ndarray) -> None:
 
     It keeps its length and its power, and is moved back by the response's peak, so that words stay at their times.
     """
-    import scipy.fft  # unlike numpy's, it transforms several blocks at once with vector instructions
+    import scipy.fft  # it takes a while to load
 
     if not (len(samples) and response.any()):
         return
     peak, before = int(np.abs(response).argmax()), _power(samples)
     response = response[: peak + len(samples)]  # the rest reaches only beyond the clip's end
     overlap = len(response) - 1
-    size = min(max(_BLOCK_IN_RESPONSES * len(response), _SMALLEST_BLOCK), len(samples) + overlap)
-    blocks = round(len(samples) / (size - overlap))
+    longest_step = max(_STEP_IN_RESPONSES * len(response), _SMALLEST_STEP)
+    blocks = _BLOCKS_AT_ONCE * -(-len(samples) // (_BLOCKS_AT_ONCE * longest_step))
     size = scipy.fft.next_fast_len(-(-len(samples) // blocks) + overlap, real=True)
     step = size - overlap
 
