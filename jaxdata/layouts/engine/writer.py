@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxdata.errors import ConfigError
 from jaxdata.layouts.engine import floats
 from jaxdata.layouts.engine.instructions import CopyDelayed, CopyFloats, CopyUnits, FieldInstruction, Fill, Instruction
 
@@ -59,6 +60,7 @@ class ArrayWriter:
         for key in sorted(groups, key=lambda key: (key != leader, key[0])):
             _, kind, stored = key
             if kind is CopyFloats:
+                _check_floats(groups[key], dtype)
                 tables = floats.FloatTable.of(groups[key]), scale
                 self._passes.append(_Pass(floats.write_floats, tables, _BYTE, (dtype,)))
             else:
@@ -99,6 +101,12 @@ def _grouped(variants: Sequence[SpanInstructions], stride: int) -> dict[tuple[in
                 groups[key] = [[] for _ in variants]
             groups[key][number].append(each)
     return groups
+
+
+def _check_floats(variants: Sequence[Sequence[Instruction]], dtype: np.dtype) -> None:
+    stored = {each.stored.dtype for own in variants for each in own if isinstance(each, CopyFloats)}
+    if dtype.name not in ("float32", "bfloat16") and stored - {dtype}:
+        raise ConfigError(f"A part copies a field of floats into a channel of {dtype}. Declare the channel as float32.")
 
 
 def _padding(instructions: Sequence[Instruction]) -> float | None:
