@@ -31,7 +31,7 @@ Array = np.ndarray
 
 _LANES = 8
 """The values that are written at once. LLVM's own vector loops need more than a frame has codes."""
-_ZERO, _ONE = cast(int, np.int64(0)), cast(int, np.int64(1))
+_ZERO = cast(int, np.int64(0))
 """Numba would compile a function again for each literal integer that it is called with."""
 LANE_MASKS = tuple(-(k == lane) for k in range(_LANES) for lane in range(_LANES))
 """For each lane, a vector that keeps only that lane. The kernel gets them as data, because LLVM would turn constant
@@ -133,19 +133,16 @@ def _converted(context: Any, builder: Any, values: Any, stored: Any, wanted: Any
 
 
 @inner_kernel
-def _fill(out: Array, at: int, stride: int, count: int, width: int, value: float) -> None:
-    """Fills `width` columns of `count` positions, which lie `stride` apart."""
-    if width == stride:
-        count, width = 1, count * width
-    for i in range(count):
-        first, left = at + i * stride, width
-        if width < _LANES:
-            while left > 0:
-                left -= 1
-                out[np.uint64(first + left)] = value
+def _fill(out: Array, begin: int, end: int, value: float) -> None:
+    """Does `out[begin:end] = value`."""
+    is_long = end - begin >= _LANES
+    while begin < end:
+        if is_long:
+            _fill_lanes(out, min(begin, end - _LANES), value)  # the last lanes may overlap others
+            begin += _LANES
         else:
-            for k in range(0, width, _LANES):
-                _fill_lanes(out, first + min(k, width - _LANES), value)  # the last lanes may overlap others
+            out[np.uint64(begin)] = value
+            begin += 1
 
 
 @inner_kernel
@@ -179,15 +176,6 @@ def _instructions_of(copy: np.void, edges: Array, out: Array, stride: int) -> tu
     return edges[variant], edges[variant + np.uint64(1)]
 
 
-@inner_kernel
-def _pad(out: Array, done: int, first: int, end: int, is_written: bool, padding: float) -> int:
-    """Pads from the cell `done` up to a stretch, and that too unless all of it `is_written`. Returns the new `done`."""
-    stop = first if is_written else end
-    if stop > done and not np.isnan(padding):
-        _fill(out, done, _ONE, stop - done, _ONE, padding)
-    return max(done, end)
-
-
 @bare_kernel
 def fill(
     placed: Array,
@@ -199,7 +187,7 @@ def fill(
     stride: int,
     padding: float,
 ) -> int:
-    done = _ZERO
+    done = len(out) if np.isnan(padding) else 0
     for index in range(len(placed)):
         copy = placed[index]
         first, end = _instructions_of(copy, edges, out, stride)
@@ -209,8 +197,12 @@ def fill(
             stop = min(how["end"] + how["end_after_units"] * copy["size"] - copy["skip"], copy["count"])
             at, cells = (copy["position"] + begin) * stride, (stop - begin) * stride
             if cells > 0:
-                done = _pad(out, done, at, at + cells, width == stride, padding)
-                _fill(out, at + how["column"], stride, stop - begin, width, how["value"])
+                _fill(out, done, at if width == stride else at + cells, padding)
+                done, row = max(done, at + cells), at + how["column"]
+                step, width = (cells, cells) if width == stride else (stride, width)
+                while row < at + cells:
+                    _fill(out, row, row + width, how["value"])
+                    row += step
     return done
 
 
@@ -259,7 +251,7 @@ def copy_units(
     stride: int,
     padding: float,
 ) -> int:
-    done = _ZERO
+    done = len(out) if np.isnan(padding) else 0
     for index in range(len(placed)):
         copy = placed[index]
         first, end = _instructions_of(copy, edges, out, stride)
@@ -269,7 +261,8 @@ def copy_units(
             begin, stop = max(late, 0), min(late + copy["size"], copy["count"])
             at, cells = (copy["position"] + begin) * stride, (stop - begin) * stride
             if cells > 0:
-                done = _pad(out, done, at, at + cells, width == stride, padding)
+                _fill(out, done, at if width == stride else at + cells, padding)
+                done = max(done, at + cells)
                 unit = copy["start"] // source.itemsize + how["first"] + (begin - late) * gap
                 _copy(source, unit, gap, out, at + how["column"], stride, stop - begin, width, _ZERO)
     return done
@@ -362,15 +355,15 @@ def copy_delayed(
     stride: int,
     padding: float,
 ) -> int:
-    done = _ZERO
+    done = len(out) if np.isnan(padding) else 0
     for index in range(len(placed)):
         copy = placed[index]
         first, end = _instructions_of(copy, edges, out, stride)
         for number in range(first, end):
             how, size, skip = instructions[number], copy["size"], copy["skip"]
             width, gap, last = how["width"], how["gap"], copy["skip"] + copy["count"]
-            cells = copy["position"] * stride, (copy["position"] + copy["count"]) * stride
-            done = _pad(out, done, cells[0], cells[1], width == stride, padding)
+            _fill(out, done, (copy["position"] + (0 if width == stride else copy["count"])) * stride, padding)
+            done = max(done, (copy["position"] + copy["count"]) * stride)
             origin = copy["start"] // source.itemsize
             if origin < 0 or origin + size * gap > len(source):
                 raise AssertionError("A copy reaches beyond the bytes that were read.")

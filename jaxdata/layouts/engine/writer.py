@@ -12,6 +12,8 @@ from jaxdata.layouts.engine import floats
 from jaxdata.layouts.engine.instructions import CopyDelayed, CopyFloats, CopyUnits, FieldInstruction, Fill, Instruction
 
 _BYTE = np.dtype(np.uint8)
+_GroupKey = tuple[int, Any, np.dtype]
+_Groups = dict[_GroupKey, list[list[Any]]]
 
 
 class SpanInstructions(NamedTuple):
@@ -43,16 +45,7 @@ class ArrayWriter:
         self, variants: Sequence[SpanInstructions], dtype: np.dtype, stride: int, scale: np.ndarray = floats.UNSCALED
     ) -> None:
         groups, padding = _grouped(variants, stride), _padding(variants[0].instructions)
-        # The kernel that writes the most also writes the padding, where it can. The fills of padding then go.
-        leaders = (key for kind in (CopyDelayed, CopyUnits, Fill) for key in groups if key[:2] == (0, kind))
-        leader = next(leaders, None) if padding is not None and (0, Fill, _BYTE) in groups else None
-        if leader and padding is not None:
-            fills = groups[0, Fill, _BYTE]
-            needed = [[each for each in own if each.value != padding] for own in fills]
-            if any(needed):
-                groups[0, Fill, _BYTE] = needed
-            elif leader[1] is not Fill:
-                del groups[0, Fill, _BYTE]
+        leader = None if padding is None else _leave_padding_to_one_pass(groups, padding)
 
         self._dtype, self._stride = _kernel_type(dtype), stride
         self._padding = _cell(padding, dtype) if leader and padding is not None else None
@@ -83,24 +76,39 @@ class ArrayWriter:
                 padding = None
 
 
-def _grouped(variants: Sequence[SpanInstructions], stride: int) -> dict[tuple[int, Any, np.dtype], list[list[Any]]]:
+def _grouped(variants: Sequence[SpanInstructions], stride: int) -> _Groups:
     """Each variant's instructions, by their layer, their kind and the type of their field.
 
     The padding span comes first, and so does the group that writes it.
     """
     has_floats = any(isinstance(each, CopyFloats) for _, instructions in variants for each in instructions)
-    groups: dict[tuple[int, Any, np.dtype], list[list[Any]]] = {}
+    groups: _Groups = {}
     for number, (layer, instructions) in enumerate(variants):
         for each in instructions:
             assert each.column + each.width <= stride, "An instruction reaches beyond its array."
             if isinstance(each, CopyFloats) or (has_floats and each == Fill(0, width=stride)):
-                key: tuple[int, Any, np.dtype] = layer, CopyFloats, _BYTE
+                key: _GroupKey = layer, CopyFloats, _BYTE
             else:
                 key = layer, type(each), each.stored.dtype if isinstance(each, FieldInstruction) else _BYTE
             if key not in groups:
                 groups[key] = [[] for _ in variants]
             groups[key][number].append(each)
     return groups
+
+
+def _leave_padding_to_one_pass(groups: _Groups, padding: float) -> _GroupKey | None:
+    """Chooses the group whose kernel also writes the padding, if any, and drops the other fills of padding."""
+    fills = 0, Fill, _BYTE
+    if fills not in groups:
+        return None
+    needed = [[each for each in own if each.value != padding] for own in groups[fills]]
+    copies = (key for kind in (CopyDelayed, CopyUnits) for key in groups if key[:2] == (0, kind))
+    leader = next(copies, fills if any(needed) else None)
+    if any(needed):
+        groups[fills] = needed
+    elif leader:
+        del groups[fills]
+    return leader
 
 
 def _check_floats(variants: Sequence[Sequence[Instruction]], dtype: np.dtype) -> None:
