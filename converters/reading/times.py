@@ -81,7 +81,7 @@ class _Column(NamedTuple):
     def seconds(self, values: Mapping[str, Any]) -> Any:
         """The row's cell in seconds, or as it is if it holds no number."""
         parent, _, key = self.name.rpartition(".")
-        inside = values.get(parent)
+        inside: Any = values.get(parent)
         inside = dict(zip(("start", "end"), inside, strict=True)) if _is_pair(inside) else inside
         cell = inside.get(key) if isinstance(inside, Mapping) else values.get(self.name)
         number = _number(cell)
