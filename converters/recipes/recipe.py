@@ -40,6 +40,8 @@ class Recipe:
     turns: str | None = None
     own_split: str | None = None
     """Where `split` gives shares, the column of the source's own splits. Only its `train` is divided."""
+    split_seed: int = 0
+    """A derivation draws with another seed where the examples of an earlier draw stay held out."""
     raw_text: bool = True
     fields: dict[str, Field] = dataclasses.field(default_factory=dict)
     guessed: dict[str, list[str]] = dataclasses.field(default_factory=dict)
@@ -223,7 +225,9 @@ class Recipe:
             splits = scalars.labels(rows.column(column), rows, column)
             rows.reject(_blank(splits) & ~only_reference, "null_value", f"split: {column} is null, empty or absent")
         if not isinstance(self.split, str):
-            drawn = _drawn_splits(self.split or {}, ids if groups is None else pc.coalesce(groups, ids))
+            drawn = _drawn_splits(
+                self.split or {}, ids if groups is None else pc.coalesce(groups, ids), self.split_seed
+            )
             splits = drawn if splits is None else pc.if_else(_is_train(splits), drawn.cast(splits.type), splits)
         return pc.if_else(only_reference, None, splits) if only_reference.any() else splits
 
@@ -246,10 +250,12 @@ def _clips_of(rows: Rows, column: str) -> list[Clip]:
     return [cell for cell in found if isinstance(cell, Clip)] if isinstance(found, list) else []
 
 
-def _drawn_splits(shares: Mapping[str, float], keys: pa.Array) -> pa.Array:
+def _drawn_splits(shares: Mapping[str, float], keys: pa.Array, seed: int) -> pa.Array:
     """A key's hash is a point between 0 and 1, where the held-out splits lie end to end and `train` is the rest."""
     held_out = sorted(name for name in shares if name != TRAIN)
     numbers = np.zeros(len(keys), np.int64)
+    if seed:
+        keys = pc.binary_join_element_wise(pa.scalar(str(seed), keys.type), keys, pa.scalar("/", keys.type))
     if held_out:
         points = (hash_texts(keys) >> np.uint64(11)) / 2.0**53
         numbers = np.searchsorted(np.cumsum([shares[name] for name in held_out]), points, side="right")
