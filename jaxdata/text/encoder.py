@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import numpy as np
 from tokenizers import AddedToken, Tokenizer
 
-from jaxdata.store.format.examples import Ragged
+from jaxdata.fields import Ragged
 from jaxdata.text.fast import FastTokenizer
 from jaxdata.text.ids import flattened, joined, replaced
 

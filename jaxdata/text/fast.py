@@ -11,7 +11,7 @@ import numpy as np
 import orjson
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 
-from jaxdata.store.format.examples import Ragged
+from jaxdata.fields import Ragged
 from jaxdata.text.ids import replaced
 
 PATTERNS = tuple(

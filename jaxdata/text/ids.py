@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from jaxdata.store.format.examples import Ragged
+from jaxdata.fields import Ragged
 
 
 def joined(batches: Sequence[Ragged]) -> Ragged:

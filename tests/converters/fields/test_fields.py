@@ -279,5 +279,5 @@ def test_a_file_of_nulls_turns_no_integers_into_floats_wherever_parts_end(tmp_pa
     write(tmp_path / "in/a.parquet", pa.table({"n": pa.array([None], pa.float64())}))
     write(tmp_path / "in/b.parquet", pa.table({"n": [(1 << 53) + 1]}))
     report = convert(tmp_path / "in", tmp_path / "out", {"n": {"kind": "number", "optional": True}})
-    assert len(Snapshot(report.output).manifest.parts) == 1 + (shared_bytes == 1)
+    assert len(Snapshot(report.output).manifest.shards) == 1 + (shared_bytes == 1)
     assert column(report, "n") == [None, (1 << 53) + 1]
