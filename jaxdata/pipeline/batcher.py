@@ -52,10 +52,6 @@ class Loaded(NamedTuple):
     """The bytes that were read."""
     holes: Sequence[_Hole] = ()
 
-    @property
-    def placed(self) -> "Loaded":
-        return self
-
     def filled(self, first: int, rows: int) -> int:
         """The positions that are no padding in so many rows, from `first` on."""
         return int(self.filled_before.item(first + rows) - self.filled_before.item(first))
