@@ -106,14 +106,14 @@ class Generation:
         later = self._sequence.spans[self.span.number + 1 :]
         literals = (span for span in later if span.size.slot is None and span.table == self.span.table)
         tokens = (ids for span in literals if span.size.extra for ids in span.ids if ids.channel == self._token_channel)
-        return next((ids.first for ids in tokens if ids.kind != "text"), None)
+        return next((ids.first for ids in tokens if ids.meaning != "text"), None)
 
     @functools.cached_property
     def _text_tokens(self) -> np.ndarray:
         """True for the text's vocabulary and for the token that ends it, and false for codes."""
         allowed = np.arange(self._vocab_size) < (self._bound.snapshot.fields[self.field].size or 0)
         for ids in (ids for span in self._sequence.spans for ids in span.ids):
-            if ids.kind == "codes" and ids.channel == self._token_channel:
+            if ids.meaning == "codes" and ids.channel == self._token_channel:
                 allowed[ids.first : ids.end] = False
         if self._stop is not None:
             allowed[self._stop] = True

@@ -5,6 +5,7 @@ import pytest
 
 import converters
 import jaxdata
+from jaxdata.layouts.engine.bound import BoundLayout
 from jaxdata.layouts.presets import resolve
 from jaxdata.rules import Rules
 from tests.fixtures import write
@@ -107,7 +108,7 @@ def test_chats_without_replies_give_prompts_and_are_not_trained_on(tmp_path):
     run = pipeline(str(tmp_path), layout="text")
     assert len(run.layout.prompt(jaxdata.open(tmp_path)[0])["inputs"]) == 3
     with pytest.raises(jaxdata.ConfigError, match="holds prompts without replies"):
-        run.run.planner.sources[0].layout.check_trainable()
+        run.batch_at(0)
 
 
 @pytest.mark.parametrize(
@@ -118,3 +119,12 @@ def test_an_option_of_the_text_preset_that_cannot_act_is_refused(tmp_path, keys,
     assert pipeline(path, layout={"name": "text", "eos": 7}).batch_at(0)["targets"][0, :2].tolist() == [7, -100]
     with pytest.raises(jaxdata.ConfigError, match=message):
         pipeline(path, layout={"name": "text", **keys})
+
+
+def test_a_released_run_is_spared_the_new_refusals(tmp_path):
+    snapshot = jaxdata.open(streams(tmp_path, (25, 50), (6, 4))).snapshot
+    layout = resolve(stack() | {"specials": {"unused": 1}, "normalize": False}, snapshot)
+    with pytest.raises(jaxdata.ConfigError):
+        BoundLayout(layout, snapshot)
+    bound = BoundLayout(layout, snapshot, rules=Rules(only=()))
+    assert not any(each.broken(np.array([[6, 4]])).any() for each in bound.requirements)

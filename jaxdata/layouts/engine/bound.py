@@ -95,7 +95,7 @@ class BoundLayout:
     def check_trainable(self) -> None:
         """Refuses chats without replies, which give prompts and no labels at all."""
         learnt = [
-            ids.name for span in self.main.spans if span.output for ids in span.ids if ids.kind in ("text", "codes")
+            ids.name for span in self.main.spans if span.output for ids in span.ids if ids.meaning in ("text", "codes")
         ]
         if not learnt or not all(self.snapshot.fields[name].has_loss for name in learnt):
             return

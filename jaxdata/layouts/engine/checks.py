@@ -45,7 +45,7 @@ def check_keys(sequence: BoundSequence, reads: Reads, is_side: bool) -> None:
     written = {(f"write: {name}", name) for part in parts for name in part.write}
     written |= {("timings", "units") for part in parts if isinstance(part, Latents) and part.timings}
     ids = (ids for span in sequence.spans for ids in span.ids)
-    written |= {(f"{each.kind}: {each.name}", each.channel) for each in ids if each.kind in ("text", "codes")}
+    written |= {(f"{each.meaning}: {each.name}", each.channel) for each in ids if each.meaning in ("text", "codes")}
     for key, channel in sorted(written):
         if channel not in sequence.in_arrays:
             reads.refuse_unused(key, f"no array has the channel `{channel}`")
@@ -56,7 +56,7 @@ def check_codec(sequence: BoundSequence, reads: Reads) -> None:
     wanted = sequence.layout.codec
     if wanted is None or not reads.rules.has("layouts_know_their_codec"):
         return
-    for name in dict.fromkeys(ids.name for span in sequence.spans for ids in span.ids if ids.kind == "codes"):
+    for name in dict.fromkeys(ids.name for span in sequence.spans for ids in span.ids if ids.meaning == "codes"):
         found = reads.snapshot.fields[name].codec or ""
         is_known = "/" in found or any(word in _CODEC_FAMILIES for word in re.split(r"[\W_]+", found.casefold()))
         if is_known and _letters(wanted) not in _letters(found):

@@ -30,8 +30,8 @@ class _Use(NamedTuple):
         return self.ids.end or 0
 
     def __str__(self) -> str:
-        kind, name, first, _, codebook, _ = self.ids
-        if kind == "codes":
+        meaning, name, first, _, codebook, _ = self.ids
+        if meaning == "codes":
             return f"codebook {codebook} of field {name!r} of {self.snapshot} (ids {first} to {self.end - 1})"
         return f"the token {name!r} (id {first})" if name else f"the literal token {first}"
 
@@ -44,11 +44,12 @@ def check_ids(layouts: Sequence[BoundLayout], side: str) -> None:
         for span in sequence.spans:
             for ids in span.ids:
                 if ids.channel in sequence.in_arrays and not sequence.channels[ids.channel].shape:
-                    dataset = layout.snapshot.fingerprint if ids.kind in ("text", "codes") else ""
+                    dataset = layout.snapshot.fingerprint if ids.meaning in ("text", "codes") else ""
                     tables[ids.channel, span.table][ids, dataset] = _Use(ids, layout.snapshot)
     for uses in tables.values():
         texts, codes, markers, ordinary = (
-            [use for use in uses.values() if use.ids.kind == kind] for kind in ("text", "codes", "marker", "ordinary")
+            [use for use in uses.values() if use.ids.meaning == each]
+            for each in ("text", "codes", "marker", "ordinary")
         )
         for text in {use.field.tokenizer and use.field.tokenizer.identity: use for use in texts}.values():
             _check_against_text(text, [*codes, *markers])
@@ -66,10 +67,10 @@ def _check_against_text(text: _Use, others: Sequence[_Use]) -> None:
     for use in others:
         if info is None:
             # Stored ids do not tell which of them are text, but codes that nobody has moved are surely among them.
-            if use.ids.kind == "codes" and use.ids.first == 0:
+            if use.ids.meaning == "codes" and use.ids.first == 0:
                 raise _collision(use, f"the tokens of field {text.ids.name!r}", "Move the codes with `offset`.")
         elif use.ids.first < text.end and _ordinary_ids(text.snapshot, text.ids.name)[use.ids.first : use.end].any():
-            if use.ids.kind == "codes":
+            if use.ids.meaning == "codes":
                 remedy = f"Move the codes to an `offset` of {text.end} or more, or give the tokenizer tokens for them."
             else:
                 remedy = f"Use an added token or an id from {text.end} on, or if it is meant as text, `ordinary: true`."

@@ -100,7 +100,7 @@ class Vocabulary:
     def filler(self, token: int | str) -> IdRange:
         """The token beside audio. It is a marker, unless it is 0 or the pad."""
         ids = self.marker(token)
-        return ids._replace(kind="blank") if token in (0, self._layout.pad) else ids
+        return ids._replace(meaning="blank") if token in (0, self._layout.pad) else ids
 
     def string(self, text: str) -> tuple[int, ...]:
         if (ids := self._layout.specials.get(text)) is not None:

@@ -26,7 +26,7 @@ _NO_COPIES = np.empty(0, COPY)
 class IdRange(NamedTuple):
     """A range of ids that a span can put into a channel."""
 
-    kind: Literal["text", "codes", "marker", "ordinary", "blank"]
+    meaning: Literal["text", "codes", "marker", "ordinary", "blank"]
     """`ordinary` is for literals that are meant as text, and `blank` for a token that a model does not look at."""
     name: str
     """The name of the field, or of the marker where it has one."""
