@@ -134,11 +134,19 @@ class EpochStream:
             for source in self.sources:
                 source.selection.check_longest()
         for pool in self.pools(0, 0):
-            if faults := {reason: count for reason, count in reported(pool.counts).items() if reason != "filtered"}:
+            where = "the run" if self.pool_count == 1 else f"the first of {self.pool_count} pools"
+            snapshot, faults = pool.source.snapshot, reported(pool.counts)
+            faults.pop("filtered", None)
+            if examples := faults.pop("truncated", 0):
+                positions = faults.pop("truncated_positions", 0)
+                _log.warning(
+                    "%s: %d examples of %s are truncated, by %d positions.", snapshot, examples, where, positions
+                )
+            if faults:
                 share = f" Those that are too long hold {too_long_share(pool.counts):.1%} of the positions."
-                where = "the run" if self.pool_count == 1 else f"the first of {self.pool_count} pools"
-                details = f"{faults}.{share * ('too_long' in faults)}"
-                _log.warning("%s: examples left out of %s: %s", pool.source.snapshot, where, details)
+                _log.warning(
+                    "%s: examples left out of %s: %s.%s", snapshot, where, faults, share * ("too_long" in faults)
+                )
 
     def _all_pages(self) -> tuple[np.ndarray, Pages]:
         """The pages of all sources end to end, after the number of each one's source."""
