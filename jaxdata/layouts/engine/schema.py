@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from jaxdata.errors import ConfigError, suggest
-from jaxdata.fields import KINDS, CodesField, Field, TokensField
+from jaxdata.fields import KINDS, ArrayField, CodesField, Field, TokensField
 from jaxdata.layouts.engine.spans import IdRange
 from jaxdata.store.reading.snapshot import Snapshot
 
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 _RECIPES = {
     TokensField: "{kind: text, from: COLUMN, tokenizer: NAME}",
     CodesField: "{kind: codes, from: COLUMN, codebooks: K, codebook_size: N}",
+    ArrayField: "{kind: array, from: COLUMN, per: FIELD}",
 }
 
 
@@ -41,7 +42,7 @@ def need(
     lines = "".join(f"\n    {key}: {recipe}" for key, recipe in recipes.items())
     names = " or ".join(key for key, each in KINDS.items() if issubclass(each, kinds))
     raise ConfigError(
-        f"The layout reads a {names} field {name!r} from {snapshot}, {found} "
+        f"The layout reads the {names} field {name!r} from {snapshot}, {found} "
         f"Name another field in the layout, or convert with:\n  fields:{lines}"
     )
 
