@@ -68,11 +68,8 @@ class Derivation(Work):
         ]
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {
-            "index_values": {},
-            "unmatched": None,
-            "replaces": None,
-        }  # only publishing needs them
+        only_for_publishing: dict[str, Any] = {"index_values": {}, "unmatched": None, "replaces": None}
+        return super().__getstate__() | only_for_publishing
 
     def tasks_for(self, units: Sequence[Unit]) -> list[Task]:
         """A task for each shard, but one for many neighbours that are shared, which is quick."""

@@ -85,7 +85,7 @@ def _with_leak_warning(location: Location, manifest: Manifest, base: Manifest | 
 
 
 def scratch_folder(location: Location) -> tempfile.TemporaryDirectory[str]:
-    """On the output's own file system, if it has one."""
+    """A temporary folder, on the output's own file system if it has one."""
     with location.naming(SCRATCH, "write"):
         scratch = location.folder and location.folder / SCRATCH
         if scratch:

@@ -54,6 +54,8 @@ class LocalProcesses:
         # A codec uses every core, or a GPU, by itself.
         count = self._workers or len(gpus) or (1 if work.recipe.encodes_audio else cores())
         count = min(count, len(tasks)) if all(task.file for task in tasks) else 1
+        if not self._workers and work.runs_the_callers_script:
+            count = 1
         environments = [_share_of_cores(count) for _ in range(1, count)]
         for number, environment in enumerate(environments if gpus else (), 1):
             environment["CUDA_VISIBLE_DEVICES"] = gpus[number % len(gpus)]  # the calling process has the first
@@ -70,7 +72,7 @@ class LocalProcesses:
 
 
 def _gpus() -> list[str]:
-    """As `CUDA_VISIBLE_DEVICES` names them. What runs on torch has imported it while the job was planned."""
+    """The GPUs, as `CUDA_VISIBLE_DEVICES` names them. A model on torch has imported it while the job was planned."""
     count = sys.modules["torch"].cuda.device_count() if "torch" in sys.modules else 0
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     return visible.split(",")[:count] if visible else [str(number) for number in range(count)]

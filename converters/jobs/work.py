@@ -114,6 +114,12 @@ class Work:
         return devices | ({"auto"} if self.recipe.calls_functions and "torch" in sys.modules else set())
 
     @property
+    def runs_the_callers_script(self) -> bool:
+        """Whether a field names code as `__main__:name`, which no other process can import."""
+        names = (name for spec in self.recipe.specs.values() for name in (spec.kind, spec.function or ""))
+        return any(name.startswith("__main__:") for name in names)
+
+    @property
     def deliberate(self) -> frozenset[str]:
         """The reasons for rejection that the user asked for, which `max_rejected` does not count."""
         return self.reader.deliberate | self.recipe.deliberate

@@ -142,3 +142,11 @@ def test_the_manuals_filter_by_whispers_error_rate(tmp_path, monkeypatch):
     )
     report = converters.convert(config)
     assert [column(report, name) for name in ("id", "heard", "wer")] == [["c0"], [heard], [0]]
+
+
+def test_a_function_in_the_callers_script_starts_no_worker(calls, monkeypatch):
+    monkeypatch.setattr(sys.modules["__main__"], "lengths", lambda texts: list(map(len, texts)), raising=False)
+    run, seen = processes._Pool.run, []
+    monkeypatch.setattr(processes._Pool, "run", lambda pool, settings, delay: seen.append(settings) or run(pool, [], 0))
+    report = derive({"n": {"kind": "number", "from": "text", "function": "__main__:lengths"}}, workers=None)
+    assert (column(report, "n")[0], seen[0]) == (len("clip 1"), [])
