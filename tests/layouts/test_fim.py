@@ -85,3 +85,9 @@ def test_the_markers_come_from_the_tokenizer(tmp_path, form):
     run = pipeline(str(tmp_path / "d"), **config)
     assert run.batch_at(0)["inputs"][0, 0] == tokenizer.token_to_id(form.format("prefix"))
     assert run.layout.prompt("abc")["inputs"].tolist() == tokenizer.encode("abc").ids
+
+
+def test_the_end_of_a_document_is_still_what_stops_a_model(path):
+    applied = pipeline(path, layout=layout()).layout
+    assert np.flatnonzero(applied.allowed(3))[-2:].tolist() == [8999, EOS]
+    assert applied.decode([5, 6, EOS, 7]).tolist() == [5, 6]

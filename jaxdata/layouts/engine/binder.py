@@ -59,17 +59,22 @@ class Binder:
     vocabulary: Vocabulary
     numbers: SpanNumbers = dataclasses.field(default_factory=SpanNumbers)
 
+    # The keys of `Part`, from the part that is being bound and those round it. The conditions are slots by now.
     when: tuple[int, ...] = ()
     unless: tuple[int, ...] = ()
     loss: bool | None = None
     table: int = 0
     into: str = TOKENS.name
     literals: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
     part: tuple[str, str] = ("", "")
+    """The part's kind and name in views."""
     is_target: bool = False
+    """The part is the example's own audio, and is to be learnt."""
     past_target: bool = False
     """The example's own audio has begun."""
     overlay: bool = False
+    """The part is written over another."""
     column: int | None = None
     """In a stack, the first code channel that is free."""
     streams: tuple[Slot, ...] = ()

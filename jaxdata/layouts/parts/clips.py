@@ -72,13 +72,14 @@ class AudioChat(Part):
         return chunks * in_chunk + (rest + self.round_up) // self.samples_per_position * (rest > 0)
 
     def bind(self, binder: Binder) -> BoundPart:
-        text = binder.bind([Text(self.audio_chat, required=True)])
         chat = binder.read(Slot(self.audio_chat, "transcript"), TokensField)
         slots = [_read_clip(binder, name).slot for name in self.clips]
         heard = binder.but(loss=False, column=None, part=("audio", " + ".join(self.clips)))
         token = self.marker if self.token is None else self.token
         clip = heard.span({AUDIO_MASK: fill(True)}, token=token)
         around = [ordinary_span(heard, [binder.vocabulary.token(each)]) for each in self.around or ()]
+        # The text is bound last, since the first literal after it is taken for the token that ends it.
+        text = binder.bind([Text(self.audio_chat, required=True)])
         return _ChatWithClips(self, text, chat, slots, binder.vocabulary.token(self.marker), [clip, *around])
 
 

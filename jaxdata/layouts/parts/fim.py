@@ -59,10 +59,11 @@ class Fim(Part):
         salt, tokens = binder.numbers.next, self.names()
         if not self.tokens and binder.vocabulary.knows("<fim_prefix>"):
             tokens = tuple(f"<fim_{piece}>" for piece in _PIECES)
-        parts = [binder.bind([part]) for part in (Text(self.fim), *map(Tokens, tokens))]
+        # The text is bound last, since the first literal after it is taken for the token that ends it.
+        *markers, text = (binder.bind([part]) for part in (*map(Tokens, tokens), Text(self.fim)))
         if binder.snapshot.fields[self.fim].has_loss:
             raise ConfigError(f"`fim` is for documents, and the field {self.fim!r} of {binder.snapshot} holds chats.")
-        return _Rearranged(self, parts, salt)
+        return _Rearranged(self, [text, *markers], salt)
 
 
 class _Rearranged(BoundPart):
