@@ -8,16 +8,16 @@ import numpy as np
 
 _SMALL_BYTES = 32 << 10
 _KEPT_BYTES, _KEPT_AT_LEAST = 256 << 20, 32
-"""Of free memory of each size."""
+"""So much free memory of each size is kept, and at least so many pieces."""
 _ALIGNMENT = 64
 
 _FreeList = collections.deque[memoryview]
 _lent: dict[int, tuple[weakref.ref[np.ndarray], memoryview, _FreeList]] = {}
-"""By the id of a weak reference to the array that uses the memory."""
+"""The memory that is in use, by the id of a weak reference to the array that uses it."""
 
 
 def aligned_bytes(size: int) -> np.ndarray:
-    """Aligned, so that JAX on the CPU takes the memory without a copy."""
+    """Fresh memory that is aligned, so that JAX on the CPU takes the memory without a copy."""
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     return memory[-memory.ctypes.data % _ALIGNMENT :][:size]
 
@@ -45,7 +45,7 @@ class Buffers:
 
 
 class ReadBuffers:
-    """The same for the few reads in flight, whose sizes vary: any memory that is large enough serves."""
+    """An allocator for the few reads in flight. Their sizes vary, so any memory that is large enough serves."""
 
     def __init__(self) -> None:
         self._free: _FreeList = collections.deque()

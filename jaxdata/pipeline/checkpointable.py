@@ -14,7 +14,7 @@ _STATE_FILE = "state.json"
 
 
 class CheckpointableIterator(grain.DatasetIterator):
-    """For an iterator whose state is equal on all hosts."""
+    """An iterator whose state is equal on all hosts, so that one file holds it."""
 
     async def save(self, directory: Any) -> Awaitable[None]:
         from orbax.checkpoint import multihost
@@ -47,7 +47,7 @@ def _kept_checkpointable(transform: Callable[..., grain.IterDataset]) -> Any:
 
 
 class CheckpointableDataset(grain.IterDataset):
-    """Stays so through each transform that takes the same number of batches on every host.
+    """A dataset whose iterators stay checkpointable through each transform that acts alike on every host.
 
     `filter` is not among them: the hosts' states then differ, and each needs its own file.
     """

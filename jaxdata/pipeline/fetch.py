@@ -26,7 +26,7 @@ class Wanted(NamedTuple):
     """Their places among those of all sources."""
     planned: PlannedExamples
     examples: ExampleSizes
-    """Without their `data`, and with `starts` of 0."""
+    """Their final sizes. They have no `data` yet, and `fetch` fills in their `starts`."""
     turns: Turns | None
     firsts: list[dict[int, np.ndarray]]
     """For the examples and for their earlier turns: by slot, the first unit of each crop."""
@@ -48,7 +48,7 @@ class _Destination(NamedTuple):
     rows: np.ndarray | slice
     slot: int
     bytes_before: np.ndarray | int = 0
-    """Of the field, that are not read."""
+    """The bytes at the field's start that are not read."""
 
 
 _Request = tuple[FieldRanges, _Destination]

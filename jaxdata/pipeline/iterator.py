@@ -33,14 +33,17 @@ class Options:
     """How a host gets its batches. None of this changes their values."""
 
     host_rows: Callable[[int], np.ndarray]
+    """Gives this host's ascending rows of a global batch with so many."""
     threads: int | None = None
-    """Default: one more than there are cores, up to four. With 0, all work happens inside `next`."""
+    """The default is one more than there are cores, up to four. With 0, all work happens inside `next`."""
     prefetch: int | None = None
-    """Batches made ahead; small ones count several to one. Default: one more than `threads`."""
+    """The tasks that are made ahead, each a batch or a few. The default is one more than `threads`."""
     finish: Callable[[Batch, int], Any] | None = None
     """Runs on the threads, with the host's batch and the global number of rows."""
     integers: Any = np.int32
+    """The type of the arrays of ids."""
     memory: Callable[[int], np.ndarray] = aligned_bytes
+    """Allocates so many bytes for batches."""
     job: Job = dataclasses.field(default_factory=Job)
     """The other hosts, which must plan the same batches."""
 
@@ -50,7 +53,7 @@ class Options:
 
 
 class Batches(CheckpointableDataset):
-    """One host's rows of each step, from `start` on."""
+    """One host's rows of each step from `start` on, as a `grain.IterDataset`. `iter` gives a `BatchIterator`."""
 
     def __init__(self, run: Run, start: Cursor, options: Options, on_run: Callable[[Run], None] | None = None) -> None:
         """`on_run` is told which run an iterator follows: before its first batch, and whenever it is given a state."""
@@ -60,7 +63,7 @@ class Batches(CheckpointableDataset):
         options.job.join(run.state(start))
 
     def set_slice(self, sl: slice, sequential_slice: bool = False) -> None:
-        """How Grain's `mp_prefetch` gives every n-th batch to a worker."""
+        """Keeps every n-th batch. Grain's `mp_prefetch` calls this in each of its workers."""
         if sequential_slice or sl.stop is not None:
             raise ConfigError("Workers can share a pipeline's batches only in turns. Leave `sequential_slice` off.")
         self._stride = self._stride[0] + (sl.start or 0) * self._stride[1], self._stride[1] * (sl.step or 1)
@@ -70,7 +73,17 @@ class Batches(CheckpointableDataset):
 
 
 class BatchIterator(CheckpointableIterator):
-    """Its state is that of the last batch taken, whatever has been made ahead. A batch that fails is tried again."""
+    """Gives a run's batches, which it makes ahead on threads.
+
+    ```python
+    batches = iter(pipeline.host_batches())
+    batch = next(batches)
+    state = batches.get_state()
+    ```
+
+    Its state is that after the last batch taken, whatever has been made ahead. After an error, the next `next` tries
+    the same batch again.
+    """
 
     def __init__(
         self,
@@ -91,7 +104,10 @@ class BatchIterator(CheckpointableIterator):
         self._skipped = SkippedExamples(run.config.damaged.skip if run.config.damaged else 0)
         self._starting = True
         """No batch has been taken since the iterator was made or given a state."""
-        self._singly_until, self._checked = 0, False
+        self._singly_until = 0
+        """After a failed read, each step before this one is read by itself, so that only the faulty one fails."""
+        self._checked = False
+        """The hosts have compared the state that the iterator began at."""
 
     def __next__(self) -> Any:
         self._assert_not_closed()
@@ -123,10 +139,11 @@ class BatchIterator(CheckpointableIterator):
         return self._cursor.step
 
     def get_state(self) -> dict[str, Any]:
+        """Says where the run stands, as JSON for a checkpoint. It is equal on all hosts."""
         return self.run.state(self._cursor)
 
     def set_state(self, state: dict[str, Any]) -> None:
-        """Costs the planning of one window, wherever the run stands. A state of another run raises `StateError`."""
+        """Goes on from a state, at the cost of planning one window. A state of another run raises `StateError`."""
         run, cursor = restored(self.run, state)
         self._stop()
         self.run, self._cursor = run, cursor
@@ -146,10 +163,11 @@ class BatchIterator(CheckpointableIterator):
         return dataclasses.replace(totals, queued_batches=queued, fill=fill, **self._meter.totals())
 
     def shares(self) -> list[reports.Share]:
-        """Of the whole run so far. Costs the planning of one window at most."""
+        """What each source has given to the whole run so far. It costs the planning of one window at most."""
         return reports.shares(self.run.planner, self._cursor)
 
     def start_prefetch(self) -> None:
+        """Begins to make batches before the first `next`, such as while the model compiles."""
         if self._prefetch is not None and not self._prefetch.inherited:
             return
         self._stop()
@@ -170,6 +188,7 @@ class BatchIterator(CheckpointableIterator):
         self._close_prefetch = weakref.finalize(self, self._prefetch.close)
 
     def close(self) -> None:
+        """Ends the threads now. They also end when the iterator is dropped."""
         self._stop()
         super().close()
 

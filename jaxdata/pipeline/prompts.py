@@ -84,9 +84,9 @@ class Prompts(CheckpointableDataset):
         """This host's rows of a planned step."""
         planned, counts, _ = gather([step], [np.arange(step.rows)])
         segments = [segment for row in reports.segments(run.planner, step) for segment in row]
-        # Rows of padding come last. A host that has only those lays out the first prompt, to know the arrays.
-        numbers = self._rows // self._repeats
-        own = np.unique(numbers[numbers < counts.sum()]).tolist() or [0]
+        # For each of the host's rows, the number of its example in the step, or -1 for padding.
+        numbers = np.where(counts > 0, np.cumsum(counts) - 1, -1)[self._rows // self._repeats]
+        own = np.unique(numbers[numbers >= 0]).tolist() or [0]  # a host with only padding must know the arrays too
         with ThreadPoolExecutor(_READ_THREADS, "jaxdata-prompts") as pool:
             made = pool.map(lambda number: self._prompt(run, planned.take(np.array([number])), segments[number]), own)
             by_number = dict(zip(own, made, strict=True))
@@ -168,7 +168,7 @@ class Prompts(CheckpointableDataset):
 
 
 class PromptIterator(CheckpointableIterator):
-    """Its state is that after the last batch taken, and is equal on all hosts."""
+    """Iterates over batches of prompts. Its state is that after the last batch taken, and is equal on all hosts."""
 
     def __init__(self, prompts: Prompts, run: Run, job: Job) -> None:
         super().__init__()

@@ -22,12 +22,15 @@ Transform: TypeAlias = Function | grain.transforms.Map | grain.transforms.Random
 
 
 class Transformer:
-    """The function sees an example as `dataset[i]` gives it, with the fields that the layout reads, after any crop."""
+    """Turns read examples into dicts for the user's function, and its results back into bytes for the layout.
+
+    The function sees an example as `dataset[i]` gives it, with the fields that the layout reads, after any crop.
+    """
 
     def __init__(self, transform: Transform, sources: Sequence[BoundSource]) -> None:
         self._function, self._sources = as_function(transform), sources
         self.layouts = [source.layout.widened() for source in sources]
-        """For the data that `apply` gives."""
+        """The sources' layouts, bound to the types of the data that `apply` gives."""
         self._vocab_size = shared_vocab_size(self.layouts)
         self._codecs = [ExampleCodec(layout, planned=True) for layout in self.layouts]
 

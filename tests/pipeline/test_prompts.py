@@ -61,12 +61,13 @@ def test_a_prompt_is_how_its_training_example_begins(path, keys):
             np.testing.assert_array_equal(prompt[name], expected[: len(prompt[name])] if expected.ndim else expected)
 
 
-def test_they_repeat_keep_fields_and_resume_on_any_number_of_hosts(path):
-    pipeline = run(path, reference="same_group", dropout={"reference": 0.5}, epochs=2)
+@pytest.mark.parametrize("shuffle", [True, {"block": 4}])
+def test_they_repeat_keep_fields_and_resume_on_any_number_of_hosts(path, shuffle):
+    pipeline = run(path, shuffle=shuffle, reference="same_group", dropout={"reference": 0.5}, epochs=2)
     iterator = iter(pipeline.prompts(repeats=2, keep=["score"]))
     next(iterator)
     state, rest = json.loads(json.dumps(iterator.get_state())), list(iterator)
-    assert all(batch["id"][::2] == batch["id"][1::2] for batch in rest) and rest[-1]["id"][2:] == [None] * 4
+    assert all(batch["id"][::2] == batch["id"][1::2] for batch in rest) and rest[-1]["id"].count(None) == 4
     assert [row["score"] for row in rows_of(rest)] == [BY_ID[row["id"]]["score"] for row in rows_of(rest)]
     assert len(list(rows_of(rest))) == 2 * 2 * 35 - 6
     for count in (2, 3):
