@@ -57,7 +57,13 @@ class Generation:
         if self.codes:
             tokens, channels = self._tokens_and_codes(generated)
             codes = self.codes.decode(channels)
-            return codes[: until(~self.tokens.is_code(tokens))] if self.tokens and tokens is not None else codes
+            if self.tokens and tokens is not None:
+                return codes[: until(~self.tokens.is_code(tokens))]
+            if self.tokens:  # only padding tells where the tokens went on without codes
+                return codes[
+                    : len(codes) - until((codes[::-1] != self._sequence.channels["codes"].padding).any(axis=1))
+                ]
+            return codes
         if isinstance(generated, Mapping):
             generated = self._channel_of(generated, self._token_channel)
         tokens = _integers(generated, [()])

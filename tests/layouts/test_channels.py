@@ -61,7 +61,7 @@ def test_qwen3_tts(tmp_path, case, mode):
     assert [np.flatnonzero(layout.allowed(position)[2048:]).tolist() for position in (0, 1)] == [[], [4198 - 2048]]
     assert layout.allowed(0, "codes").shape == (16, 2048)
     frames = np.column_stack([first, whole["codec_ids"][length:, 1:]])  # as the model gives them
-    for generated in (frames, {name: array[length:] for name, array in whole.items()}):
+    for generated in (frames, whole["codec_ids"][length:], {name: array[length:] for name, array in whole.items()}):
         assert layout.decode(generated).tolist() == codes[0]
 
 
