@@ -70,7 +70,7 @@ class SourceChange:
             versions = [each for each in versions if each.begins < added[0].begins] + added
             if has_more and not joining and epoch >= (source.epochs or NEVER):
                 _log.warning("%s: new data joins in epoch %d, which `epochs` does not reach.", newest, epoch + 1)
-        return self._still_needed(versions)
+        return tuple(versions) if versions == self._saved else self._still_needed(versions)
 
     def _with_gaps(self, version: SavedVersion, fingerprint: str) -> SavedVersion:
         """The version with its order as it is, and with only those examples that this dataset still passes."""

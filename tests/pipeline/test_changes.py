@@ -65,6 +65,13 @@ def test_the_order_survives_an_append_to_the_first_of_two_sources(tmp_path):
     assert sorted(seen) == sorted([*range(3050)] * 2)
 
 
+def test_skipping_keeps_the_later_batches_also_epochs_after_an_append(tmp_path):
+    config = {"layout": "text", "mode": "pad", "length": 16, "epochs": None}
+    state = state_at(pipeline(documents(tmp_path, 40), **config), 2)
+    run = pipeline(documents(tmp_path, 8, first=40, append=True), **config).change(state)
+    assert_same(run.change(state_at(run, 40), skip_steps=2).batch_at(42), run.batch_at(42))
+
+
 def test_a_small_source_keeps_its_share_under_frequent_changes(tmp_path):
     large, small = documents(tmp_path / "a", 500, 100), documents(tmp_path / "b", 50, 100, first=500)
 
