@@ -40,6 +40,10 @@ def need(
     kinds = kind if isinstance(kind, tuple) else (kind,)
     recipes = recipes or {name: _RECIPES.get(kinds[0], f"{{kind: {kinds[0].name}, from: COLUMN}}")}
     lines = "".join(f"\n    {key}: {recipe}" for key, recipe in recipes.items())
+    if kind is CodesField and not any(isinstance(each, CodesField) for each in snapshot.fields.values()):
+        lines += (
+            "\nTo generate from data without codes, call `prompts(source=PATH)` on a pipeline of the training data."
+        )
     names = " or ".join(key for key, each in KINDS.items() if issubclass(each, kinds))
     raise ConfigError(
         f"The layout reads the {names} field {name!r} from {snapshot}, {found} "
