@@ -19,7 +19,7 @@ from converters.corpora.token_shards import TokenShards
 from converters.corpora.turns import by_turn
 from converters.exports.reader import Export
 from converters.formats.iterable import IterableReader
-from converters.formats.listing import SUFFIXES
+from converters.formats.listing import SUFFIXES, format_of
 from converters.formats.shards import Shards
 from converters.reading.reader import Reader, Source
 from converters.reading.rows import Rows
@@ -102,6 +102,8 @@ def _detected(source: Source, format: str | None) -> type[Reader] | None:
     def first_of(*readers: type[Reader]) -> type[Reader] | None:
         return next((reader for reader in readers if reader.detects(source)), None)
 
+    if format is None and source.paths and {format_of(path) for path in source.paths} <= {"parquet", "csv"}:
+        return first_of(*CORPORA, SpeechCorpus)  # asking the others would cost requests
     if format is None:
         return first_of(*CORPORA) or token_files.detect(source) or first_of(Shar, SpeechCorpus)
     if format == "tar":

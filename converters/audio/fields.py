@@ -72,11 +72,19 @@ class AudioFields:
 
     def first_rate(self, name: str, sample: Iterable[Rows]) -> int:
         """The sample rate of the first readable clip, for a field that states none."""
-        source = self.sources[name]
-        for cell in (cell for rows in sample for cell in rows.audio(source) if cell is not None):
-            with contextlib.suppress(BadRow), self._open(source, as_clip(cell)) as recording:
-                return recording.rate
-        raise ConfigError(f"fields.{name}: no clip in the first rows of {source!r} tells a rate. Give `sample_rate`.")
+        source, faults = self.sources[name], list[str]()
+        for rows in sample:
+            faults += [f"{rows.place(row)}: {detail}" for row, (_, detail) in rows.rejected.items()]
+            for cell in (cell for cell in rows.audio(source) if cell is not None):
+                try:
+                    with self._open(source, as_clip(cell)) as recording:
+                        return recording.rate
+                except BadRow as fault:
+                    faults.append(fault.detail)
+        cause = f"For example, {faults[0]}. Mend that, or give" if faults else "Give"
+        raise ConfigError(
+            f"fields.{name}: no clip in the first rows of {source!r} tells a rate. {cause} `sample_rate`."
+        )
 
     def identity(self, name: str) -> dict[str, Any]:
         """What replaces a field's written keys to say what decides its values: the weights, and not the device."""

@@ -25,6 +25,8 @@ _NAME = re.compile(
     f"(?P<unit>{'|'.join(_PER_SECOND)})"
 )
 """A column's name without all but its letters, such as that of `start_time`, `segment.end` or `duration[ms]`."""
+_CLOCK = re.compile(r"(\d{1,3}):([0-5]\d):([0-5]\d(?:[.,]\d+)?)")
+"""Hours, minutes and seconds. With only one colon, a time could be read in two ways."""
 _ROUNDING = 0.02
 """Seconds by which a duration may differ from the end less the start, since lists round all three."""
 _NOT_SEGMENTS = "If each row is a whole file, set options.segments=false"
@@ -179,6 +181,8 @@ def _find(names: tuple[str, ...], audio_struct: str, times_per_second: float | N
 
 
 def _number(cell: Any) -> float | None:
+    if isinstance(cell, str) and (clock := _CLOCK.fullmatch(cell.strip())):
+        return round(3600 * int(clock[1]) + 60 * int(clock[2]) + float(clock[3].replace(",", ".")), 9)
     if isinstance(cell, str | int | float) and not isinstance(cell, bool):
         with contextlib.suppress(ValueError, OverflowError):
             return float(cell)

@@ -21,7 +21,8 @@ _MARKED_LINE = re.compile(
 )
 """A line that begins with a speaker's label, a clock time or two numbers, or that is one time and a label."""
 _MARKED_FILE = re.compile(
-    r"""0 \d{4,} |\d+\.\d+\s+\d+\.\d+\s|\[SPEAKER_\d+\]:|WEBVTT|File type = "|#!MLF!#|<\?xml|\{\s*\""""
+    r"0 \d{4,} |\d+\.\d+\s+\d+\.\d+\s|\[SPEAKER_\d+\]:"
+    r'|WEBVTT|File type = "|#!MLF!#|<\?xml|<(speak|html|tt|Trans)\b|\{\s*"'
 )
 """TIMIT begins with its first and last sample, and Audacity's labels with two times."""
 

@@ -122,6 +122,7 @@ def test_what_a_list_does_not_tell_is_asked_for(tmp_path, text, message, remedy,
     [
         ({"ann_1.TXT": "0 16000 She had your suit.\n"}, "markup.*lhotse prepare timit"),
         ({"ann_1.lab": "#\n0.21 125 pau\n0.31 125 dh\n"}, "markup"),
+        ({"ann_1.txt": "<speak>Hello.</speak>"}, "markup"),
         ({"ann_1.txt": "[SPEAKER_00]: Hello.\n"}, "markup"),
         ({"ann_1.txt": "0.00\t1.50\tHello\n"}, "markup"),
         ({"ann_1.txt": "[00:00] Hello\n[00:04] there\n"}, "markup"),

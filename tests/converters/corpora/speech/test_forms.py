@@ -165,6 +165,7 @@ WITHOUT_SPEAKERS = {
             "a.jsonl": [{"audio": "talk.wav", "text": clip.text} | keys(start, end) for clip, start, end in TIMES],
         }
         for name, keys in {
+            "clock times": lambda start, end: {"start": f"0:00:0{start}", "end": f"00:00:0{end}"},
             "a pair": lambda *both: {"timestamp": both},
             "onset and offset": lambda start, end: {"onset": start, "offset": end},
         }.items()
