@@ -8,7 +8,7 @@ import grain
 import numpy as np
 
 from jaxdata.dataset import Dataset
-from jaxdata.errors import ConfigError
+from jaxdata.errors import ConfigError, DataError
 from jaxdata.fields.ragged import hash_text
 from jaxdata.layouts.engine.bound import BoundLayout, shared_vocab_size
 from jaxdata.layouts.engine.dicts import Example, ExampleCodec
@@ -174,40 +174,36 @@ class _ExampleWriter:
         return arrays | self._value_arrays(example) if self._values else arrays
 
     def prompt(self, example: Example) -> dict[str, np.ndarray]:
+        examples, length = self._up_to_the_output(example)
+        arrays: dict[str, np.ndarray] = {}
+        for side, renderer in self._renderers.items():
+            if not isinstance(self.bound.sequences[side], RejectedSequence):
+                rendered = renderer.render_one(examples, None if side else length)
+                arrays |= {name: array for name, array in rendered.items() if not renderer.channels[name][0].label}
+        values, own = self._value_arrays(example), self.bound.layout.values
+        return arrays | {name: array for name, array in values.items() if name.removesuffix("_present") in own}
+
+    def _up_to_the_output(self, example: Example) -> tuple[ExampleSizes, int]:
+        """The example as a prompt needs it, and the positions of the main sequence that come before the output."""
         bound, generation = self.bound, self.generation
         name, field = generation.field, bound.field(generation.slot)
-        unseen = frozenset([*bound.with_role("along"), *bound.rejected_slots])
-        seen = {slot.field for number, slot in enumerate(bound.slots) if number not in unseen and slot.role != "value"}
+        unseen = {*bound.with_role("along", "value"), *bound.rejected_slots}
+        seen = {slot.field for number, slot in enumerate(bound.slots) if number not in unseen}
         continues = generation.text and (seen == {name} or (field.has_loss and name in example))
-        if not continues:  # made-up units give the part its positions
-            example = {
-                **example,
-                name: np.zeros((2, field.width) if field.width else 2, np.int32),
-                f"{name}_loss": None,
-            }
-        elif (loss := example.get(f"{name}_loss")) is not None and np.any(loss):
-            reply = np.flatnonzero(np.diff(np.asarray(loss, int), prepend=0) > 0)[-1]
-            example = {**example, name: example[name][:reply], f"{name}_loss": None}
+        if continues:
+            given = _before_last_reply(example.get(name), example.get(f"{name}_loss"))
+        else:  # made-up units give the part its positions
+            given = np.zeros((2, field.width) if field.width else 2, np.int32)
+        examples = self.codec.without(unseen).pack_one({**example, name: given, f"{name}_loss": None})
 
-        examples = self.codec.without(unseen).pack_one(example)
         copies = bound.main.expand(examples).copies
         own = copies[copies["span"] == generation.span.number]
         if continues:
-            length = int((own["position"] + own["count"]).max(initial=0))
-        else:
-            length = int(own["position"][own["skip"] == 0].max(initial=0))
-            length += min(generation.codes.delays) if generation.codes and not generation.tokens else 0
-
-        arrays: dict[str, np.ndarray] = {}
-        for side, renderer in self._renderers.items():
-            if not isinstance(bound.sequences[side], RejectedSequence):
-                rendered = renderer.render_one(examples, None if side else length)
-                arrays |= {name: array for name, array in rendered.items() if not renderer.channels[name][0].label}
-        return arrays | {
-            name: array
-            for name, array in self._value_arrays(example).items()
-            if name.removesuffix("_present") in bound.layout.values
-        }
+            return examples, int((own["position"] + own["count"]).max(initial=0))
+        if not len(own):
+            raise DataError(f"A model generates the field {name!r}, and its part's conditions fail for this example.")
+        delay = min(generation.codes.delays) if generation.codes and not generation.tokens else 0
+        return examples, int(own["position"][own["skip"] == 0].max()) + delay
 
     def _value_arrays(self, example: Example) -> dict[str, np.ndarray]:
         arrays = {}
@@ -219,6 +215,13 @@ class _ExampleWriter:
             if spec.masked:
                 arrays[f"{name}_present"] = np.asarray(value is not None)
         return arrays
+
+
+def _before_last_reply(tokens: Any, loss: Any) -> Any:
+    """The tokens before the last stretch that has loss, or all of them if none has."""
+    if loss is None or not np.any(loss):
+        return tokens
+    return tokens[: np.flatnonzero(np.diff(np.asarray(loss, int), prepend=0) > 0)[-1]]
 
 
 def _with_noise(examples: ExampleSizes, key: str) -> ExampleSizes:

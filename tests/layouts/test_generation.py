@@ -90,3 +90,12 @@ def test_a_prompt_is_what_the_model_saw_in_training(tmp_path, template, given):
     layout = ApplyLayout({"parts": [{"text": "text"}, {"codes": "codes", "offset": 300}]}, dataset)
     assert layout.prompt(given)["input_ids"].tolist() == dataset[0]["text"].tolist()
     assert len(dataset[0]["text"]) > len("hi")
+
+
+def test_the_prompt_of_a_choice_has_the_option_that_holds_the_audio(dataset):
+    options = [[{"tokens": 1}, {"text": "text"}], [{"tokens": 2}, {"codes": "codes", "offset": 2000}]]
+    layout = ApplyLayout({"parts": [{"text": "text"}, {"choice": options}]}, dataset)
+    assert layout.prompt({"text": [7]})["input_ids"].tolist() == [7, 2]
+    conditional = ApplyLayout({"parts": [{"text": "text"}, options[1][1] | {"when": "text"}]}, dataset)
+    with pytest.raises(jaxdata.DataError, match="conditions fail"):
+        conditional.prompt({"text": []})

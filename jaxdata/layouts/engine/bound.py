@@ -151,12 +151,8 @@ class BoundLayout:
         lengths = [sequence.lengths(examples) for sequence in self.sequences.values()]
         return np.stack(lengths, axis=1) if len(lengths) > 1 else lengths[0][:, None]
 
-    def turn_lengths(self, sizes: np.ndarray, noise: np.ndarray | None = None) -> np.ndarray:
-        """The positions that examples add to the main sequence of another, as its earlier turns."""
-        return self.main.root.turn_lengths(ExampleSizes.unread(sizes, noise))
-
     def all_turn_lengths(self, sizes: np.ndarray, noise: np.ndarray | None = None) -> np.ndarray:
-        """As `turn_lengths`, with a column for the main sequence and then for each side."""
+        """`[examples, 1 + sides]`: the positions that examples add to another, as its earlier turns."""
         turns = ExampleSizes.unread(sizes, noise)
         return np.stack([sequence.root.turn_lengths(turns) for sequence in self.sequences.values()], axis=1)
 

@@ -20,7 +20,7 @@ class Choice(Part):
     ```
 
     An example must fit a row with the longest option, and takes only the positions of the one that was drawn. A prompt
-    has the first option.
+    has the first option that holds the example's audio, or else the first.
     """
 
     key = "choice"
@@ -75,7 +75,7 @@ class _Chosen(BoundPart):
         return Expansion(merged(lists), lengths)
 
     def _drawn(self, examples: ExampleSizes) -> np.ndarray:
-        """The number of each example's option. Without noise, as for a prompt, it is the first."""
+        """Each example's option. Without noise, as for a prompt, it is the first that holds the target."""
         if examples.noise is None:
-            return np.zeros(len(examples.sizes), np.int64)
+            return np.full(len(examples.sizes), np.argmax([option.holds_target() for option in self.inner]))
         return np.searchsorted(self._thresholds, examples.uniform(self._salt), side="right")
