@@ -35,7 +35,7 @@ class Channel:
     array: str | None = None
     """The name of its array in a layout without `arrays`. The default is the channel's own name."""
     labels_of: str | None = None
-    """For labels, the channel whose values they are where a part writes no labels of its own."""
+    """Where a part writes no labels of its own, they are what it writes into this other channel."""
     other_labels: float | None = None
     """For labels, the value where a part has loss and writes nothing here. The default is the padding."""
     needs_loss: bool = False

@@ -27,7 +27,7 @@ class Slot:
     foreign: bool = False
     """It is read from the reference's record."""
     follows: int | None = None
-    """For the role `along`, the slot for each of whose units it has one."""
+    """A slot of the role `along` has one unit for each unit of this other slot."""
 
 
 class Turns(NamedTuple):

@@ -187,6 +187,7 @@ def fill(
     stride: int,
     padding: float,
 ) -> int:
+    """Follows `Fill`: one value on a stretch of positions."""
     done = len(out) if np.isnan(padding) else 0
     for index in range(len(placed)):
         copy = placed[index]
@@ -210,6 +211,7 @@ def fill(
 def spell(
     placed: Array, edges: Array, instructions: Array, lists: Array, source: Array, out: Array, stride: int
 ) -> None:
+    """Follows `Spell`: a literal of its own on each position."""
     for index in range(len(placed)):
         copy = placed[index]
         first, end = _instructions_of(copy, edges, out, stride)
@@ -225,6 +227,7 @@ def spell(
 def count(
     placed: Array, edges: Array, instructions: Array, lists: Array, source: Array, out: Array, stride: int
 ) -> None:
+    """Follows `Count`: positions that count up, or a copy's number."""
     for index in range(len(placed)):
         copy = placed[index]
         first, end = _instructions_of(copy, edges, out, stride)
@@ -251,6 +254,7 @@ def copy_units(
     stride: int,
     padding: float,
 ) -> int:
+    """Follows `CopyUnits`: a token or a frame of the field on each position."""
     done = len(out) if np.isnan(padding) else 0
     for index in range(len(placed)):
         copy = placed[index]
@@ -272,6 +276,7 @@ def copy_units(
 def copy_repeated(
     placed: Array, edges: Array, instructions: Array, lists: Array, source: Array, out: Array, stride: int
 ) -> None:
+    """Follows `CopyRepeated`: each unit of the field on several positions."""
     for index in range(len(placed)):
         copy = placed[index]
         first, end = _instructions_of(copy, edges, out, stride)
@@ -290,6 +295,7 @@ def copy_repeated(
 def copy_chat(
     placed: Array, edges: Array, instructions: Array, lists: Array, source: Array, out: Array, stride: int
 ) -> None:
+    """Follows `CopyChat`. The field has `~id` for a token without loss, as `jaxdata.fields.join_loss` stores it."""
     for index in range(len(placed)):
         copy = placed[index]
         first, end = _instructions_of(copy, edges, out, stride)
@@ -322,6 +328,7 @@ def _before_repeat(source: Array, origin: int, gap: int, compared: int, begin: i
 def copy_as_tokens(
     placed: Array, edges: Array, instructions: Array, lists: Array, source: Array, out: Array, stride: int
 ) -> None:
+    """Follows `CopyAsTokens`: a position for each code."""
     for index in range(len(placed)):
         copy = placed[index]
         first, end = _instructions_of(copy, edges, out, stride)
@@ -355,6 +362,7 @@ def copy_delayed(
     stride: int,
     padding: float,
 ) -> int:
+    """Follows `CopyDelayed`. It writes columns `_LANES` at a time wherever the loads for that stay in `source`."""
     done = len(out) if np.isnan(padding) else 0
     for index in range(len(placed)):
         copy = placed[index]

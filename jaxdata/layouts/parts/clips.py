@@ -1,4 +1,4 @@
-"""The parts for audio in chats: the chat with a run of markers for each clip, and the clips in a side."""
+"""The parts for audio in chats: the chat with positions for each clip, and the clips in a side."""
 
 from typing import Annotated
 
