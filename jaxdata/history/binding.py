@@ -119,8 +119,7 @@ class History:
             first = earlier.fingerprint, filter, earlier.plan_version
         subset_of = None
         if saved.subset_lengths:
-            batch = config.batch.model_copy(update=saved.subset_lengths)
-            subset_of = bound(config.model_copy(update={"batch": batch}), *first, None)
+            subset_of = bound(config.with_batch(**saved.subset_lengths), *first, None)
         ordered = bound(config, *first, subset_of)
         if version.dropped or not earlier:
             return BoundVersion(ordered, None if version.dropped else ordered)

@@ -49,7 +49,7 @@ def _skipping(run: Run, cursor: Cursor, step: int) -> tuple[Run, Cursor]:
 
 
 class _Change:
-    """The new list of sources is the config's, and then those that it has dropped."""
+    """Makes one change. The next phase lists the config's sources, and then those that the config has dropped."""
 
     def __init__(self, old: Run, cursor: Cursor, allow: Collection[str]) -> None:
         self._old, self._cursor, self._allow = old, cursor, allow

@@ -14,7 +14,7 @@ from jaxdata.fields import CodesField, Field
 from jaxdata.plan.config import PipelineConfig
 from jaxdata.plan.lineage import lineage, same_records
 from jaxdata.plan.mixture import for_each
-from jaxdata.plan.pages import PAGE, SMALL_SOURCE, Pooling, pages_of_split, records_of, spread
+from jaxdata.plan.pages import PAGE, SMALL_SOURCE, pages_of_split, records_of, spread
 from jaxdata.plan.source import BoundSource
 from jaxdata.plan.spelling import check_values_exist
 from jaxdata.store.reading.snapshot import Snapshot
@@ -129,10 +129,9 @@ def _pairs(
 
 def _sample(snapshot: Snapshot, split: str) -> Iterator[np.ndarray]:
     """The records of a split, or in a large dataset, those in some evenly spread pages."""
-    pages = pages_of_split(snapshot, split, Pooling(SMALL_SOURCE, PAGE))
-    number = list(snapshot.manifest.splits).index(split)
+    pages = pages_of_split(snapshot, split, PAGE)
     for records in records_of(pages if snapshot.record_count <= SMALL_SOURCE else spread(pages, _SAMPLE_PAGES)):
-        yield records[snapshot.split_numbers(records) == number]
+        yield records[snapshot.in_split(records, split)]
 
 
 def _check_audio(sources: Sequence[BoundSource]) -> None:

@@ -10,9 +10,9 @@ from jaxdata.errors import DataError, StateError
 from jaxdata.history.handover import Leftovers
 from jaxdata.history.header import EarlierSelection, SavedVersion
 from jaxdata.history.released import ReleasedStart
-from jaxdata.history.run import NEVER
 from jaxdata.history.streams import PoolKey, version_at
 from jaxdata.history.versions import PLAN_VERSION
+from jaxdata.plan.cursor import NEVER
 from jaxdata.plan.lineage import derives_from, lineage
 from jaxdata.plan.pages import Pooling
 from jaxdata.store.reading.snapshot import Snapshot
@@ -44,7 +44,7 @@ class SourceChange:
         return bool(self.newest and self._saved and derives_from(self.newest, self._saved[-1].fingerprint))
 
     def versions(self, is_narrowed: bool, plan_version: int, peers: "list[SourceChange]") -> tuple[SavedVersion, ...]:
-        """Those that the run draws from, from the open window on. `peers` are the sources that share its stream."""
+        """The versions of its data from the open window on. `peers` are the sources that share its stream."""
         newest, versions, is_mixed = self.newest, self._saved, self._sources.config.mixed
         if self.is_new and (is_mixed or newest is None):
             return (SavedVersion(0, newest.fingerprint if newest else "", None, self._pooling(plan_version)),)

@@ -17,7 +17,7 @@ from jaxdata.history.versions import rules_of
 from jaxdata.plan.conditions import Condition, Conditions, values_of
 from jaxdata.plan.filters import Filter
 from jaxdata.plan.lineage import lineage, same_records
-from jaxdata.plan.pages import PAGE, SMALL_SOURCE, Pooling, pages_between, records_of, spread
+from jaxdata.plan.pages import PAGE, SMALL_SOURCE, pages_between, records_of, spread
 from jaxdata.plan.source import BoundSource
 from jaxdata.store.reading.snapshot import Snapshot
 
@@ -36,7 +36,7 @@ def check_transform(old: Run, allow: Collection[str]) -> None:
 
 
 def check_narrowed(run: Run, number: int, new: BoundSource, allow: Collection[str]) -> None:
-    """For a source of the run that goes on under another filter, or on a derived dataset."""
+    """Checks a source of the run that goes on under another filter, or on a derived dataset."""
     old, name = run.newest(number), run.config.names[number]
     is_moved = old.snapshot.fingerprint not in (new.snapshot.fingerprint, *new.snapshot.manifest.history)
     if is_moved:
@@ -48,10 +48,8 @@ def check_narrowed(run: Run, number: int, new: BoundSource, allow: Collection[st
 
 
 def check_added(run: Run, new: BoundSource, allow: Collection[str]) -> None:
-    """For a source that joins the run. It may be a second view of a dataset from which examples have been removed."""
-    for old in filter(None, run.planner.sources):
-        _check_meaning(old, new, allow)
-        break
+    """Checks a source that joins the run. It may read a dataset from which another source has lost examples."""
+    _check_meaning(next(filter(None, run.planner.sources)), new, allow)
     related = set(lineage(new.snapshot))
     for number, versions in enumerate(run.header.snapshots):
         with contextlib.suppress(DataError):
@@ -167,7 +165,7 @@ def _shared_records(
     snapshot: Snapshot, other: Snapshot, sample: bool = False
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """The records that two related datasets both have, by their numbers in each, a bounded number at a time."""
-    pages = pages_between(0, snapshot.record_count, Pooling(SMALL_SOURCE, PAGE))
+    pages = pages_between(0, snapshot.record_count, PAGE)
     for records in records_of(spread(pages, SMALL_SOURCE // PAGE) if sample else pages):
         theirs = same_records(records, snapshot, other)
         yield records[theirs >= 0], theirs[theirs >= 0]

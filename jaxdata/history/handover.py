@@ -18,7 +18,7 @@ from jaxdata.history.caching import cached
 from jaxdata.history.released import ReleasedStart
 from jaxdata.history.settings import lengths_of
 from jaxdata.history.streams import ContinuedStream, PoolKey, pool_of, start_of, version_at
-from jaxdata.plan.cursor import CREDIT, Cursor, Place, Tally, WindowStart
+from jaxdata.plan.cursor import CREDIT, NEVER, Cursor, Place, Tally, WindowStart
 from jaxdata.plan.examples import PlannedExamples, concatenate
 from jaxdata.plan.source import BoundSource
 from jaxdata.plan.window import Window
@@ -119,7 +119,7 @@ class Handover:
         return Cursor(cursor.step, start)
 
     def take_over(self, stream: int) -> tuple[PlannedExamples | None, Place]:
-        """A stream's carried examples, and the place at which its own order goes on after them."""
+        """Works out a stream's carried examples, and the place at which its own order goes on after them."""
         earlier = self._new.stream_in(self._old.header, stream)
         assert earlier is not None
         old, new, place = self._old.streams[earlier], self._new.streams[stream], self._leftovers.place(earlier)
@@ -197,14 +197,14 @@ class Handover:
             of_source = np.flatnonzero(examples.source == earlier)
             epochs = examples.epoch[of_source]
             for epoch in np.unique(epochs).tolist():
-                version = version_at(versions, (epoch, 2**62)) or versions[0]
+                version = version_at(versions, (epoch, NEVER)) or versions[0]
                 source, own = new.bind(number, version).source, of_source[epochs == epoch]
                 if source is None:
                     continue
-                picks, kept = source.surviving(examples.take(own).widened().picks, old.newest(earlier).snapshot)
-                picks, parents = source.recut(picks) if len(kept) else (picks, kept)
-                pool = source.pool_around(picks.record, version.pooling)
-                planned = pool.plan(picks, np.full(len(parents), epoch), new.planner.shapes)
+                bare, kept = source.surviving(examples.take(own).widened().bare, old.newest(earlier).snapshot)
+                bare, parents = source.recut(bare) if len(kept) else (bare, kept)
+                pool = source.pool_around(bare.record, version.pooling)
+                planned = pool.plan(bare, np.full(len(parents), epoch), new.planner.shapes)
                 ranked.append(_Ranked(planned.compact(), own[kept][parents] / examples.size))
         return ranked
 
@@ -250,17 +250,14 @@ def ends_a_chain(run: "Run", start: WindowStart) -> bool:
 
 
 def window_of_carried(run: "Run", start: WindowStart) -> Window:
-    """The window for which `ends_a_chain` holds."""
+    """Plans the window that ends a chain of changes. It holds all the carried examples, and no others."""
     planner, given, after = run.planner, [], list(start.places)
     for number in waiting_streams(run, start):
         stream, place = run.streams[number], start.places[number]
         drawn = stream.draw(place, stream.places_left(place, False, place.carried), planner.shapes)
         given.append(drawn._replace(skip=place.skip, tokens=int(drawn.lengths.sum()) - place.skip))
         after[number] = stream.advance(place, drawn.places)._replace(credit=place.credit)
-    rows = planner.mode.form_rows(given, planner.shapes[-1][0], planner.rows_key(start))
-    column = start.first_cell % planner.cells_per_step
-    order = planner.mode.order_rows(planner.grid(start, rows), np.arange(rows.size), planner.shapes, column)
-    return Window(start, tuple(after), rows, order)
+    return planner.window_of(start, given, tuple(after))
 
 
 def _open_pool(stream: ContinuedStream, place: Place, is_in_window: bool) -> PoolKey | None:
@@ -279,4 +276,4 @@ def _depends_on_lengths(old: ContinuedStream, new: ContinuedStream, pool: PoolKe
 
 def _is_cut_to_fit(source: BoundSource) -> bool:
     context = source.config.context
-    return (source.splits and source.config.too_long == "split") or bool(context and context.windows)
+    return source.splits_records or bool(context and context.windows)

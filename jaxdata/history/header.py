@@ -82,7 +82,7 @@ class SavedVersion(NamedTuple):
 
     @property
     def ordered_fingerprint(self) -> str:
-        """That of the snapshot whose examples an epoch permutes."""
+        """The fingerprint of the snapshot whose examples an epoch permutes."""
         return self.earlier.fingerprint if self.earlier else self.fingerprint
 
 
@@ -118,7 +118,7 @@ class StateHeader(Strict):
     states_lengths: bool = False
     """Whether that transform stated new lengths, which the plan then rests on."""
     shapes: Shapes | None = None
-    """In bucket mode."""
+    """In bucket mode, the shapes that were chosen from a sample of the data."""
     order_number: int = 0
     """Seeds the order of concatenated sources."""
     list_files: dict[str, str] = {}

@@ -15,7 +15,7 @@ def matched(header: StateHeader, sources: OpenSources) -> dict[int, int]:
     """
     config, saved = sources.config, header.settings["sources"]
     lineages = {number: set(lineage(snapshot)) for number, snapshot in sources.newest.items()}
-    splits = [config.source(number).split for number in range(len(config.sources))]
+    splits = [source.split for source in config.all_sources()]
 
     def has_the_name(number: int, earlier: int) -> bool:
         name = config.sources[number].name

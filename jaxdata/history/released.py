@@ -122,8 +122,8 @@ def _carried_rows(run: "Run", phase: int, shapes: Shapes, key: np.uint64) -> Pac
                 own = np.flatnonzero((examples.source == number) & (of_example == version))
                 old, source = examples.take(own).widened(), run.bind(number, versions[version]).source
                 assert source is not None
-                picks, kept = source.surviving(old.picks, earlier.newest(number).snapshot)
-                tables.append(source.pool(None).plan(picks, old.epoch[kept], shapes))
+                bare, kept = source.surviving(old.bare, earlier.newest(number).snapshot)
+                tables.append(source.pool(None).plan(bare, old.epoch[kept], shapes))
                 numbers.append(own[kept])
         return DrawnExamples.merged(tables, numbers, examples.size)
 

@@ -16,7 +16,7 @@ from jaxdata.history.released import ReleasedCursor, ReleasedStart, released_win
 from jaxdata.history.settings import lengths_of, sound_paths
 from jaxdata.history.streams import BoundVersion, ContinuedStream, StreamData, pool_of
 from jaxdata.plan.config import PipelineConfig
-from jaxdata.plan.cursor import Cursor, Shapes, Tally, WindowStart
+from jaxdata.plan.cursor import NEVER, Cursor, Shapes, Tally, WindowStart
 from jaxdata.plan.examples import PlannedExamples
 from jaxdata.plan.mixture import for_each
 from jaxdata.plan.modes import MODES
@@ -24,9 +24,6 @@ from jaxdata.plan.planner import Planner
 from jaxdata.plan.source import BoundSource
 from jaxdata.plan.window import Step, Window
 from jaxdata.store.reading.snapshot import Snapshot
-
-NEVER = 2**62
-"""A step that no run reaches."""
 
 
 class Run:
@@ -99,7 +96,7 @@ class Run:
         """A version of a source, under this phase's config or under another length."""
         config = self.config
         if length is not None:
-            config = config.model_copy(update={"batch": config.batch.model_copy(update={"length": length})})
+            config = config.with_batch(length=length)
         key = number, self.header.snapshots[number].index(version), length
         if key not in self._bound:
             self._bound[key] = self.history.bind(self.header, config, number, version)
@@ -127,8 +124,7 @@ class Run:
     @property
     def endless(self) -> bool:
         """Whether some source without an end keeps a weight in the last stage."""
-        config = self.staged_config.in_stage(len(self.staged_config.stages))
-        sources = map(config.source, range(self.header.listed_count))
+        sources = self.staged_config.in_last_stage().all_sources()[: self.header.listed_count]
         return any(source.epochs is None and source.weight_at(NEVER) != 0 for source in sources)
 
     @property

@@ -7,7 +7,7 @@ from typing import Any
 from jaxdata.configuration import Difference, differences
 from jaxdata.errors import StateError
 from jaxdata.layouts.presets import summary
-from jaxdata.plan.config import Choice, PipelineConfig, SourceConfig
+from jaxdata.plan.config import PipelineConfig, SharedKeys, SourceConfig
 
 UNSAVED = {"too_long", "tokenizer", "shared_groups", "damaged"}
 """These keys can stop a run, but never change the plan of one that they let through. A `too_long` that cuts examples
@@ -27,15 +27,14 @@ _CHANGEABLE_IN_A_SOURCE = {"name", "weight", "epochs", "filter"}
 
 def settings_of(config: PipelineConfig, complete: bool = False) -> dict[str, Any]:
     """All of the config that decides batches, and no path. A state leaves defaults out, so later keys can be added."""
-    left_out = {*Choice.model_fields, *UNSAVED, "sources"}
+    left_out = {*SharedKeys.model_fields, *UNSAVED, "sources"}
     settings = config.model_dump(mode="json", exclude_defaults=not complete, exclude=left_out)
-    sources = [_source_settings(config.source(number), complete) for number in range(len(config.sources))]
-    return settings | {"sources": sources}
+    return settings | {"sources": [_source_settings(source, complete) for source in config.all_sources()]}
 
 
-def sound_paths(choice: Choice) -> dict[str, str]:
+def sound_paths(keys: SharedKeys) -> dict[str, str]:
     """By the effect, the datasets that `augment` names."""
-    return {name: effect.path for name in SOUNDS if (effect := getattr(choice.augment, name, None))}
+    return {name: effect.path for name in SOUNDS if (effect := getattr(keys.augment, name, None))}
 
 
 def lengths_of(config: PipelineConfig) -> dict[str, Any]:
@@ -45,7 +44,11 @@ def lengths_of(config: PipelineConfig) -> dict[str, Any]:
 def differences_between(
     before: PipelineConfig, now: PipelineConfig, pairs: Mapping[int, int], listed: int
 ) -> list[Difference]:
-    """`pairs` gives, for each source of `now` that `before` has too, its number there. `before` lists `listed`."""
+    """The keys in which two configs differ.
+
+    `pairs` gives, for each source of `now` that `before` has too, its number there. The first `listed` sources of
+    `before` are those that it had not dropped.
+    """
     saved, today = settings_of(before, complete=True), settings_of(now, complete=True)
     found = list(differences(saved | {"sources": None}, today | {"sources": None}))
     if [pairs.get(number) for number in range(len(now.sources))] != list(range(listed)):

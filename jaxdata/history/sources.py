@@ -18,7 +18,8 @@ from jaxdata.history.settings import lengths_of, sound_paths
 from jaxdata.layouts.mixing import completed
 from jaxdata.layouts.presets import packs_by_default
 from jaxdata.plan.conditions import Conditions, ListFile, with_files
-from jaxdata.plan.config import Choice, PipelineConfig, SourceConfig
+from jaxdata.plan.config import PipelineConfig, SharedKeys, SourceConfig
+from jaxdata.plan.cursor import NEVER
 from jaxdata.plan.lineage import lineage
 from jaxdata.plan.mixture import for_each
 from jaxdata.plan.pages import Pooling, default_pooling
@@ -42,23 +43,22 @@ def with_paths(config: PipelineConfig, folder: Path) -> PipelineConfig:
 
 def with_default_mode(config: PipelineConfig) -> PipelineConfig:
     """Unless a config names its mode, a model that cannot keep packed examples apart gets a row for each."""
-    layouts = [config.source(number).layout for number in range(len(config.sources))]
-    if "mode" in config.batch.model_fields_set or all(map(packs_by_default, layouts)):
+    if "mode" in config.batch.model_fields_set or all(packs_by_default(each.layout) for each in config.all_sources()):
         return config
-    return config.model_copy(update={"batch": config.batch.model_copy(update={"mode": "pad"})})
+    return config.with_batch(mode="pad")
 
 
-def _with_files(choice: Choice, folder: Path) -> dict[str, Any]:
+def _with_files(keys: SharedKeys, folder: Path) -> dict[str, Any]:
     """The keys that name files or other datasets, with their lists read and their paths absolute."""
-    update: dict[str, Any] = {"filter": with_files(choice.filter, folder)} if choice.filter else {}
-    if choice.context and choice.context.loss:
-        update["context"] = choice.context.model_copy(update={"loss": with_files(choice.context.loss, folder)})
-    if choice.augment and (paths := sound_paths(choice)):
+    update: dict[str, Any] = {"filter": with_files(keys.filter, folder)} if keys.filter else {}
+    if keys.context and keys.context.loss:
+        update["context"] = keys.context.model_copy(update={"loss": with_files(keys.context.loss, folder)})
+    if keys.augment and (paths := sound_paths(keys)):
         effects = {
-            name: getattr(choice.augment, name).model_copy(update={"path": configuration.resolve(path, folder)})
+            name: getattr(keys.augment, name).model_copy(update={"path": configuration.resolve(path, folder)})
             for name, path in paths.items()
         }
-        update["augment"] = choice.augment.model_copy(update=effects)
+        update["augment"] = keys.augment.model_copy(update=effects)
     return update
 
 
@@ -128,7 +128,7 @@ class OpenSources:
 
     @cached
     def lengths(self) -> list[dict[str, Any]]:
-        """Those of each stage."""
+        """The lengths of the rows in each stage."""
         return [lengths_of(self.config.in_stage(count)) for count in range(len(self.config.stages) + 1)]
 
     @cached
@@ -137,7 +137,7 @@ class OpenSources:
         return {listed.checksum: without_secrets(listed.file) for listed in self._list_files}
 
     def pooling(self, number: int) -> Pooling | None:
-        """That of a source's stream in a new run."""
+        """The pooling that a source's stream has in a new run."""
         return default_pooling(self.config, number, self._sizes)
 
     def described(self, number: int) -> dict[str, Any]:
@@ -224,7 +224,7 @@ class OpenSources:
 
     @cached
     def _list_files(self) -> list[ListFile]:
-        sources = map(self.config.source, range(len(self.config.sources)))
+        sources = self.config.all_sources()
         return [listed for source in sources for condition in source.filter.values() for listed in condition.files]
 
     @cached
@@ -239,7 +239,7 @@ def _open(config: PipelineConfig, number: int) -> Snapshot | str:
     try:
         return Snapshot(source.path or "")
     except DataError as error:
-        last_weight = config.in_stage(len(config.stages)).sources[number].weight_at(2**63)
+        last_weight = config.in_last_stage().sources[number].weight_at(NEVER)
         if last_weight is None or (source.epochs is None and last_weight != 0):
             raise
         return str(error)  # the error's traceback would keep the caller's iterators alive

@@ -92,7 +92,7 @@ def _unsealed(state: Any) -> Any:
 
 
 def _verified(state: Mapping[str, Any]) -> dict[str, Any]:
-    """Without its checksum."""
+    """Checks a state's checksum, and returns the state without it."""
     body = {key: value for key, value in state.items() if key != "checksum"}
     header = {key: value for key, value in body.items() if key not in ("step", "window")}
     try:

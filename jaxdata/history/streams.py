@@ -16,13 +16,11 @@ import numpy as np
 from jaxdata.history.caching import cached
 from jaxdata.history.header import SavedVersion
 from jaxdata.plan.config import PipelineConfig
-from jaxdata.plan.cursor import Place, Shapes
+from jaxdata.plan.cursor import NEVER, Place, Shapes
 from jaxdata.plan.examples import DrawnExamples, PlannedExamples
-from jaxdata.plan.order import EpochStream
+from jaxdata.plan.order import LARGE_POOL, EpochStream
 from jaxdata.plan.pages import Pages, Pooling, pages_between
 from jaxdata.plan.source import BoundSource
-
-_LARGE_POOL = 1 << 16
 
 PoolKey = tuple[int, int]
 """An epoch, and the number of a pool in it."""
@@ -118,14 +116,14 @@ class DataSpan:
         if not any(each.earlier for each in self.versions.values()):
             return self.order.draw(self._inside(place), count, shapes)
         tables, offsets = [], []
-        for picked in self.order.picks(self._inside(place), count):
+        for picked in self.order.pick(self._inside(place), count):
             ordered, source = self.bound[picked.pool.source.number]
-            pool, picks, blocks, kept = picked.pool, picked.picks, picked.blocks, np.arange(len(picked.epochs))
+            pool, bare, blocks, kept = picked.pool, picked.bare, picked.blocks, np.arange(len(picked.epochs))
             if source is None:
-                picks, blocks, kept = picks.take(kept[:0]), None, kept[:0]
+                bare, blocks, kept = bare.take(kept[:0]), None, kept[:0]
             elif source is not ordered:
-                (picks, kept), pool, blocks = source.surviving(picks, ordered.snapshot), source.pool_like(pool), None
-            tables.append(pool.plan(picks, picked.epochs[kept], shapes, blocks))
+                (bare, kept), pool, blocks = source.surviving(bare, ordered.snapshot), source.pool_like(pool), None
+            tables.append(pool.plan(bare, picked.epochs[kept], shapes, blocks))
             offsets.append(picked.offsets[kept])
         return DrawnExamples.merged(tables, offsets, count)
 
@@ -133,16 +131,15 @@ class DataSpan:
         return place._replace(pool=place.pool - self.begins[1])
 
     def _pages(self) -> dict[int, Pages]:
-        """Those that the span before had not opened, and those of the records that join here."""
+        """The pages that the span before had not opened, and those of the records that join here."""
         assert self._previous is not None
         (epoch, pool), previous = self.begins, self._previous
         pages = previous.order.pages_from(epoch, pool - previous.begins[1])
         for number, version in self.versions.items():
             added = np.empty((0, 2), np.int64)
             if version.begins == self.begins:
-                added = pages_between(
-                    version.first_record, self.bound[number].ordered.snapshot.record_count, self.pooling
-                )
+                end = self.bound[number].ordered.snapshot.record_count
+                added = pages_between(version.first_record, end, self.pooling.page if self.pooling else end)
             pages[number] = np.concatenate([pages[number], added]) if number in pages else added
         return pages
 
@@ -194,7 +191,7 @@ class ContinuedStream:
     @property
     def _has_large_pools(self) -> bool:
         pooling, examples = self._newest.pooling, sum(source.selection.in_split for source in self._newest.sources)
-        return pooling is not None and examples > pooling.examples >= _LARGE_POOL
+        return pooling is not None and examples > pooling.examples >= LARGE_POOL
 
     def holds(self, place: Place) -> bool:
         """Whether a run can stand at this place."""
@@ -253,7 +250,7 @@ class ContinuedStream:
 
     def end_pool(self, epoch: int) -> int:
         """The number of pools in an epoch."""
-        return self.span_at((epoch, 2**62)).end_pool
+        return self.span_at((epoch, NEVER)).end_pool
 
     def _carried_to_come(self, place: Place) -> int:
         """The carried examples may be the rest of the pool in which a fraction of an epoch ends. Some then stay."""

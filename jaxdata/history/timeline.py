@@ -5,8 +5,8 @@ import operator
 
 from jaxdata.errors import ConfigError
 from jaxdata.history.caching import cached
-from jaxdata.history.run import NEVER, Run
-from jaxdata.plan.cursor import Cursor
+from jaxdata.history.run import Run
+from jaxdata.plan.cursor import NEVER, Cursor
 from jaxdata.plan.window import Step
 
 
@@ -15,7 +15,7 @@ class StepError(ConfigError, IndexError):
 
 
 class Timeline:
-    """It remembers a cursor in each window that it has passed, and replays from the nearest."""
+    """Replays a run to any step. It remembers a cursor in each window that it has passed, and begins at the nearest."""
 
     def __init__(self, run: Run, known: Cursor | None = None) -> None:
         self.run = run
@@ -35,7 +35,7 @@ class Timeline:
         return run, planned
 
     def cursor_at(self, step: int) -> tuple[Run, Cursor]:
-        """At this step, or after the run's last."""
+        """The phase and the cursor at this step, or after the run's last step if it ends earlier."""
         step = operator.index(step)
         if self.run.known and self.run.known.step > self._passed[-1].step:
             self._passed.append(self.run.known)

@@ -24,7 +24,7 @@ _GRACE_SECONDS = 5.0
 
 
 def process_count() -> int | None:
-    """None where asking would start the devices, after which `jax.distributed.initialize` is refused.
+    """The job's processes, or None where asking would start the devices before `jax.distributed.initialize`.
 
     A TPU slice has several processes even without that call.
     """

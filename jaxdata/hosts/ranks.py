@@ -26,7 +26,7 @@ _visits: collections.Counter[str] = collections.Counter()
 def chosen_host(
     group: Any, mesh: Any, data_dims: str | Sequence[str] | None, rank: int | None, world_size: int | None
 ) -> Host | None:
-    """From a loader's arguments. None where they leave it to the job."""
+    """The share of each batch that a loader's arguments ask for. None where they leave it to the job."""
     if (rank is None) != (world_size is None) or sum(each is not None for each in (group, mesh, rank)) > 1:
         raise ConfigError("Pass one of `group`, `mesh`, and `rank` with `world_size`, or none of them.")
     if data_dims is not None and mesh is None:
@@ -41,7 +41,7 @@ def chosen_host(
 
 
 def host_in_job() -> Host | None:
-    """By Accelerate's mesh, else by the default process group. None without a process group."""
+    """This rank's share by Accelerate's mesh, or else by the default process group. None without a process group."""
     if not (dist.is_available() and dist.is_initialized()):
         return None
     accelerate = sys.modules.get("accelerate.state")
@@ -57,7 +57,7 @@ def host_in_job() -> Host | None:
 
 
 def lone_host() -> Host:
-    """Refuses in a job whose processes have not yet met."""
+    """The host that takes whole batches. It is refused in a job of several processes that have not yet met."""
     if (processes := max(int(os.environ.get("WORLD_SIZE") or 1), process_count())) > 1:
         raise ConfigError(
             f"This job has {processes} processes and no process group, so each would get the same rows. Call "
@@ -95,7 +95,7 @@ class TorchJob(Job):
 
 
 def job_of(group: Any, mesh: Any, world_size: int | None) -> Job:
-    """From a loader's arguments. Ranks outside its group or mesh may well have other data."""
+    """The ranks that must agree, by a loader's arguments. Those outside its group or mesh may have other data."""
     if group is not None:
         return TorchJob(dist.get_process_group_ranks(group))
     if mesh is not None:
@@ -104,7 +104,7 @@ def job_of(group: Any, mesh: Any, world_size: int | None) -> Job:
 
 
 def _call_stack() -> list[tuple[str, int]]:
-    """Without file names, and without the lines of libraries: hosts may differ in their folders and versions."""
+    """Names a place in the program. It has no file names or lines of libraries, in which hosts may differ."""
     libraries = (sys.prefix + os.sep + "lib", sys.base_prefix + os.sep + "lib")
     return [
         (frame.f_code.co_name, 0 if frame.f_code.co_filename.startswith(libraries) else line)

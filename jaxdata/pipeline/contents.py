@@ -68,7 +68,7 @@ class ContentReader:
     def _located(self, planned: PlannedExamples, cuts: np.ndarray | None) -> tuple[list[Wanted], np.ndarray | None]:
         with timed("plan"):
             wanted = by_source(self.sources, planned)
-            if cuts is not None or not any(source.splits for source in self.sources):
+            if cuts is not None or not any(source.pieces for source in self.sources):
                 return wanted, cuts
             firsts = np.zeros(planned.size, np.int64)
             for each in wanted:

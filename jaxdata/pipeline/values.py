@@ -14,9 +14,7 @@ from jaxdata.plan.source import BoundSource
 
 
 class Values:
-    """The arrays of a batch that have one entry for each example."""
-
-    """Loads the arrays that have one entry for each example. `arrays` describes them."""
+    """Loads the arrays of a batch that have one entry for each example. `arrays` describes them."""
 
     def __init__(self, sources: Sequence[BoundSource], random_key: bool, integers: Any) -> None:
         self._sources, self._random_key = sources, random_key

@@ -10,6 +10,8 @@ Shapes = tuple[tuple[int, int], ...]
 """(rows, length) of each batch shape, by rising length."""
 CREDIT = 1 << 16
 """What a mixture credits a stream with for one example or position."""
+NEVER = 2**62
+"""A step, an epoch or a pool that no run reaches."""
 
 
 class Place(NamedTuple):
@@ -28,7 +30,7 @@ class Place(NamedTuple):
 
 
 class Tally(NamedTuple):
-    """What a source has given."""
+    """The totals of what a source has given."""
 
     examples: int = 0
     positions: int = 0
@@ -50,6 +52,7 @@ class WindowStart(NamedTuple):
 
 
 class Cursor(NamedTuple):
+    """The next step to be delivered, and the start of the window in which that step begins."""
+
     step: int
-    """The next to be delivered."""
     window: WindowStart

@@ -25,8 +25,8 @@ class EarlierTurns(NamedTuple):
         return totals[ends] - totals[ends - self.counts]
 
 
-class Picks(NamedTuple):
-    """Which examples are meant. This much is the same in every epoch."""
+class BareExamples(NamedTuple):
+    """Says which examples are meant, before any choice about them is made. This much is the same in every epoch."""
 
     record: np.ndarray
     start: np.ndarray | None = None
@@ -36,9 +36,9 @@ class Picks(NamedTuple):
     turns: EarlierTurns | None = None
     """Where an example is an excerpt of a conversation: the turns before `record`, which is its last."""
 
-    def take(self, which: np.ndarray | slice) -> "Picks":
+    def take(self, which: np.ndarray | slice) -> "BareExamples":
         start, end = (None if column is None else column[which] for column in (self.start, self.end))
-        return Picks(self.record[which], start, end, self.turns.take(which) if self.turns else None)
+        return BareExamples(self.record[which], start, end, self.turns.take(which) if self.turns else None)
 
     def all_turns(self) -> np.ndarray:
         """The records of all turns of the excerpts, end to end."""
@@ -52,17 +52,17 @@ class PlannedExamples(NamedTuple):
     source: np.ndarray
     record: np.ndarray
     start: np.ndarray
-    """With `end`, as in `Picks`. Both are 0 in a source that cuts no records."""
+    """With `end`, the range that it holds of its record. Both are 0 in a source that cuts no records."""
     end: np.ndarray
     epoch: np.ndarray
     reference: np.ndarray
-    """Its record, which is the example's own where the reference is among its fields. -1: none."""
+    """The record of its reference, or -1. It is the example's own where the reference is among its fields."""
     sizes: np.ndarray
     """`[examples, slots]`: how much of each field is used, after crops and dropout."""
     lengths: np.ndarray
     """`[examples, 1 + sides]`: positions in the main sequence, then in each side."""
     frames: np.ndarray
-    """Of its own audio."""
+    """The frames of its own audio."""
     unmatched: np.ndarray
     """1 where it should have a reference, and goes without."""
     turns: EarlierTurns | None = None
@@ -72,8 +72,8 @@ class PlannedExamples(NamedTuple):
         return len(self.record)
 
     @property
-    def picks(self) -> Picks:
-        return Picks(self.record, self.start, self.end, self.turns)
+    def bare(self) -> BareExamples:
+        return BareExamples(self.record, self.start, self.end, self.turns)
 
     def take(self, which: np.ndarray | slice) -> "PlannedExamples":
         if isinstance(which, slice):
@@ -83,7 +83,7 @@ class PlannedExamples(NamedTuple):
         return _from_columns(columns, self.turns.take(which) if self.turns else None)
 
     def compact(self) -> "PlannedExamples":
-        """In the narrowest types, since every host holds a whole window. Sums of a column are int64 again."""
+        """The same table in the narrowest integer types, since every host holds a whole window."""
         return _from_columns([_narrowest(each) for each in self._columns], self.turns)
 
     def widened(self) -> "PlannedExamples":
@@ -95,7 +95,7 @@ class PlannedExamples(NamedTuple):
 
 
 def concatenate(tables: Sequence[PlannedExamples]) -> PlannedExamples:
-    """Sources may read different numbers of slots: `sizes` is as wide as the widest."""
+    """Joins tables end to end. Sources may read different numbers of slots, so `sizes` is as wide as the widest."""
     if len(tables) == 1:
         return tables[0]
     slots = max(table.sizes.shape[1] for table in tables)
@@ -166,5 +166,5 @@ def _from_columns(columns: list[np.ndarray], turns: EarlierTurns | None) -> Plan
 
 
 def _narrowest(column: np.ndarray) -> np.ndarray:
-    """Signed, with room for -1."""
+    """The column in the narrowest signed type that holds it."""
     return column.astype(np.min_scalar_type(-int(column.max(initial=0)) - 1), copy=False)

@@ -70,7 +70,7 @@ class Mixture:
         return stream.advance(place, drawn.places)
 
     def _weights(self, step: int, places: Sequence[Place]) -> list[int] | None:
-        """Integers, with 0 for a stream that has finished. None: the run is over."""
+        """The streams' weights as integers, with 0 for one that has finished. None means that the run is over."""
         temperature = self._config.mix.temperature or 1
         pairs = enumerate(zip(self._streams, places, strict=True))
         going_on = [
@@ -135,7 +135,8 @@ class Mixture:
     def _draw_what_is_owed(self, stream: Stream, place: Place, owed: int) -> tuple[DrawnExamples | None, int]:
         """The fewest next examples that make up so many examples or positions, or else all that are left.
 
-        It also gives the number of places that were left, or if that is greater, one more than it looked at.
+        The second result is the number of places that the stream had left. It is counted only far enough to tell
+        whether the examples are its last.
         """
         wanted = math.ceil(owed / stream.mean_length * 1.05) + 8 if self._by_positions else owed
         alone = len(self._streams) == 1

@@ -39,7 +39,7 @@ class Sameness:
         return np.concatenate([records[is_among(self.keys(records), keys)] for records in chunks])
 
     def next_pages(self, records: np.ndarray, reached: np.ndarray, seen: np.ndarray, exact: bool) -> np.ndarray:
-        """The next pages in which to look for the fellows of some records, other than those `seen`.
+        """The next pages, other than those `seen`, in which to look for records that belong together with these.
 
         `reached` are the pages that were looked at last. The index links each page to the previous and the next one
         with the same group. For a field it has no links, so the nearest pages are tried, or with `exact`, the field is

@@ -18,14 +18,14 @@ from jaxdata.plan.examples import DrawnExamples
 from jaxdata.plan.pages import Pages, Pooling, deal, default_pooling, record_count, spread
 from jaxdata.plan.pool import SourcePool
 from jaxdata.plan.selection import reported, too_long_share
-from jaxdata.plan.shuffling import Picked, PoolOrder
+from jaxdata.plan.shuffling import PoolExamples, PoolOrder
 from jaxdata.plan.source import BoundSource
 
 _log = logging.getLogger("jaxdata")
 _SAMPLE, _SAMPLE_PAGES = 4096, 16
 _AT_ONCE = 1 << 18
 _NO_PAGES = np.empty((0, 2), np.int64)
-_LARGE_POOL = 1 << 16
+LARGE_POOL = 1 << 16
 """A window ends with a pool if it gets so many examples from it. It then needs no second pool."""
 
 
@@ -125,8 +125,8 @@ class EpochStream:
         owners, pages = self._all_pages()
         found = self._pool_of_page(epoch)[(owners == number) & (pages[:, 0] <= record) & (record < pages[:, 1])]
         pool = int(found[0]) if len(found) else 0
-        picked = self.picks(Place(epoch, pool=pool), self.pool_size(epoch, pool)) if len(found) else []
-        positions = [each.offsets[each.picks.record == record] for each in picked if each.pool.source.number == number]
+        picked = self.pick(Place(epoch, pool=pool), self.pool_size(epoch, pool)) if len(found) else []
+        positions = [each.offsets[each.bare.record == record] for each in picked if each.pool.source.number == number]
         return pool, np.sort(np.concatenate([np.empty(0, np.int64), *positions]))
 
     def check(self) -> None:
@@ -200,7 +200,7 @@ class EpochStream:
                 whole_epochs = at_most if self.epochs is None else int(self.epochs) - place.epoch - 1
                 count += max(whole_epochs, 0) * self._size_at(place)
             left, after = left + count, self._moved(place, count)
-            if to_boundary and left and (after.epoch > place.epoch or left >= _LARGE_POOL):
+            if to_boundary and left and (after.epoch > place.epoch or left >= LARGE_POOL):
                 break
             place = after
         return min(left, at_most)
@@ -250,7 +250,7 @@ class EpochStream:
 
     # Examples
 
-    def picks(self, place: Place, count: int) -> list[Picked]:
+    def pick(self, place: Place, count: int) -> list[PoolExamples]:
         """Which examples stand at the next `count` places, through as many pools and epochs as it takes."""
         picked, done = [], 0
         while done < count:
@@ -269,7 +269,7 @@ class EpochStream:
         chunks = []
         for first in range(0, count, _AT_ONCE):
             size = min(_AT_ONCE, count - first)
-            drawn, place = _planned(self.picks(place, size), size, shapes), self.advance(place, size)
+            drawn, place = _planned(self.pick(place, size), size, shapes), self.advance(place, size)
             chunks.append(drawn._replace(examples=drawn.examples.compact()) if count > _AT_ONCE else drawn)
         return DrawnExamples.joined(chunks)
 
@@ -314,8 +314,8 @@ class EpochStream:
         raise self.sources[0].selection.none_left()
 
 
-def _planned(picked: Sequence[Picked], count: int, shapes: Shapes) -> DrawnExamples:
-    tables = [each.pool.plan(each.picks, each.epochs, shapes, each.blocks) for each in picked]
+def _planned(picked: Sequence[PoolExamples], count: int, shapes: Shapes) -> DrawnExamples:
+    tables = [each.pool.plan(each.bare, each.epochs, shapes, each.blocks) for each in picked]
     return DrawnExamples.merged(tables, [each.offsets for each in picked], count)
 
 

@@ -45,7 +45,7 @@ def default_pooling(config: PipelineConfig, number: int, sizes: Sequence[int] | 
     if pool := config.shuffle.pool:
         page = 1 << max(pool // _PAGES_PER_POOL, 1).bit_length() - 1
         return Pooling(pool, max(min(page, PAGE), min(config.shuffle.block or 1, pool)))
-    sources = [config.source(each) for each in ([number] if config.mixed else range(len(config.sources)))]
+    sources = [config.source(number)] if config.mixed else config.all_sources()
     # References and context take more columns of the index, and more pages.
     pool = SMALL_SOURCE // 2 if any(source.reference or source.context for source in sources) else SMALL_SOURCE
     if config.mixed:
@@ -65,18 +65,18 @@ def _greatest_weights(config: PipelineConfig, sizes: Sequence[int] | None) -> li
     return weights
 
 
-def pages_between(first_record: int, end_record: int, pooling: Pooling | None) -> Pages:
-    """The pages of a range of records. Their borders are multiples of the page's size."""
-    size = max(pooling.page, -(-end_record // _MOST_PAGES)) if pooling else max(end_record, 1)
+def pages_between(first_record: int, end_record: int, size: int) -> Pages:
+    """The pages of a range of records. Their borders are multiples of `size`, unless that would make too many."""
+    size = max(size, -(-end_record // _MOST_PAGES), 1)
     edges = np.arange(first_record // size, -(-end_record // size) + 1) * size
     pages = np.stack([edges[:-1], edges[1:]], axis=1).clip(first_record, end_record)
     return pages[pages[:, 1] > pages[:, 0]]
 
 
-def pages_of_split(snapshot: Snapshot, split: str, pooling: Pooling) -> Pages:
-    """The pages that may hold examples of a split."""
-    pages = pages_between(0, snapshot.record_count, pooling)
-    if snapshot.manifest.splits[split].count == snapshot.record_count:
+def pages_of_split(snapshot: Snapshot, split: str, size: int) -> Pages:
+    """The pages of this size that may hold examples of a split."""
+    pages = pages_between(0, snapshot.record_count, size)
+    if snapshot.count(split) == snapshot.record_count:
         return pages
     before = np.append(0, np.cumsum(snapshot.page_counts(split)))
     return pages[before[-(-pages[:, 1] // snapshot.page_size)] > before[pages[:, 0] // snapshot.page_size]]

@@ -10,6 +10,7 @@ from jaxdata.plan import hashing
 from jaxdata.plan.balance import balanced_order
 from jaxdata.plan.config import PipelineConfig
 from jaxdata.plan.cursor import Cursor, Place, Shapes, Tally, WindowStart
+from jaxdata.plan.examples import DrawnExamples
 from jaxdata.plan.mixture import Mixture, for_each
 from jaxdata.plan.modes import MODES, RowLimits
 from jaxdata.plan.order import Stream, streams_of
@@ -52,7 +53,7 @@ class Planner:
         self._recent: tuple[WindowStart, Window | None] | None = None
 
     def check(self) -> None:
-        """What a new run does before its first batch: it opens each source's first pool, and refuses what is wrong."""
+        """Refuses keys that have no effect, and opens each source's first pool to refuse what is wrong there."""
         config = self.config
         if config.mix.temperature is not None and len(config.sources) == 1:
             raise ConfigError("`mix.temperature` sets the shares of two sources or more, and there is one. Remove it.")
@@ -62,18 +63,12 @@ class Planner:
 
     def padded(self) -> "Planner":
         """A planner for the same sources, with one example to a row."""
-        config = self.config.model_copy(update={"batch": self.config.batch.model_copy(update={"mode": "pad"})})
+        config = self.config.with_batch(mode="pad")
         return Planner(config, self.sources, streams_of(config, list(filter(None, self.sources))))
 
     @property
     def first(self) -> Cursor:
         return Cursor(0, WindowStart(0, 0, (Place(),) * len(self.streams), (Tally(),) * len(self.sources)))
-
-    @property
-    def endless(self) -> bool:
-        """Whether some stream without an end keeps a weight."""
-        sources = zip(self.streams, self.config.sources, strict=False)
-        return any(stream.epochs is None and source.weight_at(2**63) != 0 for stream, source in sources)
 
     def window(self, start: WindowStart) -> Window | None:
         """The window that begins here, or None after the last. The latest one is kept."""
@@ -84,11 +79,12 @@ class Planner:
         return recent[1]
 
     def plan_window(self, start: WindowStart) -> Window | None:
-        """Draws a window's examples, forms them into rows, and puts the rows in order."""
+        """Draws the examples of the window that begins here, and plans it. None means that the run is over."""
         filled = self.mixture.fill(*divmod(start.first_cell, self.cells_per_step), start.places)
-        if filled is None:
-            return None
-        drawn, after = filled
+        return None if filled is None else self.window_of(start, *filled)
+
+    def window_of(self, start: WindowStart, drawn: Sequence[DrawnExamples], after: tuple[Place, ...]) -> Window:
+        """Forms a window's examples into rows, and puts the rows in order."""
         if not drawn:
             return Window(start, after, None, RowOrder(np.empty(0, np.int64)))
         rows = self.mode.form_rows(drawn, self.shapes[-1][0], self.rows_key(start))
@@ -101,11 +97,11 @@ class Planner:
         return hashing.key(self.config.seed, "pools", start.number)
 
     def grid(self, start: WindowStart, rows: PackedRows) -> Grid:
-        """What lays a window's rows on its steps."""
+        """The grid that deals a window's rows out to its steps."""
         return Grid(rows, self.config.shuffle.order == "random", hashing.key(self.config.seed, "rows", start.number))
 
     def windows(self, start: WindowStart) -> Iterator[Window]:
-        """This one and all that follow."""
+        """The window that begins here, and all that follow it."""
         while (window := self.window(start)) is not None:
             yield window
             start = window.following()
@@ -134,14 +130,6 @@ class Planner:
                 window = self.window(after) if ahead is None else ahead.result()
         if pieces:
             yield self._step(number, shape, pieces, after)
-
-    def forward(self, cursor: Cursor, step: int) -> Iterator[Cursor]:
-        """A cursor in each window from this one's on. The last is at `step`, or after the run's last step."""
-        for window in self.windows(cursor.window):
-            if window.end > step * self.cells_per_step:
-                yield Cursor(step, window.start)
-                return
-            yield Cursor(max(-(-window.end // self.cells_per_step), cursor.step), window.following())
 
     def cells_into_window(self, cursor: Cursor) -> int:
         """How many of its window's cells lie before the cursor's step."""

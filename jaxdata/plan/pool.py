@@ -10,7 +10,7 @@ from jaxdata.plan.choices.pieces import NumberedPieces, TextPieces
 from jaxdata.plan.choices.references import Blocks
 from jaxdata.plan.choices.stated_lengths import resize_as_stated
 from jaxdata.plan.cursor import Shapes
-from jaxdata.plan.examples import Picks, PlannedExamples
+from jaxdata.plan.examples import BareExamples, PlannedExamples
 from jaxdata.plan.pages import Pages
 from jaxdata.plan.selection import Members
 
@@ -19,17 +19,17 @@ if TYPE_CHECKING:
 
 
 class SourcePool:
-    """Its examples have the places 0 to `count`, which an epoch permutes. They are records, pieces or excerpts.
+    """Numbers the examples of some pages from 0 to `count`. They are records, pieces of records, or excerpts.
 
-    Opening it reads the index of its pages, which None stands for all of. The filter, the pieces, the candidates for
-    references and the conversations are all worked out then.
+    Opening it reads the index of these pages, or of the whole source where `pages` is None. The filter, the pieces, the
+    candidates for references and the conversations are all worked out then.
     """
 
     def __init__(self, source: "BoundSource", pages: Pages | None) -> None:
         self.source, self.pages = source, pages
         self.members, self.counts = source.selection.members(pages)
         self._numbering: NumberedPieces | Excerpts | None = None
-        if source.pieces and source.config.too_long == "split":
+        if source.pieces and source.splits_records:
             records = self.members.all() if self.members.ascending is None else self.members.ascending
             totals = source.pieces.totals(source.sizes.own(self.members.all()))
             self._numbering = NumberedPieces.of(records, totals, source.pieces.size)
@@ -43,46 +43,51 @@ class SourcePool:
                 self._numbering = self._conversations.excerpts(self.members)
         self.count = self.members.size if self._numbering is None else len(self._numbering)
 
-    def pick(self, places: np.ndarray) -> Picks:
-        return Picks(self.members.records(places)) if self._numbering is None else self._numbering.pick(places)
+    def pick(self, places: np.ndarray) -> BareExamples:
+        """The examples that have these numbers."""
+        return BareExamples(self.members.records(places)) if self._numbering is None else self._numbering.pick(places)
 
-    def plan(self, picks: Picks, epochs: np.ndarray, shapes: Shapes, blocks: Blocks | None = None) -> PlannedExamples:
+    def plan(
+        self, bare: BareExamples, epochs: np.ndarray, shapes: Shapes, blocks: Blocks | None = None
+    ) -> PlannedExamples:
         """Makes every choice about these examples, as their epochs have them.
 
         `blocks` are those of block shuffle, where they are not simply counted from this pool's first member.
         """
-        source, layout, records = self.source, self.source.layout, picks.record
+        source, layout, records = self.source, self.source.layout, bare.record
         sizes = source.sizes.own(records)
-        if source.pieces and picks.start is None:  # truncated
-            picks = Picks(records, np.zeros_like(records), np.minimum(source.pieces.totals(sizes), source.pieces.size))
-        self._resize(sizes, picks, epochs)
-        references, unmatched = self._add_references(picks, epochs, sizes, shapes, blocks)
-        noise = source.layout_noise(picks, epochs)
+        if source.pieces and bare.start is None:  # truncated
+            bare = BareExamples(
+                records, np.zeros_like(records), np.minimum(source.pieces.totals(sizes), source.pieces.size)
+            )
+        self._resize(sizes, bare, epochs)
+        references, unmatched = self._add_references(bare, epochs, sizes, shapes, blocks)
+        noise = source.layout_noise(bare, epochs)
         lengths = layout.lengths(sizes, noise)
         if source.stated_lengths:
             self._check_fit(records, lengths)
         if isinstance(source.pieces, TextPieces):
-            lengths[:, 0] = source.pieces.positions(picks, sizes, noise)[1]
-        elif source.is_streamed and picks.start is not None and picks.end is not None:
-            lengths[:, 0] = picks.end - picks.start
+            lengths[:, 0] = source.pieces.positions(bare, sizes, noise)[1]
+        elif source.is_streamed and bare.start is not None and bare.end is not None:
+            lengths[:, 0] = bare.end - bare.start
         elif source.is_streamed:
-            picks = Picks(records, np.zeros_like(records), lengths[:, 0])
+            bare = BareExamples(records, np.zeros_like(records), lengths[:, 0])
 
-        frames, turns = source.sizes.audio_frames(sizes, records), picks.turns
+        frames, turns = source.sizes.audio_frames(sizes, records), bare.turns
         if source.config.context:
             turns = turns or self._conversations.earlier_turns(records, lengths)
             turn_sizes = source.sizes.own(turns.records)
-            turn_noise = source.layout_noise(Picks(turns.records), np.repeat(epochs, turns.counts))
+            turn_noise = source.layout_noise(BareExamples(turns.records), np.repeat(epochs, turns.counts))
             for sequence, turn_lengths in enumerate(layout.all_turn_lengths(turn_sizes, turn_noise).T):
                 lengths[:, sequence] += turns.sums(turn_lengths)
-            if picks.turns:
+            if bare.turns:
                 frames += turns.sums(source.sizes.audio_frames(turn_sizes, turns.records))
         whole = np.zeros(len(records), np.int64)
         return PlannedExamples(
             source=np.full(len(records), source.number),
             record=records,
-            start=whole if picks.start is None else picks.start,
-            end=whole if picks.end is None else picks.end,
+            start=whole if bare.start is None else bare.start,
+            end=whole if bare.end is None else bare.end,
             epoch=epochs,
             reference=references,
             sizes=sizes,
@@ -92,16 +97,16 @@ class SourcePool:
             turns=turns,
         )
 
-    def _resize(self, sizes: np.ndarray, picks: Picks, epochs: np.ndarray) -> None:
+    def _resize(self, sizes: np.ndarray, bare: BareExamples, epochs: np.ndarray) -> None:
         """Turns the sizes of whole records into those of the examples, one choice after another."""
         source = self.source
-        speeds = source.speeds.draw(picks, epochs) if source.speeds else None
-        source.crops.resize(sizes, source.stretches_of_audio(picks), epochs, speeds)
-        source.dropout.drop_text(sizes, epochs, picks.record, picks.start)
+        speeds = source.speeds.draw(bare, epochs) if source.speeds else None
+        source.crops.resize(sizes, source.stretches_of_audio(bare), epochs, speeds)
+        source.dropout.drop_text(sizes, epochs, bare.record, bare.start)
         if source.speeds and speeds is not None:
             source.speeds.resize(sizes, speeds)
         if source.stated_lengths:
-            bits = source.chance.bits(("random_key",), epochs, picks.record, picks.start)
+            bits = source.chance.bits(("random_key",), epochs, bare.record, bare.start)
             resize_as_stated(source.stated_lengths, source.sizes, sizes, bits)
         source.sizes.follow(sizes)
 
@@ -117,10 +122,10 @@ class SourcePool:
             )
 
     def _add_references(
-        self, picks: Picks, epochs: np.ndarray, sizes: np.ndarray, shapes: Shapes, blocks: Blocks | None
+        self, bare: BareExamples, epochs: np.ndarray, sizes: np.ndarray, shapes: Shapes, blocks: Blocks | None
     ) -> tuple[np.ndarray, np.ndarray | None]:
         """Adds to `sizes`. Returns each example's reference or -1, and where one was wanted and not to be had."""
-        source, records = self.source, picks.record
+        source, records = self.source, bare.record
         if source.drawn_references:
             if blocks is None and source.block:
                 low = np.maximum(self.members.places(records), 0) // source.block * source.block
@@ -132,7 +137,7 @@ class SourcePool:
             references, unmatched = source.named_references.of(records)
         else:
             return np.full(len(records), -1), None
-        if (dropped := source.dropout.dropped({"reference"}, epochs, records, picks.start)) is not None:
+        if (dropped := source.dropout.dropped({"reference"}, epochs, records, bare.start)) is not None:
             references[dropped] = -1
         source.sizes.add_references(sizes, references)
         return references, unmatched

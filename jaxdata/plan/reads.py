@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxdata.layouts.engine.examples import ExampleSizes, Turns
 from jaxdata.plan.choices.speed import as_factors
-from jaxdata.plan.examples import EarlierTurns, Picks, PlannedExamples
+from jaxdata.plan.examples import BareExamples, EarlierTurns, PlannedExamples
 
 if TYPE_CHECKING:
     from jaxdata.plan.source import BoundSource
@@ -28,18 +28,18 @@ class SourceReads(NamedTuple):
 
 def reads_of(source: "BoundSource", planned: PlannedExamples) -> SourceReads:
     """It repeats the plan's choices, which are hashes, so that a window need not hold where each crop begins."""
-    sizes, picks, epochs = (
+    sizes, bare, epochs = (
         planned.sizes[:, : len(source.layout.slots)].astype(np.int64, order="C"),
-        planned.picks,
+        planned.bare,
         planned.epoch,
     )
-    speeds = source.speeds.draw(picks, epochs) if source.speeds else None
+    speeds = source.speeds.draw(bare, epochs) if source.speeds else None
     stored = _sizes_before_resizing(source, planned) if source.speeds or source.stated_lengths else None
     to_read = sizes if stored is None else stored
-    firsts = source.crops.locate(to_read, source.stretches_of_audio(picks), epochs, speeds)
+    firsts = source.crops.locate(to_read, source.stretches_of_audio(bare), epochs, speeds)
     firsts |= source.crops.locate_references(planned.reference, epochs, planned.record)
     source.sizes.follow(to_read, firsts)
-    examples = _unread(source, sizes, firsts, source.layout_noise(picks, epochs))
+    examples = _unread(source, sizes, firsts, source.layout_noise(bare, epochs))
     reads = SourceReads(examples, None, [firsts], stored, None if speeds is None else as_factors(speeds))
     return _with_turns(source, reads, planned, planned.turns) if source.config.context and planned.turns else reads
 
@@ -60,9 +60,11 @@ def _with_turns(
     else:
         turns = Turns(counts, records, np.zeros(len(records), bool), np.ones(planned.size, bool))
     sizes, epochs = source.sizes.own(records), np.repeat(planned.epoch, counts)
-    firsts = source.crops.locate(sizes, Picks(records), epochs)
+    firsts = source.crops.locate(sizes, BareExamples(records), epochs)
     source.sizes.follow(sizes, firsts)
-    earlier = _unread(source, sizes, firsts, source.layout_noise(Picks(records), epochs))._replace(loss=turns.loss)
+    earlier = _unread(source, sizes, firsts, source.layout_noise(BareExamples(records), epochs))._replace(
+        loss=turns.loss
+    )
     examples = reads.examples._replace(loss=turns.own_loss, earlier=earlier, earlier_counts=counts)
     return reads._replace(examples=examples, turns=turns, firsts=[*reads.firsts, firsts])
 

@@ -12,6 +12,8 @@ _ALONG_STEP, _ALONG_COLUMN = np.uint64(0x9E3779B97F4A7C15), np.uint64(0x6A09E667
 
 
 class RowOrder(NamedTuple):
+    """The order in which a window's rows are delivered, and in bucket mode, how they divide into batches."""
+
     rows: np.ndarray
     """The window's rows as they are delivered."""
     batch_starts: np.ndarray | None = None

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxdata.errors import ConfigError, suggest
+from jaxdata.errors import ConfigError
 from jaxdata.plan import hashing
 from jaxdata.plan.config import SourceConfig
 from jaxdata.plan.eligibility import Eligibility
@@ -60,12 +60,7 @@ class Selection:
     ) -> None:
         self._config, self._snapshot, self._eligibility = config, snapshot, eligibility
         self._subset_key, self._subset_of = subset_key, subset_of
-        splits = self._snapshot.manifest.splits
-        if config.split not in splits:
-            raise ConfigError(
-                f"{self._snapshot} has no examples in split {config.split!r}. {suggest(config.split, splits)}"
-            )
-        self.in_split = splits[config.split].count
+        self.in_split = snapshot.count(config.split)
         self.is_small = self.in_split <= SMALL_SOURCE or not rules.has("pools")
         """Whether the whole index may be looked at before the first batch."""
         self._subset: tuple[Pages | None, int] | None = None
@@ -82,12 +77,12 @@ class Selection:
             return chosen
         if pooling is None and self.is_small and self._snapshot.record_count <= _LARGEST_UNCUT:
             return np.array([[0, self._snapshot.record_count]])
-        return pages_of_split(self._snapshot, self._config.split, pooling or Pooling(SMALL_SOURCE, PAGE))
+        return pages_of_split(self._snapshot, self._config.split, pooling.page if pooling else PAGE)
 
     def eligible(self, records: np.ndarray) -> np.ndarray:
         """Whether each record is eligible. A record of -1 is not."""
         found = np.flatnonzero(records >= 0)
-        found = found[self._is_in_split(records[found])]
+        found = found[self._snapshot.in_split(records[found], self._config.split)]
         passed = np.zeros(len(records), bool)
         passed[found] = self._eligibility.examine(records[found], collections.Counter())
         return passed
@@ -160,14 +155,10 @@ class Selection:
     ) -> Iterator[np.ndarray]:
         for records in records_of(pages):
             if self.in_split < self._snapshot.record_count:
-                records = records[self._is_in_split(records)]
+                records = records[self._snapshot.in_split(records, self._config.split)]
             if not self._eligibility.all_pass:
                 records = records[self._eligibility.examine(records, counts)]
             yield records if ignore_subset or self._config.subset is None else records[self._in_subset(records)]
-
-    def _is_in_split(self, records: np.ndarray) -> np.ndarray:
-        number = list(self._snapshot.manifest.splits).index(self._config.split)
-        return self._snapshot.split_numbers(records) == number
 
     def _in_subset(self, records: np.ndarray) -> np.ndarray:
         """Whether each of these eligible records is in the subset."""
@@ -191,7 +182,7 @@ class Selection:
     def _draw_subset(self, subset: int | float) -> tuple[Pages | None, int]:
         if not self.is_small and isinstance(subset, float):
             return None, min(int(subset * 2**63), 2**63 - 1)
-        pages = pages_of_split(self._snapshot, self._config.split, Pooling(SMALL_SOURCE, PAGE))
+        pages = pages_of_split(self._snapshot, self._config.split, PAGE)
         rounds = 1 if self.is_small else -(-record_count(pages) // SMALL_SOURCE)
         round_of_page, found = deal(len(pages), rounds, self._subset_key, 0), []
         for number in range(rounds):

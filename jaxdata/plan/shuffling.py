@@ -9,17 +9,17 @@ import numpy as np
 from jaxdata.plan import hashing
 from jaxdata.plan.choices.references import Blocks
 from jaxdata.plan.config import Shuffle
-from jaxdata.plan.examples import Picks
+from jaxdata.plan.examples import BareExamples
 from jaxdata.plan.pool import SourcePool
 
 _IDS_AT_ONCE = 1 << 18
 
 
-class Picked(NamedTuple):
+class PoolExamples(NamedTuple):
     """One source's examples in a stretch of a stream's order."""
 
     pool: SourcePool
-    picks: Picks
+    bare: BareExamples
     epochs: np.ndarray
     offsets: np.ndarray
     """Where in the stretch each example stands."""
@@ -35,7 +35,7 @@ class PoolOrder:
 
     def pick(
         self, pools: list[SourcePool], number: int, epochs: np.ndarray, positions: np.ndarray, first_offset: int
-    ) -> list[Picked]:
+    ) -> list[PoolExamples]:
         """The examples at some positions of pool `number`, in which the sources' places are numbered end to end."""
         firsts = np.cumsum([0, *(pool.count for pool in pools)])
         places, picked = self._permuted(pools, number, epochs, positions), []
@@ -50,7 +50,7 @@ class PoolOrder:
                 if (block := self._config.block) and pool.source.drawn_references:
                     low = own - own % block - first
                     blocks = np.maximum(low, 0), np.minimum(low + block, pool.count)
-                picked.append(Picked(pool, pool.pick(own - first), epochs[which], offsets[which], blocks))
+                picked.append(PoolExamples(pool, pool.pick(own - first), epochs[which], offsets[which], blocks))
         return picked
 
     def _key(self, pool: int) -> np.uint64:

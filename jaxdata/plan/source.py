@@ -21,7 +21,7 @@ from jaxdata.plan.choices.speed import Speeds
 from jaxdata.plan.choices.stated_lengths import LengthsOfTransform
 from jaxdata.plan.config import PipelineConfig
 from jaxdata.plan.eligibility import Eligibility, RowFit
-from jaxdata.plan.examples import EarlierTurns, Picks, PlannedExamples
+from jaxdata.plan.examples import BareExamples, EarlierTurns, PlannedExamples
 from jaxdata.plan.filters import Filter
 from jaxdata.plan.lineage import same_records
 from jaxdata.plan.modes import MODES
@@ -110,19 +110,14 @@ class BoundSource:
     # What the source is like
 
     @property
-    def splits(self) -> bool:
-        """Whether records that exceed a row are cut."""
-        return self.pieces is not None
+    def splits_records(self) -> bool:
+        """Whether a record that exceeds a row becomes several examples."""
+        return self.pieces is not None and self.config.too_long == "split"
 
     @property
     def divides_records(self) -> bool:
         """Whether its examples are cut from records or joined from several, at places that follow from lengths."""
-        return self.is_streamed or self.splits or self.turns_with_loss is not None
-
-    @property
-    def is_small(self) -> bool:
-        """Whether `count` and `selection.left_out` are cheap enough to be asked for before the first batch."""
-        return self.selection.is_small
+        return self.is_streamed or self.pieces is not None or self.turns_with_loss is not None
 
     @property
     def count(self) -> int:
@@ -130,7 +125,7 @@ class BoundSource:
         if self._count is None:
             if self.keeps_every_record:
                 self._count = self.selection.in_split
-            elif self.is_small:
+            elif self.selection.is_small:
                 self._count = self.pool(None).count
             else:
                 pages = self.selection.pages(None)
@@ -141,23 +136,22 @@ class BoundSource:
     @property
     def estimated_count(self) -> int:
         """`count`, or for a large source, an estimate of it from some evenly spread pages."""
-        if self._count is not None or self.is_small or self.keeps_every_record:
+        if self._count is not None or self.selection.is_small or self.keeps_every_record:
             return self.count
         if self._estimate is None:
-            pages = self.selection.pages(None)
-            sample = paging.spread(pages, _PAGES_TO_ESTIMATE)
-            self._estimate = SourcePool(self, sample).count * paging.record_count(pages) // paging.record_count(sample)
+            pool, scale = self.sample_pool()
+            self._estimate = round(pool.count * scale)
         return max(self._estimate, 1)
 
     @property
     def keeps_every_record(self) -> bool:
         """Whether the manifest shows that each record of the split is one example."""
-        is_split = self.pieces and self.pieces.totals(self.sizes.greatest())[0] > self.pieces.size
-        return self.selection.keeps_all and not is_split and self.turns_with_loss is None
+        is_cut = self.pieces and self.pieces.totals(self.sizes.greatest())[0] > self.pieces.size
+        return self.selection.keeps_all and not is_cut and self.turns_with_loss is None
 
     @property
     def longest(self) -> int:
-        """No example takes more positions."""
+        """The most positions that an example can take."""
         if self.config.context or self.stated_lengths:
             return int(self.capacity[0])
         return int(self.layout.length(self.sizes.greatest()).max())
@@ -175,7 +169,7 @@ class BoundSource:
 
     @property
     def audio_fields(self) -> list[str]:
-        """The example's own audio. Further targets of the same form are its later turns."""
+        """The fields of an example's own audio: the layout's first, and any further targets of the same form."""
         own = self.layout.audio_field
         if own is None:
             return []
@@ -199,6 +193,12 @@ class BoundSource:
             self._pools.move_to_end(key)
             return self._pools[key]
 
+    def sample_pool(self) -> tuple[SourcePool, float]:
+        """A pool of some evenly spread pages, and how many times as many records the whole source has."""
+        pages = self.selection.pages(None)
+        sample = paging.spread(pages, _PAGES_TO_ESTIMATE)
+        return SourcePool(self, sample), paging.record_count(pages) / paging.record_count(sample)
+
     def pool_around(self, records: np.ndarray, pooling: Pooling | None) -> SourcePool:
         """The pool of the pages that hold these records, or the whole source if that fits one pool."""
         if pooling is None or self.selection.in_split <= pooling.examples:
@@ -221,8 +221,8 @@ class BoundSource:
         records = same_records(records, snapshot, self.snapshot)
         return np.where(self.selection.takes_part(records), records, -1)
 
-    def surviving(self, picks: Picks, snapshot: Snapshot) -> tuple[Picks, np.ndarray]:
-        """Those of another source's examples that are eligible here too, and their numbers among `picks`.
+    def surviving(self, bare: BareExamples, snapshot: Snapshot) -> tuple[BareExamples, np.ndarray]:
+        """Those of another source's examples that are eligible here too, and their numbers among `bare`.
 
         The other source read `snapshot`, under a looser filter or before this dataset was derived from it. An excerpt
         of a conversation only loses the turns that are gone.
@@ -232,35 +232,34 @@ class BoundSource:
             records = same_records(records, snapshot, self.snapshot)
             return np.where(self.selection.eligible(records), records, -1)
 
-        if self.turns_with_loss and picks.turns:
-            turns = here(picks.all_turns())
-            survivors = EarlierTurns(picks.turns.counts + 1, turns).sums(turns >= 0)
+        if self.turns_with_loss and bare.turns:
+            turns = here(bare.all_turns())
+            survivors = EarlierTurns(bare.turns.counts + 1, turns).sums(turns >= 0)
             kept = np.flatnonzero(survivors)
             turns, lasts = turns[turns >= 0], np.cumsum(survivors)[kept] - 1
-            return Picks(turns[lasts], turns=EarlierTurns(survivors[kept] - 1, np.delete(turns, lasts))), kept
-        records = here(picks.record)
+            return BareExamples(turns[lasts], turns=EarlierTurns(survivors[kept] - 1, np.delete(turns, lasts))), kept
+        records = here(bare.record)
         kept = np.flatnonzero(records >= 0)
-        return self._own_form(picks._replace(record=records)).take(kept), kept
+        return self._own_form(bare._replace(record=records)).take(kept), kept
 
-    def recut(self, picks: Picks) -> tuple[Picks, np.ndarray]:
+    def recut(self, bare: BareExamples) -> tuple[BareExamples, np.ndarray]:
         """Cuts one epoch's examples anew for this source's row. For each new one, it also names one of the old ones."""
-        picks = self._own_form(picks)
-        if picks.start is not None:
-            return recut(picks, self.pieces.size if self.pieces else None)
-        if picks.turns is None or self.config.context is None:
-            return picks, np.arange(len(picks.record))
-        counts = picks.turns.counts + 1
+        bare = self._own_form(bare)
+        if bare.start is not None:
+            return recut(bare, self.pieces.size if self.pieces else None)
+        if bare.turns is None or self.config.context is None:
+            return bare, np.arange(len(bare.record))
+        counts = bare.turns.counts + 1
         parents = np.repeat(np.arange(len(counts)), counts)
         firsts = (np.cumsum(counts) - counts)[parents]
-        excerpts = cut_excerpts(picks.all_turns(), firsts, self.sizes, self.capacity, self.config.context)
+        excerpts = cut_excerpts(bare.all_turns(), firsts, self.sizes, self.capacity, self.config.context)
         return excerpts.pick(np.arange(len(excerpts))), parents[excerpts.firsts]
 
-    def _own_form(self, picks: Picks) -> Picks:
-        """The picks without what is chosen anew each time that they are planned."""
+    def _own_form(self, bare: BareExamples) -> BareExamples:
+        """The examples without what is chosen anew each time that they are planned."""
         if self.turns_with_loss:
-            return Picks(picks.record, turns=picks.turns)
-        keeps_ranges = self.is_streamed or (self.splits and self.config.too_long == "split")
-        return picks._replace(turns=None) if keeps_ranges else Picks(picks.record)
+            return BareExamples(bare.record, turns=bare.turns)
+        return bare._replace(turns=None) if self.is_streamed or self.splits_records else BareExamples(bare.record)
 
     # Reading planned examples
 
@@ -272,8 +271,8 @@ class BoundSource:
         """Where each example begins in its laid-out record. That is 0, except for the later pieces of a text."""
         if not isinstance(self.pieces, TextPieces):
             return np.zeros(planned.size, np.int64)
-        picks, sizes = planned.picks, planned.sizes[:, : len(self.layout.slots)]
-        return self.pieces.positions(picks, sizes, self.layout_noise(picks, planned.epoch))[0]
+        bare, sizes = planned.bare, planned.sizes[:, : len(self.layout.slots)]
+        return self.pieces.positions(bare, sizes, self.layout_noise(bare, planned.epoch))[0]
 
     def example_hashes(self, purpose: str, planned: PlannedExamples) -> np.ndarray:
         """63 random bits for each example, which are new for each purpose, epoch and piece."""
@@ -283,15 +282,15 @@ class BoundSource:
         """Which examples lose a value by dropout. None means that none can."""
         return self.dropout.dropped({name}, planned.epoch, planned.record, planned.start)
 
-    def layout_noise(self, picks: Picks, epochs: np.ndarray) -> np.ndarray | None:
+    def layout_noise(self, bare: BareExamples, epochs: np.ndarray) -> np.ndarray | None:
         """The bits from which the layout makes its own choices, if it makes any. All pieces of a text share them."""
         if not self.layout.is_random:
             return None
-        return self.chance.bits(("layout",), epochs, picks.record, self.stretches_of_audio(picks).start)
+        return self.chance.bits(("layout",), epochs, bare.record, self.stretches_of_audio(bare).start)
 
-    def stretches_of_audio(self, picks: Picks) -> Picks:
-        """The picks with their ranges only if those count frames of audio."""
-        return picks if isinstance(self.pieces, AudioPieces) else Picks(picks.record)
+    def stretches_of_audio(self, bare: BareExamples) -> BareExamples:
+        """The examples with their ranges only if those count frames of audio."""
+        return bare if isinstance(self.pieces, AudioPieces) else BareExamples(bare.record)
 
     def _row_fit(self) -> RowFit:
         too_long, fields = self.config.too_long, self.layout.fields.values()

@@ -10,7 +10,7 @@ from jaxdata.fields import CategoryField
 from jaxdata.plan.conditions import Condition, hash_values, values_of
 from jaxdata.plan.filters import is_among, is_group, name_keys, spellings, tested_field
 from jaxdata.plan.lineage import ancestors
-from jaxdata.plan.pages import SMALL_SOURCE, Pooling, pages_between, records_of, spread
+from jaxdata.plan.pages import SMALL_SOURCE, pages_between, records_of, spread
 from jaxdata.store.reading.snapshot import Snapshot
 
 _log = logging.getLogger("jaxdata")
@@ -65,7 +65,7 @@ def _occur(snapshot: Snapshot, name: str, hashes: np.ndarray) -> np.ndarray:
         return is_among(hashes, np.unique(snapshot.find_groups(hashes).hash))
     if name not in snapshot.fields and name != "group":
         return snapshot.find(hashes) >= 0 if name == "id" else found
-    pages = pages_between(0, snapshot.record_count, Pooling(SMALL_SOURCE, snapshot.page_size))
+    pages = pages_between(0, snapshot.record_count, snapshot.page_size)
     # The names that most examples have show in a few pages.
     for count in (4, max(SMALL_SOURCE // snapshot.page_size + 1, 4)):
         for records in records_of(spread(pages, count)) if not found.all() else ():

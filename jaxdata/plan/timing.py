@@ -11,7 +11,7 @@ from jaxdata.layouts.engine.bound import BoundLayout
 _ROUNDING = 1e-6
 
 
-class Timed(NamedTuple):
+class AlignedSlots(NamedTuple):
     """Slots that are cropped and cut at the same moments, such as codes and their waveform.
 
     Time is counted in frames of the slot with the lowest rate, so that every cut falls on a border in all slots.
@@ -40,7 +40,7 @@ class Timed(NamedTuple):
         return np.max(lengths, axis=0).astype(np.int64, copy=False)
 
 
-def aligned(layout: BoundLayout, slots: list[int], leading: list[int]) -> Timed:
+def aligned(layout: BoundLayout, slots: list[int], leading: list[int]) -> AlignedSlots:
     """These slots at their own rates. Fields are taken to have the same rate if none of them states one."""
     rates = {slot: layout.field(slot).rate for slot in slots}
     known = {slot: rate for slot, rate in rates.items() if rate}
@@ -51,9 +51,9 @@ def aligned(layout: BoundLayout, slots: list[int], leading: list[int]) -> Timed:
             f"{layout.slots[next(iter(known))].field!r}. Convert it with `frame_rate`."
         )
     per_frame = {slot: rate / min(known.values()) for slot, rate in known.items()} or dict.fromkeys(slots, 1.0)
-    return Timed(per_frame, [slot for slot in leading if rates[slot] == rates[leading[0]]])
+    return AlignedSlots(per_frame, [slot for slot in leading if rates[slot] == rates[leading[0]]])
 
 
-def unaligned(slots: list[int]) -> Timed:
+def unaligned(slots: list[int]) -> AlignedSlots:
     """These slots with the same number of units in each, whatever their rates."""
-    return Timed(dict.fromkeys(slots, 1.0), slots)
+    return AlignedSlots(dict.fromkeys(slots, 1.0), slots)

@@ -60,8 +60,9 @@ class Segments(NamedTuple):
 
     examples: PlannedExamples
     counts: np.ndarray
-    """Per row."""
+    """The number of examples in each row."""
     cuts: np.ndarray | None
+    """In stream mode, `[examples, 2]`: the first and the end token that the row holds of each."""
 
 
 class Step(NamedTuple):

@@ -9,7 +9,7 @@ import pytest
 
 import converters
 import jaxdata
-from jaxdata.plan.config import Choice, PipelineConfig
+from jaxdata.plan.config import PipelineConfig, SharedKeys
 from tests.fixtures import SPEECH, clips, write
 
 CHANGE_NOTHING = {
@@ -112,7 +112,7 @@ def keys_of(model, prefix=""):
     """The dotted keys of a config's model. A source's copies of the top's keys, and second filters, count once."""
     for name, field in model.model_fields.items():
         key, inner = prefix + (field.alias or name), list(models_in(field.annotation))
-        if prefix == "sources." and name in Choice.model_fields:
+        if prefix == "sources." and name in SharedKeys.model_fields:
             continue
         yield from keys_of(inner[0], f"{key}.") if inner and key not in ("context.loss", "filter.not") else [key]
 
@@ -169,7 +169,7 @@ def test_another_value_gives_other_batches_or_a_refusal(folder, monkeypatch, key
     changed = first_batches(config, [override])
     assert changed != first_batches(config)
     top, _, _ = override.partition("=")
-    if top.split(".")[0] in Choice.model_fields and top.split(".")[0] not in config and "sources" not in config:
+    if top.split(".")[0] in SharedKeys.model_fields and top.split(".")[0] not in config and "sources" not in config:
         assert first_batches(config, [f"sources.0.{override}"]) == changed
 
 

@@ -12,7 +12,7 @@ import jaxdata
 from jaxdata.plan import pages, planner
 from jaxdata.plan.choices.pieces import recut
 from jaxdata.plan.eligibility import Eligibility
-from jaxdata.plan.examples import Picks
+from jaxdata.plan.examples import BareExamples
 from jaxdata.plan.lineage import same_records
 from jaxdata.plan.mixture import for_each
 from jaxdata.store.io.transfers import stop_reading
@@ -148,7 +148,7 @@ def test_a_start_and_a_resume_open_only_a_few_pools(tmp_path, monkeypatch, large
     path, opened = write(tmp_path, documents(4000), TEXT, per_part=4000), []
     examine = Eligibility.examine
     monkeypatch.setattr(Eligibility, "examine", lambda self, *args: opened.extend(args[0]) or examine(self, *args))
-    monkeypatch.setattr("jaxdata.plan.order._LARGE_POOL", 1)
+    monkeypatch.setattr("jaxdata.plan.order.LARGE_POOL", 1)
     monkeypatch.setattr("jaxdata.plan.order._SAMPLE", 64)
     config = {"layout": "text", "mode": "pad", "rows": 50, "shuffle": {"pool": 200}, "filter": {"text": {"min": 3}}}
     pipeline(path, **config).batch_at(0)
@@ -228,12 +228,12 @@ def test_records_of_a_large_dataset_are_matched_with_those_of_a_derived_one(tmp_
 def test_pieces_that_are_cut_anew_hold_the_same_positions(size):
     rng = np.random.default_rng(0)
     records, starts = np.divmod(rng.permutation(200)[:140], 10)
-    new, parents = recut(Picks(records, starts * 5, starts * 5 + 5), size)
+    new, parents = recut(BareExamples(records, starts * 5, starts * 5 + 5), size)
 
-    def positions(picks):
-        return sorted((r, at) for r, start, end in zip(*picks[:3], strict=True) for at in range(start, end))
+    def positions(bare):
+        return sorted((r, at) for r, start, end in zip(*bare[:3], strict=True) for at in range(start, end))
 
-    assert positions(new) == positions(Picks(records, starts * 5, starts * 5 + 5))
+    assert positions(new) == positions(BareExamples(records, starts * 5, starts * 5 + 5))
     assert (records[parents] == new.record).all() and (new.end - new.start).max() == (
         size or (new.end - new.start).max()
     )

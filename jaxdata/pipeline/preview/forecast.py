@@ -15,11 +15,8 @@ from jaxdata.pipeline.pipeline import Pipeline
 from jaxdata.pipeline.preview.mixture import course
 from jaxdata.pipeline.preview.outline import opened
 from jaxdata.pipeline.preview.replay import Replay
-from jaxdata.plan.pages import record_count, spread
 from jaxdata.plan.selection import reported, too_long_share
 from jaxdata.plan.source import BoundSource
-
-_SAMPLE_PAGES = 64
 
 
 def plan(
@@ -64,7 +61,7 @@ def plan(
     estimated += ["steps_per_epoch"] * (epochs != replay.epoch_steps)
     total = taken if replay.ended else ahead["steps"] and max(ahead["steps"], taken + 1)
     estimated += ["steps"] * (total is not None and not replay.ended)
-    estimated += ["left_out"] * any(not source.is_small for source in filter(None, planner.sources))
+    estimated += ["left_out"] * any(not source.selection.is_small for source in filter(None, planner.sources))
 
     sources = []
     for number, share in enumerate(reports.shares(replay.run.planner, replay.cursor)):
@@ -110,12 +107,11 @@ def _selection(source: BoundSource | None) -> dict[str, Any]:
     if source is None:
         return {"in_split": 0, "too_long_share": 0.0, "left_out": {}, "per_epoch": 0}
     selection = source.selection
-    if source.is_small or selection.keeps_all:
+    if selection.is_small or selection.keeps_all:
         left_out, share = dict(selection.left_out), selection.too_long_share
     else:
-        pages = selection.pages(None)
-        sample = spread(pages, _SAMPLE_PAGES)
-        counts, scale = source.pool(sample).counts, record_count(pages) / record_count(sample)
+        pool, scale = source.sample_pool()
+        counts = pool.counts
         left_out, share = {key: round(count * scale) for key, count in reported(counts).items()}, too_long_share(counts)
     return {
         "in_split": selection.in_split,

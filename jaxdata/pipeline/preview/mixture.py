@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdata.history.run import NEVER, Run
+from jaxdata.history.run import Run
+from jaxdata.plan.cursor import NEVER
 from jaxdata.plan.mixture import for_each
 from jaxdata.plan.order import EpochStream
 from jaxdata.plan.source import BoundSource
@@ -67,7 +68,7 @@ def course(run: Run) -> dict[str, Any]:
     """
     config, rates = run.staged_config, _Rates.of(run)
     count = len(config.sources)
-    limits = np.array([config.source(number).epochs or math.inf for number in range(count)]) * (rates.examples > 0)
+    limits = np.array([source.epochs or math.inf for source in config.all_sources()]) * (rates.examples > 0)
     epochs, step, delivered, periods = np.zeros(count), 0.0, 0.0, []
     repeats_at: list[int | None] = [None] * count
     runs_out_at: list[int | None] = [None] * count

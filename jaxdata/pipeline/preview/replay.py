@@ -11,7 +11,7 @@ import numpy as np
 from jaxdata.history.run import Run
 from jaxdata.pipeline.preview.outline import label_counts
 from jaxdata.plan.balance import imbalance
-from jaxdata.plan.cursor import Cursor
+from jaxdata.plan.cursor import NEVER, Cursor
 from jaxdata.plan.window import Segments, Window
 
 MAX_SEGMENTS, MAX_WINDOWS = 5_000_000, 1000
@@ -46,7 +46,7 @@ class Replay:
 
     @property
     def fill(self) -> float:
-        """Without a finished run's last batch."""
+        """The share of positions that are not padding. A finished run's last batch does not count."""
         positions = self.positions
         capacity = sum(rows * length * steps for (rows, length), steps in self.shape_steps.items())
         if self.ended and self.cursor.step > 1:
@@ -87,7 +87,7 @@ class Replay:
         if segments >= MAX_SEGMENTS or window.start.number >= MAX_WINDOWS:
             return max(self._steps_until(window.end), 1)
         sources = zip(self.epoch_steps, self.run.config.sources, strict=False)
-        wanted = [steps for steps, source in sources if source.weight_at(2**63) != 0]
+        wanted = [steps for steps, source in sources if source.weight_at(NEVER) != 0]
         if self.run.endless and None not in wanted and not self.run.has_next_stage:
             return max(_ENDLESS_STEPS, *filter(None, wanted))
         return None
@@ -107,7 +107,7 @@ class Replay:
         return self.run.epochs_given(window.start, number, window.tallies(cells)[number])
 
     def _add(self, window: Window, cells: int) -> None:
-        """The first so many cells of a window."""
+        """Adds the first so many cells of a window to the totals."""
         planner, rows, order = self.run.planner, window.rows, window.order
         if rows is None or cells <= 0:
             return

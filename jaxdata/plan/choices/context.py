@@ -8,12 +8,13 @@ from jaxdata.errors import ConfigError
 from jaxdata.fields import NumberField
 from jaxdata.jit import kernel
 from jaxdata.plan.config import Context
-from jaxdata.plan.examples import EarlierTurns, Picks
+from jaxdata.plan.examples import BareExamples, EarlierTurns
 from jaxdata.plan.filters import check_names_records, is_group, name_keys, present
 from jaxdata.plan.neighbours import Sameness
 from jaxdata.plan.selection import Members
 from jaxdata.plan.sizes import Sizes
 from jaxdata.store.format.records import ranges
+from jaxdata.store.index.groups import begins_anew
 
 
 def check_context(config: Context, sizes: Sizes) -> None:
@@ -50,9 +51,9 @@ class Conversations:
         self._records, conversations, times = records[order], conversations[order], times[order]
         self._ranks, ranks = np.argsort(order), np.arange(len(records))
         # A turn without a conversation or a time stands alone. Turns of one time do not precede each other.
-        begins_conversation = _differs_from_previous(conversations) | ~known[order]
+        begins_conversation = begins_anew(conversations) | ~known[order]
         self._first_of_conversation = np.maximum.accumulate(ranks * begins_conversation)
-        self._first_of_moment = np.maximum.accumulate(ranks * (begins_conversation | _differs_from_previous(times)))
+        self._first_of_moment = np.maximum.accumulate(ranks * (begins_conversation | begins_anew(times)))
         self._positions_before = _positions_before(sizes, self._records)
 
     def earlier_turns(self, records: np.ndarray, lengths: np.ndarray) -> EarlierTurns:
@@ -92,9 +93,11 @@ class Excerpts(NamedTuple):
     def __len__(self) -> int:
         return len(self.firsts)
 
-    def pick(self, places: np.ndarray) -> Picks:
+    def pick(self, places: np.ndarray) -> BareExamples:
         first, last = self.firsts[places], self.lasts[places]
-        return Picks(self.records[last], turns=EarlierTurns(last - first, self.records[ranges(first, last - first)]))
+        return BareExamples(
+            self.records[last], turns=EarlierTurns(last - first, self.records[ranges(first, last - first)])
+        )
 
 
 def cut_excerpts(
@@ -111,10 +114,6 @@ def _positions_before(sizes: Sizes, records: np.ndarray) -> np.ndarray:
     """`[1 + sides, turns + 1]`: the positions that all the turns before each one take at most as context."""
     lengths = sizes.layout.all_turn_lengths(sizes.own(records))
     return np.ascontiguousarray(np.pad(np.cumsum(lengths, axis=0), ((1, 0), (0, 0))).T)
-
-
-def _differs_from_previous(values: np.ndarray) -> np.ndarray:
-    return np.append(True, values[1:] != values[:-1])[: len(values)]
 
 
 @kernel

@@ -12,9 +12,9 @@ from jaxdata.layouts.parts import REFERENCE
 from jaxdata.plan.choices.chance import Chance
 from jaxdata.plan.choices.speed import samples_to_read
 from jaxdata.plan.config import Crop, SourceConfig
-from jaxdata.plan.examples import Picks
+from jaxdata.plan.examples import BareExamples
 from jaxdata.plan.sizes import counts_every_unit, stored_units
-from jaxdata.plan.timing import Timed, aligned, unaligned
+from jaxdata.plan.timing import AlignedSlots, aligned, unaligned
 from jaxdata.rules import Rules
 
 
@@ -33,7 +33,7 @@ class Crops:
 
         self.limits: dict[int, int] = {}
         """The most units that are used of each slot that is cropped."""
-        self._references: list[Timed] = []
+        self._references: list[AlignedSlots] = []
         if config.crop:
             self._check_can_crop()
             for timed in self._groups:
@@ -48,42 +48,42 @@ class Crops:
         self._is_cropped = config.crop is not None
 
     @functools.cached_property
-    def timed(self) -> Timed:
+    def timed(self) -> AlignedSlots:
         """How the example's own audio runs in time."""
         return aligned(self._layout, self.slots, self._learnt) if self._stays_aligned else unaligned(self.slots)
 
-    def resize(self, sizes: np.ndarray, picks: Picks, epochs: np.ndarray, speeds: np.ndarray | None) -> None:
+    def resize(self, sizes: np.ndarray, bare: BareExamples, epochs: np.ndarray, speeds: np.ndarray | None) -> None:
         """Shortens the sizes of whole records to those of the stretches that these examples use."""
         if self._is_cropped and (speeds is not None or (self._stays_aligned and len(self.slots) > 1)):
-            self.locate(sizes, picks, epochs, speeds)  # a field that ends early may end within the crop
-        elif picks.start is not None and picks.end is not None:
+            self.locate(sizes, bare, epochs, speeds)  # a field that ends early may end within the crop
+        elif bare.start is not None and bare.end is not None:
             for slot in self.slots:
-                first, end = self.timed.units(slot, picks.start), self.timed.units(slot, picks.end)
+                first, end = self.timed.units(slot, bare.start), self.timed.units(slot, bare.end)
                 sizes[:, slot] = np.maximum(np.minimum(sizes[:, slot], end) - first, 0)
 
     def locate(
-        self, sizes: np.ndarray, picks: Picks, epochs: np.ndarray, speeds: np.ndarray | None = None
+        self, sizes: np.ndarray, bare: BareExamples, epochs: np.ndarray, speeds: np.ndarray | None = None
     ) -> dict[int, np.ndarray]:
         """The first unit that is used of each slot of the examples' own audio. It also writes the sizes from there on.
 
-        The picks have a `start` and an `end` only if they are pieces of audio, which are cut from the crop.
+        The examples have a `start` and an `end` only if they are pieces of audio, which are cut from the crop.
         """
         firsts: dict[int, np.ndarray] = {}
         limits = {
             slot: limit if speeds is None else samples_to_read(limit, speeds) for slot, limit in self.limits.items()
         }
-        for timed in self._groups if self._is_cropped or picks.start is not None else ():
-            stored = {slot: stored_units(self._layout, slot, picks.record) for slot in timed.per_frame}
+        for timed in self._groups if self._is_cropped or bare.start is not None else ():
+            stored = {slot: stored_units(self._layout, slot, bare.record) for slot in timed.per_frame}
             crop_start = np.zeros(len(epochs), np.int64)
             if self._is_cropped:
-                crop_start = self._start(timed, stored, limits, "target", epochs, picks.record)
+                crop_start = self._start(timed, stored, limits, "target", epochs, bare.record)
             for slot in timed.per_frame:
                 first, end = timed.units(slot, crop_start), stored[slot]
                 if self._is_cropped:
                     end = np.minimum(end, first + limits[slot])
-                if picks.start is not None and picks.end is not None:
-                    end = np.minimum(end, first + timed.units(slot, picks.end))
-                    first = first + timed.units(slot, picks.start)
+                if bare.start is not None and bare.end is not None:
+                    end = np.minimum(end, first + timed.units(slot, bare.end))
+                    first = first + timed.units(slot, bare.start)
                 firsts[slot], sizes[:, slot] = first, np.maximum(end - first, 0)
         return firsts
 
@@ -100,7 +100,7 @@ class Crops:
         return firsts
 
     @functools.cached_property
-    def _groups(self) -> list[Timed]:
+    def _groups(self) -> list[AlignedSlots]:
         """The slots that share a crop. Under earlier rules, only those of a stack did."""
         if self._stays_aligned:
             return [self.timed]
@@ -110,7 +110,7 @@ class Crops:
 
     def _start(
         self,
-        timed: Timed,
+        timed: AlignedSlots,
         stored: dict[int, np.ndarray],
         limits: Mapping[int, np.ndarray | int],
         role: str,
@@ -121,7 +121,7 @@ class Crops:
         spare = timed.frames({slot: np.maximum(stored[slot] - limits[slot], 0) for slot in timed.leading})
         return self._chance.bits(("crop", role), epochs, records) % (spare + 1)
 
-    def _limits(self, timed: Timed, crop: Crop) -> dict[int, int]:
+    def _limits(self, timed: AlignedSlots, crop: Crop) -> dict[int, int]:
         lead = timed.leading[0]
         field, rate = self._layout.slots[lead].field, self._layout.field(lead).rate
         if crop.frames:

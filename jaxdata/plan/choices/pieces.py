@@ -12,7 +12,7 @@ import numpy as np
 from jaxdata.errors import ConfigError
 from jaxdata.layouts.engine.bound import BoundLayout
 from jaxdata.plan.choices.crop import Crops
-from jaxdata.plan.examples import Picks
+from jaxdata.plan.examples import BareExamples
 from jaxdata.plan.sizes import Sizes
 from jaxdata.store.format.records import ranges
 
@@ -33,10 +33,12 @@ class TextPieces:
         """The lengths of each record's first piece, which is its longest."""
         return np.minimum(self._layout.lengths(sizes), self.size + self._overlap)
 
-    def positions(self, picks: Picks, sizes: np.ndarray, noise: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    def positions(
+        self, bare: BareExamples, sizes: np.ndarray, noise: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Each piece's first position in its laid-out text, and its length."""
-        assert picks.start is not None and picks.end is not None
-        start, end = picks.start, picks.end
+        assert bare.start is not None and bare.end is not None
+        start, end = bare.start, bare.end
         if noise is not None:
             # Where a choice makes the text shorter, its first piece gives way, so that no piece is left empty.
             shortfall = self._layout.length(sizes) - self._layout.lengths(sizes, noise)[:, 0]
@@ -111,20 +113,22 @@ class NumberedPieces(NamedTuple):
     def __len__(self) -> int:
         return int(self.firsts[-1])
 
-    def pick(self, places: np.ndarray) -> Picks:
+    def pick(self, places: np.ndarray) -> BareExamples:
         owners = np.searchsorted(self.firsts, places, side="right") - 1
         start = (places - self.firsts[owners]) * self.size
-        return Picks(self.records[owners].astype(np.int64), start, np.minimum(start + self.size, self.totals[owners]))
+        return BareExamples(
+            self.records[owners].astype(np.int64), start, np.minimum(start + self.size, self.totals[owners])
+        )
 
 
-def recut(picks: Picks, size: int | None) -> tuple[Picks, np.ndarray]:
+def recut(bare: BareExamples, size: int | None) -> tuple[BareExamples, np.ndarray]:
     """Joins the pieces that meet, and cuts them to this size. For each new piece, it also names one of the old ones.
 
     The new pieces keep the order of those old ones.
     """
-    assert picks.start is not None and picks.end is not None
-    order = np.lexsort((picks.start, picks.record))
-    records, starts, ends = picks.record[order], picks.start[order], picks.end[order]
+    assert bare.start is not None and bare.end is not None
+    order = np.lexsort((bare.start, bare.record))
+    records, starts, ends = bare.record[order], bare.start[order], bare.end[order]
     begins = np.ones(len(order), bool)
     begins[1:] = (records[1:] != records[:-1]) | (starts[1:] != ends[:-1])
     firsts, lasts = np.flatnonzero(begins), np.flatnonzero(np.roll(begins, -1))
@@ -132,7 +136,7 @@ def recut(picks: Picks, size: int | None) -> tuple[Picks, np.ndarray]:
     counts = _piece_counts(ends[lasts] - starts[firsts], size)
     joined, numbers = np.repeat(np.arange(len(firsts)), counts), ranges(np.zeros_like(counts), counts)
     new_starts = starts[firsts][joined] + numbers * size
-    new = Picks(records[firsts][joined], new_starts, np.minimum(new_starts + size, ends[lasts][joined]))
+    new = BareExamples(records[firsts][joined], new_starts, np.minimum(new_starts + size, ends[lasts][joined]))
     # The new pieces of one stretch are spread over the places of its old ones.
     parents = order[firsts[joined] + numbers * (lasts + 1 - firsts)[joined] // counts[joined]]
     in_order = np.argsort(parents, kind="stable")

@@ -19,6 +19,7 @@ from jaxdata.plan.sizes import Sizes
 from jaxdata.rules import Rules
 from jaxdata.store.format.records import ranges
 from jaxdata.store.index.columns import look_up
+from jaxdata.store.index.groups import begins_anew
 
 _log = logging.getLogger("jaxdata")
 
@@ -45,7 +46,7 @@ class Candidates(NamedTuple):
             order = order[np.argsort(costs[order].astype(np.min_scalar_type(costs.max())), kind="stable")]
         order = order[np.argsort(keys[order], kind="stable")]
         keys = keys[order]
-        starts = np.flatnonzero(np.append(True, keys[1:] != keys[:-1])[: len(keys)])
+        starts = np.flatnonzero(begins_anew(keys))
         bits = len(starts).bit_length() + 2
         counts = np.bincount((keys[starts] >> np.uint64(64 - bits)).view(np.int64), minlength=1 << bits)
         directory = np.minimum(np.cumsum(counts) - counts, len(starts) - 1)
@@ -167,7 +168,7 @@ class DrawnReferences:
         return np.clip(costs, 0, self._capacity.max())
 
     def _guests(self, alone: np.ndarray, selection: Selection) -> np.ndarray:
-        """Fellows of these records from the nearest pages that have any, as far as a bounded search gets."""
+        """Searches a bounded number of other pages for candidates for these records, which have none in their pool."""
         same, snapshot = self._same, self._same.snapshot
         guests, pages = [alone[:0]], np.unique(alone // snapshot.page_size)
         seen, allowed = pages, len(pages) + max(SMALL_SOURCE // snapshot.page_size, 1)
@@ -187,7 +188,7 @@ class DrawnReferences:
         if was_cut_short and len(alone) and not self._has_warned:
             self._has_warned = True
             _log.warning(
-                "%s: %d examples of a pool have no fellow in it or near it, and go without a reference. Convert the "
+                "%s: %d examples of a pool have no candidate in it or near it, and go without a reference. Convert the "
                 "corpus sorted by speaker, with the speaker as its group, or raise `shuffle.pool`.",
                 snapshot,
                 len(alone),

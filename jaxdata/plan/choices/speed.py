@@ -8,7 +8,7 @@ from jaxdata.errors import ConfigError
 from jaxdata.layouts.engine.bound import BoundLayout
 from jaxdata.plan.choices.chance import Chance
 from jaxdata.plan.config import SourceConfig
-from jaxdata.plan.examples import Picks
+from jaxdata.plan.examples import BareExamples
 
 _STEPS = 1000
 """A speed is counted in thousandths, so that lengths follow from it exactly."""
@@ -29,9 +29,9 @@ class Speeds:
                 "timed words, `along` or `context` beside it, since those would not follow."
             )
 
-    def draw(self, picks: Picks, epochs: np.ndarray) -> np.ndarray:
+    def draw(self, bare: BareExamples, epochs: np.ndarray) -> np.ndarray:
         """Each example's speed, in thousandths."""
-        return self._choices[self._chance.bits(("speed",), epochs, picks.record, picks.start) % len(self._choices)]
+        return self._choices[self._chance.bits(("speed",), epochs, bare.record, bare.start) % len(self._choices)]
 
     def resize(self, sizes: np.ndarray, speeds: np.ndarray) -> None:
         """Turns the samples that are read into the samples that they become."""

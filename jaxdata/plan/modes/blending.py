@@ -14,16 +14,18 @@ _MIN_LANE_ROWS = 32
 
 
 class Blend(NamedTuple):
+    """The examples of all streams, and the order in which rows take them."""
+
     examples: PlannedExamples
     order: np.ndarray | None
-    """None: as they are."""
+    """None stands for the order that they have."""
     lanes: np.ndarray | None
     """Under block shuffle, each example's lane. A lane is a few blocks, and fills one column of the window's steps."""
     lane_starts: np.ndarray
     """Where in `order` each lane begins, and the last ends. Lanes share no row."""
 
     def rows(self, segments: np.ndarray, starts: np.ndarray) -> PackedRows:
-        """From the numbers in `order` of the examples, row by row."""
+        """Makes the rows. `segments` lists their examples by their places in `order`, and `starts` divides it."""
         segments = segments if self.order is None else self.order[segments]
         lanes = None if self.lanes is None else self.lanes[segments[starts[:-1]]]
         return PackedRows(self.examples, segments, starts, lanes=lanes)
@@ -51,7 +53,7 @@ def blend(
 
 
 def _lanes(streams: Sequence[PlannedExamples], row_positions: int | None, columns: int) -> tuple[np.ndarray, int]:
-    """Each lane is an equal stretch of every stream."""
+    """Each example's lane, and the number of lanes. A lane takes an equal stretch of every stream."""
     costs = [each.lengths[:, 0] if row_positions else np.ones(each.size, np.int64) for each in streams]
     rows = sum(int(cost.sum()) for cost in costs) // (row_positions or 1)
     count = min(max(rows // _MIN_LANE_ROWS, 1), columns)

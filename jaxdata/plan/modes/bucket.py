@@ -6,7 +6,7 @@ from jaxdata.plan import hashing
 from jaxdata.plan.config import PipelineConfig
 from jaxdata.plan.cursor import Shapes
 from jaxdata.plan.modes.mode import WINDOW_STEPS, Samples
-from jaxdata.plan.modes.pad import Pad
+from jaxdata.plan.modes.pad import PadMode
 from jaxdata.plan.row_order import Grid, RowOrder
 
 _SAMPLE = 1 << 15
@@ -14,7 +14,7 @@ _MULTIPLE = 8
 _CANDIDATES = 512
 
 
-class Bucket(Pad):
+class BucketMode(PadMode):
     shapes_follow_data = True
 
     @classmethod

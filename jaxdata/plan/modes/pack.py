@@ -12,7 +12,7 @@ from jaxdata.plan.modes.packing import pack
 from jaxdata.plan.rows import PackedRows
 
 
-class Pack(Mode):
+class PackMode(Mode):
     packed = True
 
     def examples_per_step(self, mean_length: float) -> float:

@@ -10,7 +10,7 @@ from jaxdata.plan.modes.mode import Mode
 from jaxdata.plan.rows import PackedRows
 
 
-class Pad(Mode):
+class PadMode(Mode):
     def examples_per_step(self, mean_length: float) -> float:
         return self.config.batch.rows
 

@@ -19,7 +19,7 @@ class _StreamRows(NamedTuple):
     cuts: np.ndarray
 
 
-class Stream(Mode):
+class StreamMode(Mode):
     packed = True
     cuts_examples = True
 

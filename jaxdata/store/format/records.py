@@ -27,9 +27,9 @@ class FieldRanges(NamedTuple):
     field: str
     records: np.ndarray
     first: np.ndarray | None = None
-    """None: from the field's start."""
+    """The first unit of each stretch. None stands for the field's start."""
     count: np.ndarray | None = None  # type: ignore[assignment]  # it hides tuple.count
-    """None: up to the field's end. The start of a stretch of 0 units means nothing."""
+    """The units in each stretch. None stands for all up to the field's end."""
 
 
 class Read(NamedTuple):
@@ -40,7 +40,7 @@ class Read(NamedTuple):
     starts: list[np.ndarray]
     """For each `FieldRanges`, the byte of the buffer at which each of its stretches begins."""
     read_into: Callable[[np.ndarray], None]
-    """Fills a uint8 buffer of `size` bytes, verified. Thread-safe."""
+    """Fills a uint8 buffer of `size` bytes, and checks the records' digests. Any thread may call it."""
 
     def read(self) -> np.ndarray:
         data = np.empty(self.size, np.uint8)

@@ -104,7 +104,7 @@ class Location:
             return self.path(key).open("rb")
 
     def size_of(self, key: str) -> int | None:
-        """None where there is no such key."""
+        """The bytes of a key's value, or None where there is no such key."""
         if self.folder is None:
             return self.sizes_of([key])[0]
         with self.naming(key, "read"):

@@ -132,7 +132,7 @@ def write_if(url: str, value: bytes, version: Version | None) -> Version | None:
 
 
 def delete(urls: Iterable[str]) -> None:
-    """Those that are already gone are no error."""
+    """Deletes objects. One that is already gone is no error."""
 
     async def remove(target: RemoteObject) -> None:
         try:
@@ -237,12 +237,12 @@ def _describe(urls: Sequence[str]) -> list[tuple[int, str | None] | None]:
 
 
 def sizes_of(urls: Sequence[str]) -> list[int | None]:
-    """None where there is no such object."""
+    """The size of each object, or None where there is no such object."""
     return [None if each is None else each[0] for each in _describe(urls)]
 
 
 def stat_all(urls: Sequence[str]) -> list[Stat | None]:
-    """None where there is no such object. One without a strong ETag is read whole, and stamped with its checksum."""
+    """The size and stamp of each object, or None. One without a strong ETag is read whole for its checksum."""
     stats: list[Stat | None] = []
     for url, described in zip(urls, _describe(urls), strict=True):
         stats.append(None if described is None else Stat(described[0], described[1] or _checksum(url)))

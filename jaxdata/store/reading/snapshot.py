@@ -119,6 +119,16 @@ class Snapshot:
         """Each record's place in `manifest.splits`, or `REFERENCE_ONLY`."""
         return self.index["split"][records]
 
+    def in_split(self, records: np.ndarray, split: str | None) -> np.ndarray:
+        """Whether each of these records is in a split."""
+        numbers = self.split_numbers(records)
+        return numbers != REFERENCE_ONLY if split is None else numbers == self._number_of(split)
+
+    def count(self, split: str | None) -> int:
+        """The number of a split's examples, from the manifest."""
+        splits = list(self.manifest.splits.values())
+        return self.manifest.count if split is None else splits[self._number_of(split)].count
+
     def page_counts(self, split: str | None) -> np.ndarray:
         """The number of a split's examples in each page."""
         names = self.manifest.splits if split is None else [split]
@@ -128,10 +138,7 @@ class Snapshot:
         """A split's records in these pages, page after page."""
         firsts = np.asarray(pages, np.int64) * self.page_size
         records = ranges(firsts, np.minimum(self.record_count - firsts, self.page_size))
-        if self._count(split) == self.record_count:
-            return records
-        numbers = self.split_numbers(records)
-        return records[numbers != REFERENCE_ONLY if split is None else numbers == self._number_of(split)]
+        return records if self.count(split) == self.record_count else records[self.in_split(records, split)]
 
     def scan(self, split: str | None, pages: np.ndarray | None = None) -> Iterator[np.ndarray]:
         """A split's records in all pages or in these, about a million at a time."""
@@ -139,20 +146,11 @@ class Snapshot:
         step = -(-_RECORDS_AT_ONCE // self.page_size)
         return (self.records_in(pages[first : first + step], split) for first in range(0, len(pages), step))
 
-    def members(self, split: str | None) -> np.ndarray | None:
-        """All of a split's records in one array, or None if that is every record. This reads the whole split."""
-        return None if self._count(split) == self.record_count else np.concatenate(list(self.scan(split)))
-
     def _number_of(self, split: str) -> int:
         splits = list(self.manifest.splits)
         if split not in splits:
             raise ConfigError(f"{self} has no examples in split {split!r}. {suggest(split, splits)}")
         return splits.index(split)
-
-    def _count(self, split: str | None) -> int:
-        return (
-            self.manifest.count if split is None else list(self.manifest.splits.values())[self._number_of(split)].count
-        )
 
     # Ids
 
