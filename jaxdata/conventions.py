@@ -9,7 +9,7 @@ import numpy as np
 from jaxdata.errors import ConfigError, DataError
 from jaxdata.jit import kernel
 from jaxdata.layouts import IGNORED
-from jaxdata.pairs import REJECTED
+from jaxdata.layouts.engine.pair import REJECTED
 
 if TYPE_CHECKING:
     from jaxdata.pipeline.pipeline import Pipeline
@@ -152,12 +152,8 @@ class HuggingFacePadded(HuggingFace):
         flat = super().map(element)
         filled = np.arange(flat["max_length_q"]) < np.diff(flat["cu_seq_lens_q"])[:, None]
         batch = {name: flat[name] for name in self._description.values}
-        for name, padding in {
-            "input_ids": 0,
-            "labels": IGNORED,
-            "source_ids": -1,
-            **dict.fromkeys(self._along, 0),
-        }.items():
+        paddings = {"input_ids": 0, "labels": IGNORED, "source_ids": -1} | dict.fromkeys(self._along, 0)
+        for name, padding in paddings.items():
             if name in flat:
                 batch[name] = _spread(flat[name][0], filled, padding)
         return batch | {"attention_mask": filled.astype(np.int64), "use_cache": False}
@@ -269,9 +265,8 @@ class Tunix(_PairConvention):
         """One of each for every row. Those of a row of padding are empty."""
         documents = self._documents(batch, prefix)
         prompts, responses = ([documents.ids[:0]] * len(documents.starts) for _ in range(2))
-        for row, (first, end) in zip(
-            np.nonzero(documents.starts)[0], itertools.pairwise(documents.borders), strict=True
-        ):
+        rows = np.nonzero(documents.starts)[0]
+        for row, (first, end) in zip(rows, itertools.pairwise(documents.borders), strict=True):
             targets = first + np.flatnonzero(documents.labels[first:end] != IGNORED)
             if len(targets) and targets[-1] - targets[0] >= len(targets):
                 raise DataError(

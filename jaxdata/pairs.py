@@ -4,13 +4,15 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from jaxdata.errors import ConfigError, suggest
+from jaxdata.layouts.engine.pair import REJECTED
 from jaxdata.pipeline.description import BatchDescription
-
-REJECTED = "rejected"
 
 
 class PairLogProbs(NamedTuple):
-    """Three arrays `[rows, pairs]`. Pair k of a row is its segment k + 1. A packed row has many spare places."""
+    """What `pair_log_probs` gives: three arrays `[rows, pairs]`, in which pair k of a row is its segment k + 1.
+
+    A packed row has many spare places, so take a mean over those that are `present`.
+    """
 
     chosen: Any
     """The summed log-probabilities of each chosen half's labels, in float32."""

@@ -1,4 +1,4 @@
-"""Each codec's speed and codes beside its owner's."""
+"""Compares each codec's speed and codes with those of the model's own `encode`."""
 
 import tempfile
 from collections.abc import Iterator
@@ -33,7 +33,7 @@ def compare_codecs(device: str) -> Iterator[Result]:
 
 
 def _compare(name: str, device: str) -> tuple[comparison.Comparison, str]:
-    """Also returns a remark on the weights."""
+    """Compares the cached weights, or else random ones. Also returns a remark that says which."""
     seconds = 10 if device == "cpu" else 600
     try:
         return comparison.compare_with_owner(name, device, seconds), ""

@@ -9,7 +9,7 @@ _CODEBOOKS = ("codebook.embed_sum", "codebook.embed")
 
 
 def save_random_codec(folder: Path | str, model_type: str, seed: int = 0, **config: Any) -> str:
-    """`config` replaces keys of transformers' default config. Returns the folder."""
+    """Saves a random codec, and returns its folder. `config` replaces keys of transformers' default config."""
     torch, transformers = require("torch", "codecs"), require("transformers", "codecs")
     transformers.logging.disable_progress_bar()
     torch.manual_seed(seed)

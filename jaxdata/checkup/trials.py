@@ -18,13 +18,15 @@ _HELD_BATCHES = 12
 
 
 class Framework(Protocol):
+    """What the trials need of JAX or of torch."""
+
     name: str
     device: str
-    """In words, such as "4 x TPU v5"."""
+    """The devices in words, such as "4 x TPU v5"."""
     accelerated: bool
 
     def batches(self, pipeline: Pipeline) -> Iterable[dict[str, Any]]:
-        """On the device."""
+        """The pipeline's batches on the device."""
 
     def to_numpy(self, array: Any) -> np.ndarray: ...
 
@@ -36,6 +38,8 @@ class Framework(Protocol):
 
 
 class Result(NamedTuple):
+    """One line of the report."""
+
     trial: str
     found: str
     verdict: str = ""
@@ -97,7 +101,7 @@ def time_balancing(framework: Framework, workload: Workload) -> Result:
     attend = framework.attention(size.long_rows // RANKS, size.long_length)
 
     def seconds(segment_ids: np.ndarray) -> float:
-        """The best of three, since the first may compile."""
+        """The best time of three calls, since the first may compile."""
         times = []
         for _ in range(3):
             began = time.perf_counter()

@@ -16,15 +16,15 @@ RANKS = 8
 
 @dataclasses.dataclass(frozen=True)
 class TrialSize:
+    """The batch and the model of a training step, the steps that are timed, and the batch whose attention is."""
+
     rows: int
     length: int
     width: int
     layers: int
-    """These four are of a training step."""
     steps: int
     long_rows: int
     long_length: int
-    """These two are of a global batch whose attention is timed."""
 
 
 ON_ACCELERATOR = TrialSize(rows=32, length=1024, width=512, layers=6, steps=100, long_rows=64, long_length=8192)
@@ -32,7 +32,7 @@ ON_CPU = TrialSize(rows=8, length=256, width=64, layers=1, steps=20, long_rows=1
 
 
 class Workload:
-    """`convert` is `converters.convert`."""
+    """Converts made-up documents into `folder`, and gives pipelines over them. `convert` is `converters.convert`."""
 
     def __init__(self, folder: Path, size: TrialSize, convert: Callable[[dict[str, Any]], Any]) -> None:
         self.size, self._path = size, str(folder)
@@ -45,7 +45,7 @@ class Workload:
         return self._pipeline({"mode": "stream", "rows": self.size.rows, "length": self.size.length})
 
     def long_rows(self, balanced: bool = False) -> Pipeline:
-        """Large enough for their buffers to be reused."""
+        """A pipeline of packed batches that are large enough for their buffers to be reused."""
         batch = {"mode": "pack", "rows": self.size.long_rows, "length": self.size.long_length}
         return self._pipeline(batch | ({"balance": "attention"} if balanced else {}))
 

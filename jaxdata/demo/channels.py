@@ -39,7 +39,7 @@ class Channels:
         return cls(tuple(arrays), description.shifted, description.code_vocab_size + 1)
 
     def columns(self) -> dict[tuple[str, str], int]:
-        """By side and channel, the last axis of what `split` gives."""
+        """The number of columns that `split` gives each channel, by side and channel."""
         found: dict[tuple[str, str], int] = {}
         for side, _, channel, columns in self.arrays:
             first, _, second = channel.partition("+")
@@ -47,7 +47,7 @@ class Channels:
         return found
 
     def split(self, batch: Batch) -> dict[str, dict[str, jax.Array]]:
-        """By side and channel, as `[rows, length, columns]`. `segment_ids` and `positions` stay `[rows, length]`."""
+        """Each side's channels as `[rows, length, columns]`. Its `segment_ids` and `positions` keep two axes."""
         sides: dict[str, dict[str, jax.Array]] = {}
         for side, name, channel, _ in self.arrays:
             counters = {key: batch[f"{side}_{key}" if side else key] for key in ("segment_ids", "positions")}

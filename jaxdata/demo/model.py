@@ -17,6 +17,8 @@ _LABELS = {"tokens": "token_labels", "codes": "code_labels"}
 
 
 class Loss(NamedTuple):
+    """A sum of losses, and what to divide it by."""
+
     total: jax.Array
     terms: jax.Array
     """The number of labels and latent frames."""
@@ -86,17 +88,17 @@ class TinyModel(nnx.Module):
         self.norm, self.width = nnx.RMSNorm(width, rngs=rngs), width
 
     def __call__(self, batch: Batch, key: jax.Array) -> Loss:
-        """`key` draws the noise for latents."""
-        tracks = self.channels.split(batch)
-        main, hidden = tracks[""], {side: self._embed(side, found) for side, found in tracks.items()}
+        """The batch's summed loss. `key` draws the noise for latents."""
+        sequences = self.channels.split(batch)
+        main, hidden = sequences[""], {side: self._embed(side, found) for side, found in sequences.items()}
         if "latents" in main:
             noisy, velocity = _noised(main["latents"].astype(jnp.float32), main["segment_ids"], key)
             hidden[""] += self.from_latents(noisy)
 
         labelled = [channel for channel, labels in _LABELS.items() if labels in main]
-        order = sorted(tracks, reverse=True)
+        order = sorted(sequences, reverse=True)
         state = jnp.concatenate([hidden[side] for side in order], axis=1)
-        segments = jnp.concatenate([tracks[side]["segment_ids"] for side in order], axis=1)
+        segments = jnp.concatenate([sequences[side]["segment_ids"] for side in order], axis=1)
         mask = attention_mask(segments, causal=bool(labelled))
         for block in self.blocks:
             state = block(state, mask)

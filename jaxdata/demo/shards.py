@@ -28,7 +28,7 @@ def clips(count: int, name: str, seed: int) -> list[dict[str, Any]]:
 
 
 def write_tar(path: Path, clips: list[dict[str, Any]]) -> None:
-    """A WebDataset shard, with codes as `[frames, codebooks]`."""
+    """Writes a WebDataset shard, with codes as `[frames, codebooks]`."""
     with tarfile.open(path, "w") as tar:
         for clip in clips:
             np.save(codes := io.BytesIO(), clip["codes"])
@@ -40,5 +40,5 @@ def write_tar(path: Path, clips: list[dict[str, Any]]) -> None:
 
 
 def write_parquet(path: Path, clips: list[dict[str, Any]]) -> None:
-    """With codes as `[codebooks][frames]`."""
+    """Writes a parquet file, with codes as `[codebooks][frames]`."""
     pq.write_table(pa.Table.from_pylist([clip | {"codes": clip["codes"].T.tolist()} for clip in clips]), path)

@@ -17,9 +17,11 @@ from jaxdata.pipeline.pipeline import Pipeline
 
 
 class Trained(NamedTuple):
+    """One step of training that is done."""
+
     step: int
     loss: float
-    """Per label or latent frame, before the step's update."""
+    """The mean loss of a label or a latent frame, before the step's update."""
     batch: Batch
 
 

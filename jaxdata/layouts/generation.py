@@ -59,10 +59,9 @@ class Generation:
             codes = self.codes.decode(channels)
             if self.tokens and tokens is not None:
                 return codes[: until(~self.tokens.is_code(tokens))]
-            if self.tokens:  # only padding tells where the tokens went on without codes
-                return codes[
-                    : len(codes) - until((codes[::-1] != self._sequence.channels["codes"].padding).any(axis=1))
-                ]
+            if self.tokens:  # without the tokens, the frames end where only padding follows
+                is_frame = (codes != self._sequence.channels["codes"].padding).any(axis=1)
+                return codes[: len(codes) - until(is_frame[::-1])]
             return codes
         if isinstance(generated, Mapping):
             generated = self._channel_of(generated, self._token_channel)
@@ -71,9 +70,8 @@ class Generation:
             return self.tokens.decode(tokens)
         assert self.text is not None
         field = self._bound.snapshot.fields[self.field]
-        return self.text.decode(
-            tokens, [each for each in (self._stop, field.end_token) if each is not None], field.size
-        )
+        stops = [each for each in (self._stop, field.end_token) if each is not None]
+        return self.text.decode(tokens, stops, field.size)
 
     def allowed(self, position: Any, channel: str | None = None) -> Any:
         positions = position if hasattr(position, "shape") else np.asarray(position)

@@ -49,9 +49,11 @@ class LatentStats:
 
     @classmethod
     def from_json(cls, saved: dict[str, list[float]]) -> "LatentStats":
+        """The inverse of `to_json`."""
         return cls(np.array(saved["mean"]), np.array(saved["std"]))
 
     def to_json(self) -> dict[str, list[float]]:
+        """The mean and the deviation as lists, to be saved beside a model."""
         return {"mean": self.mean.tolist(), "std": self.std.tolist()}
 
     @functools.cached_property
@@ -61,6 +63,7 @@ class LatentStats:
 
     @property
     def identity(self) -> str:
+        """A checksum, by which a state knows that it is resumed with the same statistics."""
         return checksum(self.float32)
 
     def normalize(self, latents: Any) -> Any:

@@ -23,9 +23,9 @@ class DeclaredChannel(Strict):
 
 
 def _as_mapping(names: Any) -> Any:
-    return (
-        dict.fromkeys([names] if isinstance(names, str) else names) if isinstance(names, str | list | tuple) else names
-    )
+    """`along` takes one name, a list of names, or a mapping."""
+    names = [names] if isinstance(names, str) else names
+    return dict.fromkeys(names) if isinstance(names, list | tuple) else names
 
 
 class Layout(Strict):
@@ -123,10 +123,12 @@ class Layout(Strict):
 
     @property
     def shifted(self) -> bool:
+        """Whether the label at a position is what the next position holds."""
         return self.labels == "shifted"
 
     @property
     def drops_last(self) -> bool:
+        """The key `drop_last`, with its default filled in."""
         return self.shifted if self.drop_last is None else self.drop_last
 
     def all_parts(self) -> Iterator[Part]:

@@ -11,7 +11,7 @@ from jaxdata.dataset import Dataset
 from jaxdata.errors import ConfigError, DataError
 from jaxdata.fields.ragged import hash_text
 from jaxdata.layouts.engine.bound import BoundLayout, shared_vocab_size
-from jaxdata.layouts.engine.dicts import Example, ExampleCodec
+from jaxdata.layouts.engine.dicts import Example, ExamplePacker
 from jaxdata.layouts.engine.examples import REFERENCE, REFERENCE_TEXT, ExampleSizes
 from jaxdata.layouts.engine.pair import RejectedSequence
 from jaxdata.layouts.engine.renderer import SequenceRenderer
@@ -64,7 +64,7 @@ class ApplyLayout(grain.transforms.Map):
     def map(self, element: Example) -> dict[str, np.ndarray]:
         """The example's arrays. What the layout leaves to chance follows its `random_key`, or else its `id`."""
         writer = self._writer(element.get("reference") is not None)
-        examples = writer.codec.pack_one(element)
+        examples = writer.packer.pack_one(element)
         if writer.bound.is_random:
             examples = _with_noise(examples, str(np.asarray(element.get("random_key", element.get("id", ""))).tolist()))
         return writer.render(element, examples)
@@ -157,7 +157,7 @@ class _ExampleWriter:
     """Lays out single examples with a layout that is bound with a reference, or without."""
 
     def __init__(self, bound: BoundLayout, mixture: Sequence[BoundLayout], statistics: LatentStats | None) -> None:
-        self.bound, self.codec, self._mixture = bound, ExampleCodec(bound), mixture
+        self.bound, self.packer, self._mixture = bound, ExamplePacker(bound), mixture
         self._renderers = {
             side: SequenceRenderer([bound, *mixture], side, None, statistics) for side in bound.sequences
         }
@@ -194,7 +194,7 @@ class _ExampleWriter:
             given = _before_last_reply(example.get(name), example.get(f"{name}_loss"))
         else:  # made-up units give the part its positions
             given = np.zeros((2, field.width) if field.width else 2, np.int32)
-        examples = self.codec.without(unseen).pack_one({**example, name: given, f"{name}_loss": None})
+        examples = self.packer.without(unseen).pack_one({**example, name: given, f"{name}_loss": None})
 
         copies = bound.main.expand(examples).copies
         own = copies[copies["span"] == generation.span.number]

@@ -120,7 +120,7 @@ class _Library:
         return (low + (high - low) * self._fractions("snr", planned)).tolist()
 
     def _hashes(self, choice: str, planned: PlannedExamples) -> np.ndarray:
-        """Integers below 2**53."""
+        """A random integer below 2**53 for each example, which is independent of those of any other `choice`."""
         return self._source.example_hashes(f"{self._key} {choice}", planned).view(np.int64) & (1 << 53) - 1
 
     def _fractions(self, choice: str, planned: PlannedExamples) -> np.ndarray:

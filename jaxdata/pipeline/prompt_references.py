@@ -35,9 +35,8 @@ class OutsideReferences:
             snapshot.field(config.field)
         if config and config.is_drawn:
             names = list(config.same) or ["group"]
-            also = (
-                ["speaker"] if not config.same and "speaker" in snapshot.fields.keys() & trained.snapshot.fields else []
-            )
+            have_speakers = "speaker" in snapshot.fields and "speaker" in trained.snapshot.fields
+            also = ["speaker"] if have_speakers and not config.same else []
             for name in (*names, *also):
                 if name != "group" and snapshot.field(name).classes != trained.snapshot.fields[name].classes:
                     raise ConfigError(f"The field {name!r} has other classes in {snapshot} than in {trained.snapshot}.")
@@ -82,13 +81,12 @@ def check_fields_agree(snapshot: Snapshot, trained: BoundSource) -> None:
 
     for name in snapshot.fields.keys() & trained.layout.fields.keys():
         own, expected = meaning(snapshot.fields[name]), meaning(trained.snapshot.fields[name])
-        for trait in (
-            trait for trait in own if None not in (own[trait], expected[trait]) and own[trait] != expected[trait]
-        ):
-            raise ConfigError(
-                f"The field {name!r} of {snapshot} differs in its {trait} from that of {trained.snapshot}. Convert the "
-                "prompts as the training data was."
-            )
+        for trait in own:
+            if None not in (own[trait], expected[trait]) and own[trait] != expected[trait]:
+                raise ConfigError(
+                    f"The field {name!r} of {snapshot} differs in its {trait} from that of {trained.snapshot}. "
+                    "Convert the prompts as the training data was."
+                )
 
 
 def cropped(example: Example, trained: BoundSource) -> Example:

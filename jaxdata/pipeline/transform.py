@@ -9,7 +9,7 @@ import numpy as np
 from jaxdata.errors import DataError
 from jaxdata.fields import CodesField
 from jaxdata.layouts.engine.bound import shared_vocab_size
-from jaxdata.layouts.engine.dicts import ExampleCodec, joined
+from jaxdata.layouts.engine.dicts import ExamplePacker, joined
 from jaxdata.layouts.engine.examples import ExampleSizes
 from jaxdata.layouts.engine.renderer import Group
 from jaxdata.pipeline.fetch import Wanted
@@ -32,7 +32,7 @@ class Transformer:
         self.layouts = [source.layout.widened() for source in sources]
         """The sources' layouts, bound to the types of the data that `apply` gives."""
         self._vocab_size = shared_vocab_size(self.layouts)
-        self._codecs = [ExampleCodec(layout, planned=True) for layout in self.layouts]
+        self._packers = [ExamplePacker(layout, planned=True) for layout in self.layouts]
 
     def apply(
         self, wanted: Sequence[Wanted], groups: Sequence[Group], values: Mapping[str, np.ndarray]
@@ -69,7 +69,7 @@ class Transformer:
             results.append({**result, "id": id})
 
         _check_ids(source, results, self._vocab_size)
-        packed, pieces = self._codecs[wanted.number].pack(results, before)
+        packed, pieces = self._packers[wanted.number].pack(results, before)
         self._check_lengths(source, ids, wanted.examples.sizes, packed.sizes)
         examples = read._replace(sizes=wanted.examples.sizes, starts=packed.starts)
         if read.earlier and read.earlier_counts is not None and len(read.earlier.sizes):
@@ -85,12 +85,12 @@ class Transformer:
         return examples, pieces
 
     def _unpack(self, wanted: Wanted, read: ExampleSizes) -> list[dict[str, Any]]:
-        source, codec, planned = self._sources[wanted.number], self._codecs[wanted.number], wanted.planned
+        source, packer, planned = self._sources[wanted.number], self._packers[wanted.number], wanted.planned
         counts = _stored_counts(source, read.sizes, planned.record, planned.reference)
-        examples = codec.unpack(read, counts, range(len(source.layout.slots)))
+        examples = packer.unpack(read, counts, range(len(source.layout.slots)))
         if wanted.turns and read.earlier:
             counts = _stored_counts(source, read.earlier.sizes, wanted.turns.records, wanted.turns.records)
-            turns, first = codec.unpack(read.earlier, counts, source.layout.turn_slots), 0
+            turns, first = packer.unpack(read.earlier, counts, source.layout.turn_slots), 0
             for example, count in zip(examples, wanted.turns.counts.tolist(), strict=True):
                 example["context"], first = turns[first : first + count], first + count
         return examples
@@ -100,8 +100,8 @@ class Transformer:
         differs[:, source.layout.with_role("value")] = False
         if differs.any():
             example, slot = np.argwhere(differs)[0]
-            field, column = source.layout.slots[slot].field, source.layout.slots[slot].column
-            counted = " without its repeated frames" if "changes" in column else ""
+            field = source.layout.slots[slot].field
+            counted = " without its repeated frames" if source.layout.slots[slot].drops_repeats else ""
             raise DataError(
                 f"The transform changed the length of field {field!r}{counted} in example {ids[example]!r} of "
                 f"{source.snapshot}, to {found[example, slot]} where {planned[example, slot]} was planned. Rows "
@@ -149,7 +149,7 @@ def _stored_counts(source: BoundSource, sizes: np.ndarray, records: np.ndarray, 
     """The sizes with the frames that `drop_repeats` leaves out."""
     counts = sizes.copy()
     for number, slot in enumerate(source.layout.slots):
-        if "changes" in slot.column:
+        if slot.drops_repeats:
             stored = look_up(source.snapshot.column(slot.field), references if slot.foreign else records)
             counts[:, number] = np.where(sizes[:, number], stored, 0)
     return counts

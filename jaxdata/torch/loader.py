@@ -80,19 +80,19 @@ class Loader(IterableDataset):
         self._chosen_host = ranks.chosen_host(group, mesh, data_dims, rank, world_size)
         self._job = ranks.job_of(group, mesh, world_size)
         self._parents_host: Host | None = None
-        """In a spawned worker, which is in no process group."""
+        """The parent's rank, for a spawned worker, which is in no process group."""
         self._resumed: Pipeline | None = None
         """Where passes begin after `load_state_dict`, until one reaches the end."""
         self._latest = _at_start(pipeline)
         """The iterator that gave the latest batch, and so holds the state."""
         self._before_held_batch: State | None = None
-        """The state in its place, while Lightning holds the latest batch and has not trained on it."""
+        """The state to save while Lightning holds the latest batch and has not yet trained on it."""
         self._last_step: int | None = None
-        """Known once `len` has been asked."""
-        self._turns_from: int | None = None
-        """In a worker: the step that went to worker 0 when the pass began."""
+        """The number of the run's last step, once `len` has been asked."""
+        self._first_step_of_workers: int | None = None
+        """The step that went to worker 0 when the pass began. The workers take the later ones in rotation."""
         self._restored_worker: tuple[Pipeline, int] | None = None
-        self._copies, self._warned = wrappers.Copies(), False
+        self._copies, self._warned = wrappers.WorkerCopies(), False
         if self._chosen_host or ranks.host_in_job():
             self._host(checked_shapes=pipeline.shapes[-1:])  # a state that is loaded later may be past the other stages
         self._job.join(self._latest.get_state())
@@ -118,7 +118,7 @@ class Loader(IterableDataset):
             raise ConfigError(f"DataLoader workers cannot copy to {self.device}. Use num_workers=0, or no `device`.")
         self._copies.pass_begins(worker)
         pipeline = self._start_of_pass()
-        pipeline, self._turns_from = self._restored_worker or (pipeline, pipeline.first_step)
+        pipeline, self._first_step_of_workers = self._restored_worker or (pipeline, pipeline.first_step)
         self._restored_worker = self._before_held_batch = None
         transfer, convention = transfer_to(self.device), self.convention
 
@@ -136,7 +136,7 @@ class Loader(IterableDataset):
         )
         batches = pipeline.batches(options)
         if worker is not None:
-            first = (self._turns_from + worker.id - pipeline.first_step) % worker.num_workers
+            first = (self._first_step_of_workers + worker.id - pipeline.first_step) % worker.num_workers
             batches.set_slice(slice(first, None, worker.num_workers))
         self._latest = batches.__iter__()
         return LoaderIterator(self, self._latest, transfer)
@@ -148,7 +148,7 @@ class Loader(IterableDataset):
         """
         state = sealed(self._state())
         if get_worker_info() is not None:
-            return state | {"turns_from": self._turns_from}
+            return state | {"turns_from": self._first_step_of_workers}
         self._copies.check_state_is_here()
         return state
 
@@ -188,7 +188,7 @@ class Loader(IterableDataset):
         return self._before_held_batch or self._latest.get_state()
 
     def _host(self, checked_shapes: Sequence[tuple[int, int]]) -> Host:
-        """Looked up anew for each pass: scripts often make the loader before the process group."""
+        """This rank's rows. They are looked up for each pass, as a loader is often made before the process group."""
         parents_host = self._parents_host if get_worker_info() is not None else None
         host = self._chosen_host or ranks.host_in_job() or parents_host or ranks.lone_host()
         for rows, _ in checked_shapes:
@@ -207,7 +207,7 @@ class Loader(IterableDataset):
         return pipeline
 
     def _warn_of_repeats(self, pipeline: Pipeline) -> None:
-        """A look at the first batch is no pass."""
+        """Warns once when a shuffled run is gone through again. A look at the first batch does not count."""
         repeated = min(self._latest.step - pipeline.first_step, self._latest.stats().batches)
         if repeated > 1 and pipeline.config.shuffle.order == "random" and not self._warned:
             self._warned = True
@@ -267,7 +267,7 @@ class EndlessError(ConfigError, TypeError):
 
 
 def _at_start(pipeline: Pipeline) -> BatchIterator:
-    """Holds a state, and reads nothing."""
+    """An iterator that only holds the state of the first step, and reads nothing."""
     return pipeline.batches(Options(Host(0, 1))).__iter__()
 
 

@@ -28,6 +28,7 @@ def _callers(*module_endings: str) -> Iterator[FrameType]:
 
 
 def refuse_accelerate() -> None:
+    """Refuses to be read through one of Accelerate's data loaders, also behind a dataset of the user's."""
     if any(_callers("accelerate.data_loader")):
         raise ConfigError(
             "Accelerate would split these batches between the ranks a second time, and read ahead of the saved state. "
@@ -37,7 +38,7 @@ def refuse_accelerate() -> None:
 
 
 def refuse_batching() -> None:
-    """Called by `__iter__`."""
+    """Refuses a DataLoader with a `batch_size`. Only `Loader.__iter__` may call this, since it looks at its caller."""
     caller = sys._getframe(2)
     if caller.f_globals.get("__name__") == "torch.utils.data._utils.fetch" and caller.f_locals.get("auto_collation"):
         raise ConfigError(
@@ -47,7 +48,10 @@ def refuse_batching() -> None:
 
 
 def refuse_data_loaders_that_lose_batches() -> None:
-    """Called where a pass begins, and in the parent while it pickles the loader for a spawned worker."""
+    """Refuses a DataLoader under Lightning, or one that is out of order.
+
+    It is called where a pass begins, and in the parent while that pickles the loader for a spawned worker.
+    """
     for frame in _callers(*_DATA_LOADERS):
         if _lightning_training_frame():
             raise ConfigError(
@@ -63,7 +67,7 @@ def refuse_data_loaders_that_lose_batches() -> None:
 
 
 def lightning_holds_a_batch() -> bool:
-    """Called by `__next__`. Lightning keeps one batch ahead of its training step where a loader has no length."""
+    """Whether Lightning fetches one batch ahead of its training step, as it does where a loader has no length."""
     for frame in _callers("lightning.pytorch.loops.fetchers", "pytorch_lightning.loops.fetchers"):
         fetcher = frame.f_locals.get("self")
         return getattr(fetcher, "prefetch_batches", 0) > 0 and getattr(fetcher, "length", 0) is None
@@ -71,7 +75,7 @@ def lightning_holds_a_batch() -> bool:
 
 
 def lightning_begins_another_epoch() -> bool:
-    """Called by `__iter__`. Lightning asks for its first pass elsewhere, in `setup_data`."""
+    """Whether this pass is for a later epoch of training. Lightning asks for its first one in `setup_data`."""
     frame = _lightning_training_frame()
     return frame is not None and frame.f_code.co_name == "on_run_start"
 
@@ -96,7 +100,7 @@ class SharedIntegers:
         self.values: np.ndarray = tensor.numpy()
 
 
-class Copies:
+class WorkerCopies:
     """Workers iterate over copies of a loader. This refuses where one would act on what another has outdated."""
 
     def __init__(self) -> None:
@@ -110,7 +114,7 @@ class Copies:
         self._shared.values[_IN_WORKERS] = worker is not None
 
     def check_worker(self, worker: Any) -> None:
-        """Before each batch: an error in `__iter__` would kill a persistent worker, and the message with it."""
+        """Refuses an outdated copy. It runs for each batch, as an error in `__iter__` kills a persistent worker."""
         shared = self._shared.values
         if shared[_LOADS] != self._loads:
             raise StateError(

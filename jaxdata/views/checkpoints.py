@@ -21,7 +21,7 @@ def saved_run(config: ConfigLike, checkpoint: str | os.PathLike[str], overrides:
 
 
 def read_state(checkpoint: str | os.PathLike[str]) -> dict[str, Any]:
-    """From a JSON file, from one step's checkpoint, or from the latest in a folder of Orbax checkpoints."""
+    """Reads the state from a JSON file, one step's checkpoint, or the latest in a folder of Orbax checkpoints."""
     path = Path(checkpoint)
     if path.is_file():
         return _from_json(path)

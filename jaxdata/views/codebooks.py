@@ -1,4 +1,4 @@
-"""How much of each codebook a dataset uses. The only view that reads many records."""
+"""Counts how much of each codebook a dataset uses. This is the only view that reads many records."""
 
 from typing import Any
 
@@ -8,11 +8,14 @@ from jaxdata.store.reading.snapshot import Snapshot
 from jaxdata.views.columns import SplitColumns
 
 SAMPLE_BYTES = 64 << 20
-_RUNS = 128
+_STRIPES = 128
 
 
 def usage(snapshot: Snapshot, columns: SplitColumns, name: str) -> dict[str, Any] | None:
-    """From all examples, or from `SAMPLE_BYTES` of them in evenly spread runs of neighbours. None without frames."""
+    """The usage of a field's codebooks, or None if it has no frames.
+
+    A large field is sampled: `SAMPLE_BYTES` of it are read, in evenly spread stripes of neighbouring records.
+    """
     records = _sample(snapshot, columns, name)
     codes = snapshot.read([name], records)[name].values
     if not len(codes):
@@ -30,8 +33,8 @@ def _sample(snapshot: Snapshot, columns: SplitColumns, name: str) -> np.ndarray:
     if wanted >= columns.count:
         places = np.arange(columns.count)
     else:
-        runs = min(_RUNS, wanted)
-        places = (np.arange(runs)[:, None] * columns.count // runs + np.arange(wanted // runs)).reshape(-1)
+        stripes = min(_STRIPES, wanted)
+        places = (np.arange(stripes)[:, None] * columns.count // stripes + np.arange(wanted // stripes)).reshape(-1)
     return columns.records_at(places)
 
 

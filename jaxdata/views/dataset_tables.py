@@ -9,7 +9,7 @@ _CLASSES_SHOWN = 30
 
 
 def distributions(view: View) -> dict[str, View]:
-    """By a title that names the unit."""
+    """The distributions that `inspect` found, each under a title that names its unit."""
     found = {"duration (seconds)": view["duration_seconds"]}
     for name, field in view["fields"].items():
         if "length" in field:
@@ -21,7 +21,7 @@ def distributions(view: View) -> dict[str, View]:
 
 
 def of_dataset(view: View) -> dict[str, Table]:
-    """Those that have rows."""
+    """The tables that describe a dataset, by a short key. Empty ones are left out."""
     facts = {
         "examples": number(view["total_samples"]) + (f" in split {view['split']}" if view["split"] else ""),
         "statistics": view["examples_read"] < view["total_samples"] and f"from {view['examples_read']:,} examples",

@@ -12,12 +12,12 @@ from jaxdata.configuration import ConfigLike
 from jaxdata.dataset import Dataset
 from jaxdata.errors import ConfigError, suggest
 from jaxdata.fields import CodesField, audio_field
-from jaxdata.fields.codes import repeats
 from jaxdata.store.reading.snapshot import Snapshot
 from jaxdata.views.contents import as_text
 
 if TYPE_CHECKING:
     from jaxdata.layouts.engine.bound import BoundLayout
+    from jaxdata.layouts.engine.examples import Slot
     from jaxdata.pipeline.pipeline import Pipeline
 
 _PAUSE_SECONDS = 0.5
@@ -33,6 +33,8 @@ class Heard(NamedTuple):
 
 
 class Listening(NamedTuple):
+    """A recording to play, and what is heard when."""
+
     waveform: Waveform
     stretches: list[Heard]
 
@@ -91,18 +93,17 @@ def _pieces(example: dict[str, Any], layout: "BoundLayout", codec: str | None, d
         texts = _texts(owner, layout.snapshot, held)
         audible = [name for name in held if layout.fields[name].is_audible]
         for name in audible:
-            values = _as_laid_out(owner[name], held[name].column, layout, name)
+            values = _as_laid_out(owner[name], held[name], layout)
             yield _Piece(f"{label} ({name})", _sound(values, layout.snapshot, name, codec, device), texts)
             texts = {}
         if not audible:
             yield _Piece(label, None, texts)
 
 
-def _as_laid_out(values: np.ndarray, column: str, layout: "BoundLayout", name: str) -> np.ndarray:
-    """Without the repeated frames and the later codebooks that the layout leaves out."""
-    if column in ("changes", "coarse_changes"):
-        values = np.delete(values, repeats(values, values.shape[1] if column == "changes" else 1), axis=0)
-    is_mono_codes = isinstance(layout.fields[name], CodesField) and (layout.fields[name].channels or 1) == 1
+def _as_laid_out(values: np.ndarray, slot: "Slot", layout: "BoundLayout") -> np.ndarray:
+    """The values without the repeated frames and the later codebooks that the layout leaves out."""
+    values, field = np.delete(values, slot.dropped_frames(values), axis=0), layout.fields[slot.field]
+    is_mono_codes = isinstance(field, CodesField) and (field.channels or 1) == 1
     return values[:, : layout.layout.first_codebooks] if is_mono_codes else values
 
 

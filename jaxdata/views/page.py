@@ -93,7 +93,7 @@ def _series(title: str, unit: str, values: Sequence[float], top: float = 0) -> E
 def _bars(
     title: str, values: Sequence[float], names: Sequence[str], ticks: dict[float, float], top: float = 0
 ) -> Element:
-    """`ticks` are by their share of the way along the axis. The scale reaches `top` at least."""
+    """A bar chart whose scale reaches at least `top`. `ticks` maps shares of the axis's width to their labels."""
     low, high, across = min(*values, 0), max(*values, top), _WIDTH - _LEFT - 14
 
     def height(value: float) -> float:
@@ -104,14 +104,8 @@ def _bars(
     svg = _add(figure, "svg", viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=printable(title))
     for level in sorted({low, high}):
         _add(svg, "line", x1=_LEFT, x2=_LEFT + across, y1=height(level), y2=height(level))
-        _add(
-            svg,
-            "text",
-            f"{level:.3g}" if level >= 1e6 else number(level),
-            x=_LEFT - 6,
-            y=height(level) + 4,
-            text_anchor="end",
-        )
+        label = f"{level:.3g}" if level >= 1e6 else number(level)
+        _add(svg, "text", label, x=_LEFT - 6, y=height(level) + 4, text_anchor="end")
     step = across / len(values)
     gap = step * 0.12 if step > 3 else 0
     for place, (name, value) in enumerate(zip(names, values, strict=True)):

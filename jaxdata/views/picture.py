@@ -18,7 +18,7 @@ _COLOURS = {
 _PADDING, _LABEL = "#f0f0f0", "#c0392b"
 _WIDTH, _ROW_HEIGHT = 15, 0.48
 _CHARACTERS = 220
-"""Of ids, that fit into a row."""
+"""So many characters of the examples' ids fit into the width of a row."""
 _IN_LEGEND = 20
 MAX_ROWS = 512
 

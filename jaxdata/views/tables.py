@@ -9,6 +9,8 @@ View = dict[str, Any]
 
 
 class Table(NamedTuple):
+    """Rows of text under a title, with an optional note below them."""
+
     title: str
     header: Sequence[str]
     """A column whose name begins with ">" holds numbers. Empty for a list of facts."""

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from jaxdata.errors import ConfigError
 from jaxdata.fields import ArrayField
 from jaxdata.layouts.engine.channels import Channel
-from jaxdata.layouts.engine.examples import REFERENCE, REFERENCE_TEXT, Slot
+from jaxdata.layouts.engine.examples import Slot
 from jaxdata.layouts.engine.instructions import CopyRepeated, Instruction, framed
 from jaxdata.layouts.engine.requirements import OneForEachUnit
 from jaxdata.layouts.engine.schema import need
@@ -21,7 +21,7 @@ def along_spans(binder: "Binder", size: Size, delays: Sequence[int]) -> tuple[Sp
     if size.slot is None or not binder.has_loss:
         return ()
     followed = binder.reads.slots[size.slot]
-    if followed.role in (REFERENCE, REFERENCE_TEXT):
+    if followed.is_reference:
         return ()
     names = [name for name in binder.layout.along if need(binder.snapshot, name, ArrayField).per == followed.field]
     return tuple(_along_span(binder, name, size.slot, size, delays) for name in names)

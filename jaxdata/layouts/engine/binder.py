@@ -90,13 +90,16 @@ class Binder:
 
     @property
     def snapshot(self) -> Snapshot:
+        """The dataset, whose `fields` a part may look at."""
         return self.reads.snapshot
 
     @property
     def has_loss(self) -> bool:
+        """Whether the spans that are made now have labels."""
         return (self.layout.loss == "all" or self.past_target) if self.loss is None else self.loss
 
     def but(self, **changes: Any) -> "Binder":
+        """A copy with some keys changed, as in `binder.but(loss=False)`."""
         return dataclasses.replace(self, **changes)
 
     def after(self, bound: BoundPart) -> "Binder":
@@ -186,8 +189,8 @@ class Binder:
 
     def _allow_nulls_where_absent(self, slot: Slot) -> None:
         """A null text does no harm in an example that fails the part's `when`, unless that asks for a reference."""
-        roles = {slot.role, *(self.reads.slots[each].role for each in self.when)}
-        if self.reads.rules.has("nulls_need_a_condition") and not roles & {REFERENCE, REFERENCE_TEXT}:
+        asks_for_reference = slot.is_reference or any(self.reads.slots[each].is_reference for each in self.when)
+        if self.reads.rules.has("nulls_need_a_condition") and not asks_for_reference:
             present = self.number(Slot(slot.field, slot.role, "present"))
             self.reads.nullable_slots.add(present)
             self.reads.require(NotNullWhen, present, *self.when)
@@ -237,5 +240,5 @@ class Binder:
                 f"`when` and `unless` ask whether a sequence is empty, and {name!r} of {self.snapshot} is a "
                 f"{field.kind}. Give each case a source of its own, with a `filter` and a layout."
             )
-        own = (slot for slot in slots if slot.field == name and slot.role not in (REFERENCE, REFERENCE_TEXT))
+        own = (slot for slot in slots if slot.field == name and not slot.is_reference)
         return next(own, Slot(name, column=field.count_column))

@@ -27,6 +27,11 @@ class BoundPart:
 
     Most parts give `Spans`. One that arranges other parts subclasses this, lists them as `inner`, and implements
     `lengths` and `expand`. All else that a layout needs to know of its parts, it finds by walking through them.
+
+    ```python
+    def bind(self, binder: Binder) -> BoundPart:
+        return binder.bind(self.children())
+    ```
     """
 
     inner: Sequence["BoundPart"] = ()

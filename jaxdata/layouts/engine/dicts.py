@@ -1,4 +1,4 @@
-"""Between examples as `dataset[i]` gives them and the tables that parts expand."""
+"""Converts examples as `dataset[i]` gives them into the bytes and tables that parts expand, and back."""
 
 import copy
 import functools
@@ -11,9 +11,8 @@ import numpy as np
 
 from jaxdata.errors import DataError
 from jaxdata.fields import join_loss, split_loss
-from jaxdata.fields.codes import repeats
 from jaxdata.layouts.engine.bound import BoundLayout
-from jaxdata.layouts.engine.examples import REFERENCE, REFERENCE_TEXT, Computed, ExampleSizes, Slot
+from jaxdata.layouts.engine.examples import Computed, ExampleSizes, Slot
 from jaxdata.layouts.engine.reads import value_type
 from jaxdata.store.reading.snapshot import Snapshot
 
@@ -21,7 +20,6 @@ Example = Mapping[str, Any]
 """Fields by name. `reference` may hold another example, and `context` a list of earlier turns."""
 
 _ALIGNMENT = 4
-_REFERENCE_ROLES = (REFERENCE, REFERENCE_TEXT)
 
 
 class _SlotForm(NamedTuple):
@@ -36,7 +34,7 @@ class _SlotForm(NamedTuple):
     has_loss: bool
 
 
-class ExampleCodec:
+class ExamplePacker:
     """Packs examples into bytes and tables, and unpacks them, for a layout that is bound for int32 ids.
 
     `planned` examples have met the layout's requirements already, and dropout may have emptied a field since.
@@ -46,24 +44,25 @@ class ExampleCodec:
         self._layout, self._forms = layout, []
         for number, slot in enumerate(layout.slots):
             field = layout.field(number)
-            may_lack, shape = field.optional or slot.role in _REFERENCE_ROLES, (field.width,) if field.width else ()
+            may_lack, shape = field.optional or slot.is_reference, (field.width,) if field.width else ()
             self._forms.append(_SlotForm(number, slot, value_type(field, True), shape, may_lack, field.has_loss))
         self._requirements = [] if planned else layout.requirements
         self._own = [form for form in self._forms if form.slot.role != "value"]
-        self._of_turns = [
-            form for form in self._own if form.number in layout.turn_slots and form.slot.role not in _REFERENCE_ROLES
-        ]
+        self._of_turns = [form for form in self._own if form.number in layout.turn_slots and not form.slot.is_reference]
         self._encoder = functools.cache(functools.partial(_prompt_encoder, layout.snapshot))
 
-    def without(self, slots: Collection[int]) -> "ExampleCodec":
-        """A codec that leaves these slots empty, whatever the examples hold."""
-        codec = copy.copy(self)
-        codec._own = [form for form in self._own if form.number not in slots]
-        codec._of_turns = [form for form in self._of_turns if form.number not in slots]
-        return codec
+    def without(self, slots: Collection[int]) -> "ExamplePacker":
+        """A packer that leaves these slots empty, whatever the examples hold."""
+        packer = copy.copy(self)
+        packer._own = [form for form in self._own if form.number not in slots]
+        packer._of_turns = [form for form in self._of_turns if form.number not in slots]
+        return packer
 
     def pack(self, examples: Sequence[Example], before: int = 0) -> tuple[ExampleSizes, list[Any]]:
-        """The examples without their `data`, and the pieces of it, which will follow so many bytes `before` them."""
+        """The examples' tables, and the pieces of bytes that `joined` makes their `data`.
+
+        `before` is the number of bytes that will precede these pieces there.
+        """
         pieces: list[Any] = []
         sizes, starts, end = self._pack(examples, self._own, pieces, before)
         packed = ExampleSizes(sizes, starts)
@@ -169,11 +168,7 @@ def joined(pieces: Sequence[Any]) -> np.ndarray:
 
 def _size(array: np.ndarray, slot: Slot) -> int:
     """What the index would hold for this array in the slot's column."""
-    if slot.column == "present":
-        return 1
-    if slot.column in ("changes", "coarse_changes"):
-        return len(array) - len(repeats(array, array.shape[1] if slot.column == "changes" else 1))
-    return len(array)
+    return 1 if slot.column == "present" else len(array) - len(slot.dropped_frames(array))
 
 
 def _wrong(example: Example, field: str, expected: str, found: str) -> DataError:

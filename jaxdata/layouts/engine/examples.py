@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxdata.fields.codes import repeats
+
 REFERENCE = "reference"
 REFERENCE_TEXT = "reference_text"
 
@@ -28,6 +30,22 @@ class Slot:
     """It is read from the reference's record."""
     follows: int | None = None
     """A slot of the role `along` has one unit for each unit of this other slot."""
+
+    @property
+    def is_reference(self) -> bool:
+        """Whether it holds the reference's audio or text, from whichever record."""
+        return self.role in (REFERENCE, REFERENCE_TEXT)
+
+    @property
+    def drops_repeats(self) -> bool:
+        """Whether the layout leaves out the frames that repeat the one before."""
+        return self.column in ("changes", "coarse_changes")
+
+    def dropped_frames(self, values: np.ndarray) -> np.ndarray:
+        """The numbers of the repeated frames that the layout leaves out of these values."""
+        if not self.drops_repeats:
+            return np.empty(0, np.int64)
+        return repeats(values, values.shape[1] if self.column == "changes" else 1)
 
 
 class Turns(NamedTuple):

@@ -141,7 +141,12 @@ def fill(value: float) -> list[Instruction]:
 
 
 def literal(values: Sequence[float]) -> list[Instruction]:
-    """Writes these values, one to a position."""
+    """Writes these values, one to a position.
+
+    ```python
+    binder.span({CORNER: literal([1, 0, 2])}, Size(extra=3))
+    ```
+    """
     return fill(values[0]) if len(set(values)) == 1 else [Spell(tuple(values))]
 
 

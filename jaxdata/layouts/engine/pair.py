@@ -9,7 +9,7 @@ import numpy as np
 from jaxdata.errors import ConfigError, suggest
 from jaxdata.fields import Field
 from jaxdata.layouts.engine.copies import Expansion
-from jaxdata.layouts.engine.examples import REFERENCE, REFERENCE_TEXT, ExampleSizes
+from jaxdata.layouts.engine.examples import ExampleSizes
 from jaxdata.layouts.engine.reads import Reads
 from jaxdata.layouts.engine.schema import need
 from jaxdata.layouts.engine.sequence import BoundSequence
@@ -41,7 +41,7 @@ class RejectedSequence(BoundSequence):
 
 def rejected_slots(pair: Mapping[str, str], reads: Reads, values: Mapping[str, Field]) -> np.ndarray:
     """Has the fields of a layout's `pair` read. Returns, for each slot so far, the slot that stands in for it."""
-    own = [slot for slot in reads.slots if slot.role not in (REFERENCE, REFERENCE_TEXT, "value")]
+    own = [slot for slot in reads.slots if not slot.is_reference and slot.role != "value"]
     known = list(dict.fromkeys([*(slot.field for slot in own), *values]))
     for first, second in pair.items():
         if first not in known:

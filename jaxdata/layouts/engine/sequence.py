@@ -96,8 +96,7 @@ class BoundSequence:
 
     def _arrays(self) -> dict[str, str]:
         if self.layout.arrays is not None:
-            listed = {name for joined in self.layout.arrays.values() for name in joined.split("+")}
-            along = [name for name in self.layout.along if name not in listed]
+            along = [name for name in self.layout.along if name not in self.layout.single_channels()]
             if taken := [name for name in along if name in self.layout.arrays]:
                 raise ConfigError(f"along: the layout has an array {taken[0]!r} already. Rename it in `arrays`.")
             return self.layout.arrays | {name: name for name in along}

@@ -94,6 +94,7 @@ class Spans(BoundPart):
 
     def __init__(self, spans: Sequence[Span]) -> None:
         self.own_spans = list(spans)
+        # The kernel gets a rule for each span, and each rule has some tests of which slots are empty.
         rules = []
         tests: list[tuple[int, bool]] = []
         for owner in spans:

@@ -88,12 +88,10 @@ def _check_channels(streams: list[BoundPart]) -> None:
 
 def _require_alignment(binder: Binder, streams: list[BoundPart]) -> None:
     """Compares the streams that are one stretch of audio each."""
+    in_time = [n for n, slot in enumerate(binder.reads.slots) if binder.snapshot.fields[slot.field].runs_in_time]
     timed = []
     for stream in streams:
-        sizes = {span.size for span in stream.spans() if span.size.slot is not None}
-        sizes = {
-            size for size in sizes if binder.snapshot.fields[binder.reads.slots[size.slot or 0].field].runs_in_time
-        }
+        sizes = {span.size for span in stream.spans() if span.size.slot in in_time}
         if len(sizes) == 1:
             slot, per_unit, units_per_position, _ = sizes.pop()
             timed.append((slot or 0, per_unit / units_per_position))

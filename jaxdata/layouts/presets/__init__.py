@@ -113,11 +113,11 @@ def resolve(layout: LayoutLike, snapshot: Snapshot, rules: Rules = NEWEST) -> La
     name = options.pop("name")
     preset = _preset(name)
     own = {key: options.pop(key) for key in _options(preset) if key in options}
-    takes_rules = "rules" in inspect.signature(preset).parameters
+    call = _checked(preset) if own or is_plugin(name) else preset
+    if "rules" in inspect.signature(preset).parameters:
+        own["rules"] = rules
     try:
-        made = (_checked(preset) if own or is_plugin(name) else preset)(
-            snapshot, **own, **{"rules": rules} if takes_rules else {}
-        )
+        made = call(snapshot, **own)
     except pydantic.ValidationError as error:
         raise ConfigError(f"layout {name}: {describe(error)}") from None
     if not isinstance(made, Layout):
