@@ -35,6 +35,10 @@ class Convention(grain.transforms.Map):
     """The base of the conventions. They suit a layout that is one sequence of tokens with labels, or a pair of such.
 
     Arrays that run `along` the labels stay with them, except in pairs. A layout with any other channel is refused.
+
+    ```python
+    batches = pipeline.host_batches().map(HuggingFace(pipeline))
+    ```
     """
 
     _takes_pairs = False
@@ -69,6 +73,11 @@ class Convention(grain.transforms.Map):
         and a rank whose rows are all padding must still take the step.
         """
         tokens, labels, segments = (batch[prefix + name] for name in (self._tokens, self._labels, "segment_ids"))
+        if not isinstance(segments, np.ndarray):
+            raise ConfigError(
+                f"{type(self).__name__} takes numpy batches, found {type(segments).__name__}. Map it over "
+                "`pipeline.host_batches()`, or name it as a torch Loader's `convention`."
+            )
         starts = np.diff(segments, axis=1, prepend=0) > 0
         count = int(np.count_nonzero(starts))
         out, borders = np.empty((3, segments.size + count), np.int64), np.zeros(max(count, 1) + 1, np.int32)

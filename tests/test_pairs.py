@@ -76,6 +76,18 @@ def test_the_dpo_loss_of_a_packed_batch_is_trls(run, trainer):
     torch.testing.assert_close(torch.autograd.grad(loss, weights), torch.autograd.grad(expected, weights))
 
 
+def test_the_trainer_takes_packed_pairs_in_trls_form(run, trainer, tmp_path):
+    class Dpo(jaxdata.torch.Trainer):
+        def compute_loss(self, model, batch, *_, **__):
+            return trainer.compute_loss(model, batch)
+
+    arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, learning_rate=0, max_steps=1, save_strategy="no")
+    found = Dpo(trainer.model, arguments, train_dataset=Loader(run("pack", 4), convention="trl")).train()
+    expected = trainer.compute_loss(trainer.model, trainer.data_collator(list(trainer.train_dataset)))
+    assert found.training_loss == pytest.approx(expected.item(), rel=1e-4)
+    trainer.model.zero_grad()
+
+
 def test_the_conventions_hold_trls_own_tokens(run, trainer):
     pipeline, rows = run("pad", 8), list(trainer.train_dataset)
     found, expected = TRL(pipeline)(pipeline.batch_at(0)), trainer.data_collator(rows)
@@ -126,6 +138,7 @@ def test_what_does_not_suit_is_refused(run):
         (lambda: HuggingFace(packed), "one sequence"),
         (lambda: Tunix(packed), "Set `batch.mode` to `pad`"),
         (lambda: Tunix(padded, prompt_length=3)(padded.batch_at(0)), "A prompt has 7 tokens"),
+        (lambda: Tunix(padded)(jax.device_put(padded.batch_at(0))), "takes numpy batches"),
         (lambda: pair_log_probs(packed.description, packed.batch_at(0), *[torch.zeros(2, 31, 5)] * 2), "shape"),
     ]:
         with pytest.raises(jaxdata.Error, match=message):

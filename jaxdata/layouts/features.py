@@ -28,6 +28,11 @@ def audio_chat_inputs(batch: Mapping[str, Any], preset: str, static: bool = Fals
     """
     if preset not in RULES:
         raise ConfigError(f"{preset!r} is no preset for audio in chats. {suggest(preset, RULES)}")
+    if "audio_lengths" not in batch or batch["audio_lengths"].ndim != 2:
+        raise ConfigError(
+            f"Expected a batch of the layout {preset}, with `audio_lengths [rows, clips]`, found the arrays "
+            f"{list(batch)}. Give the arrays of a single example a first axis."
+        )
     inputs = {name: batch[name] for name in ("input_ids", "labels", "attention_mask") if name in batch}
     if "attention_mask" not in batch:
         positions = batch["positions"]

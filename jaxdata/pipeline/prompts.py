@@ -5,8 +5,10 @@ batches do. Generating takes far longer than reading, so each batch is made when
 """
 
 import functools
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -53,8 +55,10 @@ class Prompts(CheckpointableDataset):
     ) -> None:
         super().__init__()
         rows = pipeline.config.batch.rows
-        if repeats < 1 or rows % repeats:
-            raise ConfigError(f"Expected `repeats` to divide the {rows} rows of `batch.rows`, found {repeats}.")
+        if not isinstance(repeats, Integral) or repeats < 1 or rows % repeats:
+            raise ConfigError(f"Expected `repeats` to divide the {rows} rows of `batch.rows`, found {repeats!r}.")
+        if length is not None and (not isinstance(length, Integral) or length < 1):
+            raise ConfigError(f"Expected `length` to be a number of positions above 0, found {length!r}.")
         host.check(rows)
         self._pipeline, self._repeats, self._rows, self._job = pipeline, repeats, host(rows), job
         self._keep = [keep] if isinstance(keep, str) else [name for name in keep if name != "id"]
@@ -103,7 +107,8 @@ class Prompts(CheckpointableDataset):
                 for name, value in kept.items():
                     lists[name][row] = value
         positions = np.arange(self._length, dtype=np.int32) - (self._length - lengths)[:, None]
-        return batch | {"attention_mask": positions >= 0, "positions": positions.clip(0)} | lists
+        # The layout's own `attention_mask` stays. In Dia and Parler it is the encoder's.
+        return {"attention_mask": positions >= 0, "positions": positions.clip(0)} | batch | lists
 
     def _prompt(
         self, run: Run, planned: PlannedExamples, segment: reports.Segment
@@ -208,10 +213,13 @@ def _one_to_a_row(config: PipelineConfig, rows: int) -> PipelineConfig:
 
 def _with_only(config: PipelineConfig, source: Any, trained: BoundSource) -> PipelineConfig:
     """One epoch of another source, in this config's order. Its layout is a single field, so it needs no target."""
-    if unknown := set(source if isinstance(source, Mapping) else ()) - {"path", "split", "filter", "subset", "epochs"}:
+    if not isinstance(source, str | os.PathLike | Mapping):
+        raise ConfigError(f"source: expected a path, or a dict such as {{'split': 'test'}}, found {source!r:.80}.")
+    keys = {"path": config.sources[trained.number].path, **source} if isinstance(source, Mapping) else {"path": source}
+    if unknown := keys.keys() - {"path", "split", "filter", "subset", "epochs"}:
         raise ConfigError(f"source: expected the keys path, split, filter, subset and epochs, found {sorted(unknown)}.")
-    keys = dict(source) if isinstance(source, Mapping) else {"path": str(source)}
-    snapshot = Snapshot(keys.get("path", ""))
+    keys["path"] = str(keys["path"])
+    snapshot = Snapshot(keys["path"])
     shared = {name: snapshot.fields[name] for name in trained.layout.fields if name in snapshot.fields}
     parts = [{"text": name} for name, field in shared.items() if field.holds_tokens]
     parts += [{"audio": name} for name, field in shared.items() if field.is_waveform]

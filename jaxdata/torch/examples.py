@@ -65,7 +65,8 @@ class Examples(Dataset):
 
     def collate(self, examples: Sequence[Mapping[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
         """A row for each example, padded on the right to the longest, as in `mode: pad`."""
-        batch, lengths = {}, np.array([len(example["segment_ids"]) for example in examples])
+        sequence = next(iter(self._padding))
+        batch, lengths = {}, np.array([len(example[sequence]) for example in examples])
         filled = torch.from_numpy(np.flatnonzero(np.arange(lengths.max()) < lengths[:, None]))
         for name, first in examples[0].items():
             tensors = [example[name] for example in examples]

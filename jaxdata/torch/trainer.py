@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from jaxdata.conventions import HuggingFace, HuggingFacePadded, MaxText
+from jaxdata.conventions import TRL, HuggingFace, HuggingFacePadded, MaxText
 from jaxdata.errors import ConfigError, StateError, require
 from jaxdata.torch.isolation import Batch, Trial
 from jaxdata.torch.loader import Loader
@@ -88,8 +88,8 @@ class Trainer(transformers.Trainer):
 
     def _refuse_mixing(self, model: Any, batch: Batch, loader: Any) -> None:
         """The trial waits for a step, since only then is the model wrapped, sharded and on its device."""
-        if not isinstance(loader, Loader) or isinstance(loader.convention, HuggingFacePadded):
-            return
+        if not isinstance(loader, Loader) or isinstance(loader.convention, HuggingFacePadded | TRL):
+            return  # these conventions give each document a row
         if isinstance(loader.convention, HuggingFace):
             remedy = 'Make the loader with `convention="huggingface_padded"`: the same steps, a row for each document.'
         elif loader.pipeline.description.packed:

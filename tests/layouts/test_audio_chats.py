@@ -235,5 +235,7 @@ def test_prompts_static_features_and_refusals(tmp_path):
         static["input_features"][used], audio_chat_inputs(batch, "qwen3_omni")["input_features"], atol=1e-3
     )
 
+    with pytest.raises(jaxdata.ConfigError, match="a first axis"):
+        audio_chat_inputs(whole, "qwen3_omni")
     with pytest.raises(jaxdata.DataError, match=r"has the marker '<image>' 0 times, and . clips"):
         pipeline(path, layout={"name": "qwen3_omni", "marker": "<image>"}).batch_at(0)

@@ -31,7 +31,7 @@ def run(path, transform=None, **keys):
 def rows_of(batches):
     """Each row that holds a prompt, without its padding."""
     for batch in batches:
-        for row, mask in enumerate(batch["attention_mask"]):
+        for row, mask in enumerate(batch.get("decoder_attention_mask", batch["attention_mask"])):
             assert mask.tolist() == sorted(mask) and mask.any() == (batch["id"][row] is not None)
             assert batch["positions"][row][mask].tolist() == list(range(mask.sum()))
             if mask.any():
@@ -93,7 +93,15 @@ def test_prompts_without_audio_get_references_from_the_training_split(path, tmp_
         assert (BY_ID[voice]["group"], BY_ID[voice]["split"]) == (text["group"], "train")
         voices.add(voice)
     assert len(voices) > 12
-    assert len(list(rows_of(pipeline.prompts(source={"path": path, "split": "test"})))) == 7
+    held_out = sorted(each["id"] for each in rows_of(pipeline.prompts(source={"split": "test"})))
+    assert held_out == sorted(row["id"] for row in ROWS if row["split"] == "test")
+
+
+def test_an_encoders_attention_mask_stays_the_encoders(path):
+    batch = next(iter(run(path, layout="dia").prompts()))
+    for id, ids, mask in zip(batch["id"], batch["input_ids"], batch["attention_mask"], strict=True):
+        assert ids[mask].tolist() == BY_ID[id]["text"].tolist()
+    assert batch["decoder_attention_mask"].nonzero()[1].tolist() == [127] * 6
 
 
 @pytest.mark.parametrize("replied", [False, True])
@@ -120,6 +128,9 @@ def test_a_chats_prompt_is_that_of_its_template(tmp_path, replied):
     ("keys", "message"),
     [
         ({"repeats": 4}, "divide the 6 rows"),
+        ({"repeats": 1.5}, "found 1.5"),
+        ({"length": -1}, "positions above 0"),
+        ({"source": ["one", "two"]}, "expected a path"),
         ({"keep": ["scor"]}, "Did you mean 'score'"),
         ({"length": 2}, r"prompt of example 'clip-\d+' .* Raise `length`"),
         ({"source": {"path": "elsewhere", "layout": "text"}}, r"found \['layout'\]"),

@@ -55,6 +55,16 @@ def test_values_are_stacked_and_latents_padded(latents):
     assert_same([batch | {"latents": batch["latents"].float()}], [arrays | {"latents": np.float32(arrays["latents"])}])
 
 
+def test_examples_without_counters_are_collated_too(clips):
+    keys = {"mode": "pad", "reference": None}
+    plain, bare = (
+        Examples(support.speech(clips, layout={"name": "csm", "counters": on}, **keys)) for on in (True, False)
+    )
+    expected = plain.collate([plain[0], plain[1]])
+    del expected["segment_ids"], expected["positions"]
+    assert_same([bare.collate([bare[0], bare[1]])], [{name: each.numpy() for name, each in expected.items()}])
+
+
 def test_a_pickled_dataset_keeps_its_epoch(pipeline):
     examples = Examples(pipeline)
     examples.set_epoch(3)

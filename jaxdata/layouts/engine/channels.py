@@ -47,6 +47,7 @@ class Channel:
 
     @property
     def holds_integers(self) -> bool:
+        """Whether its values are integers, as ids and their labels are."""
         return np.dtype(self.dtype).kind in "iu"
 
     def labels(self, name: str | None = None, array: str | None = None) -> "Channel":

@@ -88,6 +88,7 @@ class Codes(Part):
 
     @property
     def in_tokens(self) -> bool:
+        """Whether the codes become tokens, and not code channels."""
         return self.pattern in ("interleaved", "flat")
 
     def names(self) -> tuple[Token | None, ...]:
