@@ -76,6 +76,9 @@ def _delay_lanes(
     """
 
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
+        # The loop needs nearly every register. Inlined or unrolled, it keeps some in memory and takes twice as long.
+        builder.function.attributes.add("noinline")
+        builder.function.attributes.add("optsize")
         at, stride, first, gap, size, begin, stop = cgutils.unpack_tuple(builder, arguments[4])
         cell = context.get_data_type(out.dtype)
 
@@ -91,11 +94,13 @@ def _delay_lanes(
         firsts = [builder.add(first, builder.extract_element(all_shifts, at.type(k))) for k in range(_LANES)]
         code_lanes = ir.VectorType(context.get_data_type(source.dtype), _LANES)
         own_lane = [builder.trunc(loaded(masks, arguments[6], at.type(_LANES * k)), code_lanes) for k in range(_LANES)]
+        first_frame = builder.sub(everywhere(begin), late)
+        next_frame = cgutils.alloca_once_value(builder, first_frame)
         with cgutils.for_range_slice(builder, begin, stop, at.type(1)) as (position, _):
-            row = builder.mul(position, gap)
+            row, frame = builder.mul(position, gap), builder.load(next_frame)
+            builder.store(builder.add(frame, everywhere(at.type(1))), next_frame)
             lanes = [loaded(source, arguments[1], builder.add(each, row)) for each in firsts]
             codes = functools.reduce(builder.or_, map(builder.and_, lanes, own_lane))
-            frame = builder.sub(everywhere(position), late)
             values = builder.select(builder.icmp_signed("==", frame, frames), end, after)
             values = builder.select(builder.icmp_signed("<", frame, frame.type(None)), before, values)
             codes = _converted(context, builder, codes, source.dtype, out.dtype)
@@ -394,7 +399,7 @@ def copy_delayed(
                     begin = min(begin, last)
                     stop = max(stop, begin)
                     places = (at + low, stride, origin + low, gap, size, begin, stop)
-                    _delay_lanes(out, source, delays[low:], shifts[low:], places, fillers, masks)
+                    _delay_columns(out, source, delays[low:], shifts[low:], places, fillers, masks)
                 for k in range(low, high if stop - begin < last - skip else low):
                     code, lower, upper = origin + shifts[k] + k, skip, begin
                     for _ in range(2):  # before the lanes, and after them
@@ -402,6 +407,14 @@ def copy_delayed(
                         lower, upper = stop, last
                 low = high
     return done
+
+
+@inner_kernel
+def _delay_columns(
+    out: Array, source: Array, delays: Array, shifts: Array, places: tuple, fillers: tuple, masks: Array
+) -> None:
+    """Gives the loop of `_delay_lanes` a function of its own."""
+    _delay_lanes(out, source, delays, shifts, places, fillers, masks)
 
 
 @inner_kernel
