@@ -175,14 +175,14 @@ CASES = [
     Case("moshi", _calls_dataset, _PADDED_CALLS, _stored_calls, _moshi, peers.ALONE),
     Case(
         "cosyvoice",
-        partial(_SPEECH.dataset, parts=50),
+        partial(_SPEECH.dataset, shards=50),
         _PACKED | {"layout": "cosyvoice"},
         partial(_arrays_of, _SPEECH),
         _cosyvoice,
     ),
     Case(
         "voxcpm",
-        partial(LATENTS.dataset, parts=50),
+        partial(LATENTS.dataset, shards=50),
         {"layout": {"name": "voxcpm", "patch": _PATCH}, "batch": {"mode": "pack", "rows": 32, "length": 2048}},
         partial(_arrays_of, LATENTS),
         _voxcpm,

@@ -104,11 +104,11 @@ class Corpus:
             pieces = {name: np.split(each.values, np.cumsum(each.lengths)[:-1]) for name, each in columns.items()}
             yield from (dict(zip(pieces, values, strict=True)) for values in zip(*pieces.values(), strict=True))
 
-    def dataset(self, store: str = "array_record", parts: int = 5) -> str:
+    def dataset(self, store: str = "array_record", shards: int = 5) -> str:
         """As `convert` writes it from a source of this many shards."""
         from benchmarks.generated import conversion
 
-        return converted(f"{self.name}-{store}-{parts}", lambda: conversion(self, parts) | {"store": store})
+        return converted(f"{self.name}-{store}-{shards}", lambda: conversion(self, shards) | {"store": store})
 
 
 HEADLINE = Corpus()
@@ -118,9 +118,9 @@ LONG = Corpus(5000, median=3000, shortest=500, longest=7000)
 TINY = {"median": 8, "shortest": 1, "longest": 40}
 
 
-def headline_config(store: str = "array_record", parts: int = 1000) -> dict[str, object]:
+def headline_config(store: str = "array_record", shards: int = 1000) -> dict[str, object]:
     return {
-        "sources": [{"path": HEADLINE.dataset(store, parts)}],
+        "sources": [{"path": HEADLINE.dataset(store, shards)}],
         "layout": {"name": "higgs_v3"},
         "reference": "same_group",
         "batch": {"mode": "pack", "rows": 32, "length": 4096},

@@ -14,7 +14,7 @@ _chunk = functools.lru_cache(1)(Corpus.chunk)
 
 
 class Generated(converters.Reader):
-    """Each shard is a unit, and so becomes a part of the dataset."""
+    """Each source file is a unit, and so becomes a shard of the dataset."""
 
     def __init__(self, corpus: Corpus, shards: int) -> None:
         super().__init__()

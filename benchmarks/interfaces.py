@@ -22,11 +22,11 @@ _ROWS, _LENGTH = 16, 2048
 
 
 def _speech(count: int, width: int = 4) -> str:
-    return Corpus(count, width=width, size=2048, median=70, sigma=0.8, shortest=3, longest=450).dataset(parts=7)
+    return Corpus(count, width=width, size=2048, median=70, sigma=0.8, shortest=3, longest=450).dataset(shards=7)
 
 
 def _documents(count: int) -> str:
-    return Corpus(count // 5, kind="text", median=700, sigma=1.4, shortest=2, longest=60_000).dataset(parts=7)
+    return Corpus(count // 5, kind="text", median=700, sigma=1.4, shortest=2, longest=60_000).dataset(shards=7)
 
 
 def _chats(count: int) -> str:

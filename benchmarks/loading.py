@@ -40,7 +40,7 @@ class Case:
     name: str
     corpus: Corpus = HEADLINE
     layout: str = "higgs_v3"
-    parts: int = 50
+    shards: int = 50
     mode: str = "pack"
     rows: int = 32
     length: int = 4096
@@ -69,7 +69,7 @@ class Case:
             options = {name: each[3] for name, each in oracle.PRESETS.items()} | {"text": {"eos": 50256}, "latent": {}}
             layout = {"name": self.layout, **options[self.layout]}
         config = {
-            "sources": [self.corpus.dataset(self.store, self.parts)],
+            "sources": [self.corpus.dataset(self.store, self.shards)],
             "layout": layout,
             "reference": "same_group" if self.reference else None,
             "batch": {"mode": self.mode, "rows": self.rows, "length": self.length},
@@ -86,10 +86,10 @@ def _preset(name: str, width: int, size: int) -> Case:
 
 _BOOKS = Corpus(600, kind="text", median=150_000, shortest=20_000, longest=1_000_000)
 CASES = [
-    Case("headline, 1,000 parts", parts=1000, best=_IN_100_FILES),
-    Case("headline, 5 parts", parts=5, best=_IN_100_FILES),
-    Case("10,000 parts, 256 open files", parts=10_000, open_files=256),
-    Case("cold page cache", parts=1000, cold=True),
+    Case("headline, 1,000 shards", shards=1000, best=_IN_100_FILES),
+    Case("headline, 5 shards", shards=5, best=_IN_100_FILES),
+    Case("10,000 shards, 256 open files", shards=10_000, open_files=256),
+    Case("cold page cache", shards=1000, cold=True),
     *(_preset(name, *each[1:3]) for name, each in oracle.PRESETS.items() if name != "higgs_v3"),
     dataclasses.replace(_preset("own", 4, 1024), name="a layout in YAML"),
     Case("text, pack", DOCUMENTS, "text"),
@@ -97,12 +97,12 @@ CASES = [
     Case("long documents, stream", _BOOKS, "text", mode="stream", best=ALONE),
     Case("latent, pad", LATENTS, "latent", mode="pad", length=750, best=Setting(threads=2)),
     Case("latent, pack", LATENTS, "latent", best=Setting(threads=2)),
-    Case("mode pad", parts=1000, mode="pad", length=1720, best=ALONE),
-    Case("mode bucket", parts=1000, mode="bucket", best=ALONE),
-    Case("tensorstore", parts=5, store="tensorstore"),
-    Case("tensorstore, block shuffle", parts=5, store="tensorstore", block=256),
-    Case("device_batches on a CPU", parts=1000, on_device=True),
-    Case("1,000 clips", Corpus(1000), parts=1),
+    Case("mode pad", shards=1000, mode="pad", length=1720, best=ALONE),
+    Case("mode bucket", shards=1000, mode="bucket", best=ALONE),
+    Case("tensorstore", shards=5, store="tensorstore"),
+    Case("tensorstore, block shuffle", shards=5, store="tensorstore", block=256),
+    Case("device_batches on a CPU", shards=1000, on_device=True),
+    Case("1,000 clips", Corpus(1000), shards=1),
     Case("2,000,000 tiny clips", Corpus(2_000_000, **TINY)),
     Case("long clips", LONG, rows=8, length=16384, best=ALONE),
 ]
@@ -133,7 +133,7 @@ def _ours(case: Case) -> Measured:
     def batches() -> Iterable[Any]:
         return case.pipeline().device_batches(_sharding()) if case.on_device else case.pipeline().host_batches()
 
-    return _timed(case, batches, lambda: Path(case.corpus.dataset(case.store, case.parts)).rglob("*"))
+    return _timed(case, batches, lambda: Path(case.corpus.dataset(case.store, case.shards)).rglob("*"))
 
 
 def _grain(case: Case, setting: Setting) -> Measured:

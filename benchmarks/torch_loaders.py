@@ -10,10 +10,10 @@ _SETTINGS = [(name, workers) for workers in (0, 2) for name in _PEERS]
 """The fastest two come first."""
 
 
-def _ours(parts: int) -> Measured:
+def _ours(shards: int) -> Measured:
     import jaxdata
 
-    return measure(jaxdata.torch.Loader(jaxdata.Pipeline.from_config(headline_config(parts=parts))))
+    return measure(jaxdata.torch.Loader(jaxdata.Pipeline.from_config(headline_config(shards=shards))))
 
 
 def _peer(name: str, workers: int) -> Measured:
@@ -28,15 +28,15 @@ def _peer(name: str, workers: int) -> Measured:
 
 def _run() -> Iterator[Row]:
     peers = {f"{name}, {workers} workers": forked(_peer, name, workers) for name, workers in chosen(_SETTINGS, level=2)}
-    for parts in (1000, 5):
-        yield row(f"torch Loader, {parts:,} parts", "positions/s", forked(_ours, parts), peers)
+    for shards in (1000, 5):
+        yield row(f"torch Loader, {shards:,} shards", "positions/s", forked(_ours, shards), peers)
 
 
 def _prepare() -> None:
     from benchmarks.torch_peers import PEERS
 
-    for parts in (1000, 5):
-        headline_config(parts=parts)
+    for shards in (1000, 5):
+        headline_config(shards=shards)
     for name in dict(chosen(_SETTINGS, level=2)):
         PEERS[name]()
 
