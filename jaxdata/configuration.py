@@ -1,6 +1,7 @@
 """Reading and validating configs, for conversions and pipelines alike."""
 
 import copy
+import itertools
 import os
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -79,7 +80,7 @@ def load(config: ConfigLike, overrides: Iterable[str] = (), folder: Path | None 
 
 
 def differences(before: Any, now: Any, key: str = "") -> Iterator[Difference]:
-    """Of two nested dicts."""
+    """The dotted keys in which two nested dicts differ, each with both values."""
     if isinstance(before, dict) and isinstance(now, dict):
         for name in before | now:
             yield from differences(before.get(name), now.get(name), f"{key}.{name}" if key else name)
@@ -142,7 +143,7 @@ def _parse(text: str | bytes, where: str, keys: tuple[str, ...] = ()) -> Any:
 
 
 def _with_names_as_typed(node: yaml.Node, keys: tuple[str, ...]) -> yaml.Node:
-    """Keeps the values in a `filter` as text wherever YAML would change their spelling.
+    """Keeps the values in a `filter` or a `context.loss` as text wherever YAML would change their spelling.
 
     YAML reads the speaker `010` as 8, the language `no` as false, and the id `1_2` as 12. A filter on a number field
     reads its numbers from such text.
@@ -151,12 +152,16 @@ def _with_names_as_typed(node: yaml.Node, keys: tuple[str, ...]) -> yaml.Node:
         node.value = [(key, _with_names_as_typed(value, (*keys, str(key.value)))) for key, value in node.value]
     elif isinstance(node, yaml.SequenceNode):
         node.value = [_with_names_as_typed(each, keys) for each in node.value]
-    elif "filter" in keys[:-1] and keys[-1] not in ("min", "max") and node.tag in _RESPELT_TAGS:
+    elif _is_in_a_condition(keys) and keys[-1] not in ("min", "max") and node.tag in _RESPELT_TAGS:
         value = _Loader("").construct_object(node)
         is_flag = node.value.lower() in ("true", "false")
         if not is_flag and (not isinstance(value, int | float) or str(value) != node.value):
             return yaml.ScalarNode("tag:yaml.org,2002:str", node.value, node.start_mark, node.end_mark)
     return node
+
+
+def _is_in_a_condition(keys: tuple[str, ...]) -> bool:
+    return "filter" in keys[:-1] or ("context", "loss") in itertools.pairwise(keys[:-1])
 
 
 def _check_size(events: Iterable[yaml.Event], where: str) -> None:

@@ -57,14 +57,20 @@ def differing_meanings(old: BoundSource, new: BoundSource) -> Iterator[tuple[str
 
 
 def _check_spelling(config: PipelineConfig, sources: Sequence[BoundSource]) -> None:
-    """A value in the filter at the top of the config needs to occur in only one of the sources."""
+    """A value in a condition at the top of the config needs to occur in only one of the sources."""
     if len(sources) < len(config.sources):
         return  # it may have been in one that is deleted
-    for name, condition in config.filter.items():
-        check_values_exist(name, condition, [source.snapshot for source in sources])
-    for own, source in zip(config.sources, sources, strict=True):
-        for name, condition in own.filter.items():
-            check_values_exist(name, condition, [source.snapshot])
+    snapshots = [source.snapshot for source in sources]
+    for keys, tested in [(config, snapshots), *zip(config.sources, ([each] for each in snapshots), strict=True)]:
+        for name, condition in keys.filter.items():
+            check_values_exist(name, condition, tested)
+        for name, condition in keys.context.loss.items() if keys.context else ():
+            check_values_exist(name, condition, [each for each in tested if _can_test(each, name)], "context.loss")
+
+
+def _can_test(snapshot: Snapshot, name: str) -> bool:
+    """A source that has `context: none` need not have the fields of the other sources' conversations."""
+    return name in (*snapshot.fields, "id", "group")
 
 
 def _check_no_example_comes_twice(sources: Sequence[BoundSource]) -> None:

@@ -109,22 +109,23 @@ class ExampleSearch:
             end.window.first_cell // run.planner.cells_per_step,
         )
         for number, record in records.items():
-            at, source = number if run.config.mixed else 0, run.newest(number)
+            at, source, name = number if run.config.mixed else 0, run.newest(number), run.config.names[number]
             stream, until = run.streams[at], end.window.places[at]
             since = replayed.window.places[at] if replayed else _place_before(run, at)
             epochs = range(since.epoch, until.epoch + 1)
-            self.is_complete &= not (source.config.reference or source.config.context) and len(epochs) <= _MOST_EPOCHS
+            has_other_roles = source.config.reference or (source.config.context and not source.config.context.windows)
+            self.is_complete &= not has_other_roles and len(epochs) <= _MOST_EPOCHS
             if replayed and since.carried > until.carried:
                 carried = run.carried_examples(at)
                 carried = carried.take(slice(max(carried.size - since.carried, 0), carried.size - until.carried))
-                own = carried.epoch[(carried.source == number) & (carried.record == record)].tolist()
-                found += [Sighting(first_step, False, run.config.names[number], epoch, "target") for epoch in own]
+                for role, holds in _roles(run, carried, number, record):
+                    found += [Sighting(first_step, False, name, epoch, role) for epoch in carried.epoch[holds].tolist()]
             for epoch in epochs[-_MOST_EPOCHS:]:
                 for place in _places(stream, number, self._id, epoch):
                     if _order(since) <= _order(place) < _order(until):
                         low, here, high = map(stream.progress, (since, place, until))
                         step = first_step + math.floor((last_step - first_step) * (here - low) / (high - low))
-                        found.append(Sighting(step, False, run.config.names[number], epoch, "target"))
+                        found.append(Sighting(step, False, name, epoch, "target"))
         return found
 
 
@@ -171,12 +172,14 @@ def _roles(
 
 
 def _places(stream: ContinuedStream, number: int, id: str, epoch: int) -> Iterator[Place]:
-    """Where an example, or each of its pieces, stands in an epoch's order."""
+    """Where an example, each of its pieces, or the excerpt that holds it stands in an epoch's order."""
     for span in stream.spans:
         if number in span.versions and span.begins[0] <= epoch and (span.ends is None or span.ends > (epoch, 0)):
             ordered, source = span.bound[number]
             record = ordered.snapshot.record_of(id)
             if source and record >= 0 and source.same_records(np.array([record]), ordered.snapshot)[0] >= 0:
+                if ordered.turns_with_loss:
+                    record = ordered.pool_around(np.array([record]), span.pooling).example_of(record)
                 pool, positions = span.order.locate(number, record, epoch)
                 places = (Place(epoch, position, pool=pool + span.begins[1]) for position in positions.tolist())
                 yield from (place for place in places if stream.span_at(pool_of(place)) is span)

@@ -1,5 +1,6 @@
 """Finds the records outside a pool that share a group, a speaker or a conversation with records inside it."""
 
+import logging
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,6 +10,7 @@ from jaxdata.plan.filters import is_among, is_group, name_keys, present
 from jaxdata.plan.pages import SMALL_SOURCE, numbered_pages, records_of
 from jaxdata.store.reading.snapshot import Snapshot
 
+_log = logging.getLogger("jaxdata")
 _JOINING = hashing.key(0, "same")
 
 
@@ -68,6 +70,13 @@ class Sameness:
     def _all_pages_by_key(self) -> tuple[np.ndarray, np.ndarray]:
         """Each key with each page that has it."""
         if self._pages_by_key is None:
+            if self.snapshot.record_count > SMALL_SOURCE:
+                _log.warning(
+                    "%s: every host reads all of the field %r, to find the turns of each conversation. To spare that, "
+                    "derive a dataset with this field as its `group`, and set `context.by: group`.",
+                    self.snapshot,
+                    self._names[0],
+                )
             found_keys, found_pages = [], []
             for records in records_of(np.array([[0, self.snapshot.record_count]])):
                 keys, pages = self.keys(records), records // self.snapshot.page_size

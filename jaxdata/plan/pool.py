@@ -47,6 +47,10 @@ class SourcePool:
         """The examples that have these numbers."""
         return BareExamples(self.members.records(places)) if self._numbering is None else self._numbering.pick(places)
 
+    def example_of(self, record: int) -> int:
+        """The record under which a member is drawn. That is its own, unless it is an earlier turn of an excerpt."""
+        return self._conversations.last_turn(record) if isinstance(self._numbering, Excerpts) else record
+
     def plan(
         self, bare: BareExamples, epochs: np.ndarray, shapes: Shapes, blocks: Blocks | None = None
     ) -> PlannedExamples:

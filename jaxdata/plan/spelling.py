@@ -16,7 +16,7 @@ from jaxdata.store.reading.snapshot import Snapshot
 _log = logging.getLogger("jaxdata")
 
 
-def check_values_exist(name: str, condition: Condition, snapshots: Sequence[Snapshot]) -> None:
+def check_values_exist(name: str, condition: Condition, snapshots: Sequence[Snapshot], key: str = "filter") -> None:
     """Each listed id, group or string occurs in one of the datasets, or in one that they were derived from.
 
     A file may be a list that many datasets share, and of a large dataset's strings only a sample is read. In those
@@ -38,7 +38,7 @@ def check_values_exist(name: str, condition: Condition, snapshots: Sequence[Snap
     missing = list(dict.fromkeys(values[at] for at in np.flatnonzero(~is_known).tolist()))
     named = ", ".join(map(repr, missing[:5]))
     more = f", or {len(missing) - 5:,} more of the listed values" if len(missing) > 5 else ""
-    message = f"filter: no example of {', '.join(map(str, tested))} has the {name} {named}{more}."
+    message = f"{key}: no example of {', '.join(map(str, tested))} has the {name} {named}{more}."
     if any(name in each.fields and each.record_count > SMALL_SOURCE for each in tested):
         _log.warning("%s Only a sample of the examples was looked at.", message)
     elif condition.is_from_file:

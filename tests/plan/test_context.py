@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import math
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxdata
+from jaxdata.pipeline.preview import sightings
 from tests.fixtures import derive, write
 from tests.runs import assert_same, joined, pipeline, state_at, unpack
 
@@ -114,11 +116,30 @@ def test_a_removed_speaker_is_no_context_and_every_other_turn_comes_once(calls, 
         ({"context": {"by": "text"}}, "context.by"),
         ({"context": {"by": "call", "order": "role"}}, "context.order"),
         ({"context": {"by": "call", "loss": {"role": "user"}}}, "windows: true"),
+        ({"context": {"by": "call", "windows": True, "loss": {"group": "speeker 1"}}}, "context.loss: .*'speeker 1'"),
     ],
 )
 def test_a_wrong_context_is_refused(calls, config, message):
     with pytest.raises(jaxdata.ConfigError, match=message):
         pipeline(calls[0], **{"layout": LAYOUT} | config)
+
+
+def test_a_name_in_the_loss_is_compared_as_it_was_typed(tmp_path):
+    rows = [{"id": str(n), "text": [n], "call": "c", "role": role} for n, role in enumerate(["8", "010", "no"], 1)]
+    config = {"sources": [write(tmp_path, rows, FIELDS)], "layout": LAYOUT, "batch": {"rows": 1, "length": 8}}
+    run = jaxdata.Pipeline.from_config(config, ["context={by: call, windows: true, loss: {role: [010, no]}}"])
+    assert turns_in(next(unpack(run))[1]) == [[1, 2, 3], [2, 3]]
+
+
+@pytest.mark.parametrize("pool", [None, 40])
+def test_every_turn_of_an_excerpt_is_found_without_a_replay(calls, pool):
+    config = {"layout": LAYOUT, "length": LENGTH, "mode": "pad", "rows": 32, "shuffle": {"pool": pool}, "epochs": None}
+    run = pipeline(calls[0], context=CONTEXT | {"windows": True}, **config)
+    run = run.resume(state_at(run, 20))
+    for id in ("50", "51", "52"):
+        exact, quick = (sightings(run, id, seconds)["sightings"] for seconds in (math.inf, 0))
+        assert {each["epoch"] for each in quick} == {each["epoch"] for each in exact}
+        assert not all(each["exact"] for each in quick)
 
 
 @pytest.fixture(scope="module")

@@ -68,9 +68,17 @@ class Conversations:
 
     def excerpts(self, members: Members) -> "Excerpts":
         """The excerpts whose last turn is one of these members, so that each belongs to one pool."""
-        excerpts = cut_excerpts(self._records, self._first_of_conversation, self._sizes, self._capacity, self._config)
+        excerpts = self._all_excerpts()
         own = members.places(self._records[excerpts.lasts]) >= 0
         return Excerpts(self._records, excerpts.firsts[own], excerpts.lasts[own])
+
+    def last_turn(self, record: int) -> int:
+        """The record that ends the excerpt which holds this one."""
+        lasts, rank = self._all_excerpts().lasts, self._ranks[self._turns.places(np.array([record]))[0]]
+        return int(self._records[lasts[np.searchsorted(lasts, rank)]])
+
+    def _all_excerpts(self) -> "Excerpts":
+        return cut_excerpts(self._records, self._first_of_conversation, self._sizes, self._capacity, self._config)
 
     def _conversations_and_times(self, records: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each record's conversation and time, and whether it has both."""
