@@ -73,6 +73,7 @@ class _Change:
                 "Concatenated sources share their epochs and mixed ones do not, so a run cannot turn from one into the "
                 "other. Keep the state's form: a `weight` for every source, or for none."
             )
+        guards.check_not_overruled(old, self._config, min(old.header.stage, self._stage()))
         self._check()
         header = self._header()
         listed = {saved.serial: number for number, saved in enumerate(header.saved_sources) if not saved.dropped}

@@ -1,4 +1,4 @@
-"""Refuses a change that would bring a removed example back, or that would alter what a batch means.
+"""Refuses a change that would bring a removed example back, alter what a batch means, or have no effect.
 
 A removal is a fact about examples. So these checks compare which examples two filters pass on two datasets, and look at
 the spelling of the filters only to spare that work.
@@ -6,6 +6,7 @@ the spelling of the filters only to spare that work.
 
 import contextlib
 from collections.abc import Collection, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from jaxdata.history.header import StateHeader
 from jaxdata.history.run import Run
 from jaxdata.history.versions import rules_of
 from jaxdata.plan.conditions import Condition, Conditions, values_of
+from jaxdata.plan.config import PipelineConfig
 from jaxdata.plan.filters import Filter
 from jaxdata.plan.lineage import lineage, same_records
 from jaxdata.plan.pages import PAGE, SMALL_SOURCE, pages_between, records_of, spread
@@ -33,6 +35,26 @@ def check_transform(old: Run, allow: Collection[str]) -> None:
             "The run has a `transform`, and this pipeline has none. Pass it to `from_config`, or if it is meant to go, "
             'call `change(state, allow=["transform"])`.'
         )
+
+
+def check_not_overruled(run: Run, config: PipelineConfig, stage_count: int) -> None:
+    """Refuses a new value that would be ignored, because one of the stages that have begun sets the same key."""
+    given_before, held_before = _staged_keys(run.staged_config), _staged_keys(run.config)
+    held = _staged_keys(config.in_stage(stage_count))
+    for key, value in _staged_keys(config).items():
+        if given_before.get(key, value) != value != held[key] == held_before[key]:
+            raise StateError(
+                f"The new {key} would have no effect, because a stage that has begun sets it to {held[key]}. Change it "
+                "in that stage, or add a stage after it."
+            )
+
+
+def _staged_keys(config: PipelineConfig) -> dict[str, Any]:
+    """The values that a stage can set."""
+    keys = {f"`batch.{key}`": value for key, value in config.batch} | {"`mix.temperature`": config.mix.temperature}
+    return keys | {
+        f"weight of source {name}": each.weight for name, each in zip(config.names, config.sources, strict=True)
+    }
 
 
 def check_narrowed(run: Run, number: int, new: BoundSource, allow: Collection[str]) -> None:

@@ -28,7 +28,7 @@ class Host:
         if rows % self.count:
             raise ConfigError(
                 f"The {self.count} hosts cannot share the {rows} rows of a batch equally. "
-                f"Make `batch.rows` a multiple of {self.count}."
+                f"Make `batch.rows` a multiple of {self.count}, also in each stage."
             )
 
     @functools.cache  # noqa: B019 - hosts are few, and equal by value

@@ -107,9 +107,10 @@ class Pipeline:
         are the original run's. A change adds some hundred bytes to the state, or about a kilobyte with 200 sources.
 
         **The config.** Weights, `mix`, `epochs`, `stages`, `source_ids` and all of `batch` but its mode may differ.
-        More `epochs` also extend a run that has finished. Under another length, `too_long: split` cuts what is left of
-        the open pool's documents anew, and later pools are cut for the new length from the start. With `too_long:
-        skip`, the examples that now fit join from the open pool on.
+        A key that a stage has already set is changed in that stage. More `epochs` also extend a run that has finished.
+        Under another length, `too_long: split` cuts what is left of the open pool's documents anew, and later pools are
+        cut for the new length from the start. With `too_long: skip`, the examples that now fit join from the open pool
+        on.
 
         **Sources** may be added, dropped and reordered, but cannot turn from concatenated to mixed, or back. The steps
         just after a change are worked out from the window that was open, so they need a dropped dataset too. A state

@@ -44,7 +44,7 @@ def default_pooling(config: PipelineConfig, number: int, sizes: Sequence[int] | 
         return None
     if pool := config.shuffle.pool:
         page = 1 << max(pool // _PAGES_PER_POOL, 1).bit_length() - 1
-        return Pooling(pool, max(min(page, PAGE), min(config.shuffle.block or 1, pool)))
+        return Pooling(pool, max(min(page, PAGE), config.shuffle.block or 1))
     sources = [config.source(number)] if config.mixed else config.all_sources()
     # References and context take more columns of the index, and more pages.
     pool = SMALL_SOURCE // 2 if any(source.reference or source.context for source in sources) else SMALL_SOURCE

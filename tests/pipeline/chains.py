@@ -95,16 +95,20 @@ class Chain:
 
     def rows(self):
         self.config["batch"] |= {"rows": self._rows(), "balance": self.random.choice([None, "attention"])}
+        self._carry_into_begun_stages("rows")
         self._change()
 
     def length(self):
         self.config["batch"]["length"] = self._length()
+        self._carry_into_begun_stages("length")
         self._change()
 
     def weights(self, least=0):
         if self.mixed:
             for number, source in enumerate(self.config["sources"]):
                 source["weight"] = self._weight(least if number else 1)
+            for stage in self.config["stages"][: self.state.get("stage", 0)]:
+                stage["weights"] = {}
             self._keep_a_weight()
             self.config["mix"]["by"] = self.random.choice([self.config["mix"]["by"], "examples", "positions"])
         self._change()
@@ -365,6 +369,11 @@ class Chain:
         self.config["stages"] = stages
         self._keep_a_weight()
         return stages
+
+    def _carry_into_begun_stages(self, key):
+        """A new value that such a stage overrules would be refused."""
+        for stage in self.config["stages"][: self.state.get("stage", 0)]:
+            stage["batch"][key] = self.config["batch"][key]
 
     def _keep_a_weight(self):
         """A config needs a source with a weight at the start and in each stage."""

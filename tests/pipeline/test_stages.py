@@ -79,6 +79,19 @@ def test_a_staged_run_gives_each_target_once_and_resumes_anywhere(paths, shuffle
         assert_same(run.batch_at(step), batches[step])
 
 
+def test_a_new_value_that_a_stage_overrules_is_refused(paths):
+    def staged(rows=4, b=1, stages=STAGES):
+        return pipeline(*named(paths, a=3, b=b), layout=LAYOUT, rows=rows, length=16, too_long="split", stages=stages)
+
+    early, late = state_at(staged(), 2), state_at(staged(), 11)
+    assert len(staged(rows=6, b=2).change(early).explain(2)) == 6
+    for keys, message in [({"rows": 6}, "`batch.rows` .* sets it to 2"), ({"b": 2}, "weight of source b")]:
+        with pytest.raises(jaxdata.StateError, match=message):
+            staged(**keys).change(late)
+    edited = [STAGES[0], STAGES[1] | {"batch": {"rows": 6, "length": 64}}, STAGES[2]]
+    assert len(staged(rows=16, stages=edited).change(late).explain(11)) == 6
+
+
 def test_a_stage_is_the_change_that_one_would_make_by_hand(paths):
     config = {"layout": LAYOUT, "too_long": "split", "epochs": None}
     stage = {"step": 7, "batch": {"length": 48}, "weights": {"b": 4}}

@@ -100,6 +100,7 @@ WITHOUT_EFFECT = [
     ({"batch": {"rows": 4, "length": 128, "mode": "pad", "max_segments": 2}}, "max_segments"),
     ({"batch": {"rows": 4, "length": 128, "buckets": 2}}, "buckets"),
     ({"shuffle": {"order": "id_hash", "pool": 9}}, "pool"),
+    ({"shuffle": {"block": 16, "pool": 9}}, "at least `block`"),
     ({"dropout": {"reference": 0.5}}, "no 'reference' to drop"),
     ({"augment": {"speed": 0.9}}, "augment.speed"),
     ({"stages": [{"step": 1, "weights": {"web": 1}}]}, "no source is named 'web'"),

@@ -33,7 +33,8 @@ def step(config: Pipeline | ConfigLike, number: int, overrides: Iterable[str] = 
 
     Each of the `rows` has `supervised`, a list of `[start, end)` stretches, and `segments`. A segment has the keys of
     `pipeline.segments`, its `start`, its `parts` and the lengths of its `sides`. `labels_known` is false once the
-    step's records have been deleted: a chat is then shown with loss on all its tokens.
+    step's records have been deleted: a chat is then shown with loss on all its tokens. A segment's `source` is a place
+    in `sources`, which has their paths, and in `source_names`.
     """
     pipeline = opened(config, overrides)
     run, planned = pipeline.planned_in_phase(number)
@@ -62,6 +63,7 @@ def step(config: Pipeline | ConfigLike, number: int, overrides: Iterable[str] = 
         "step": planned.number,
         "length": planned.length,
         "sources": sources,
+        "source_names": planner.config.names,
         "rows": rows,
         "labels_known": labels_known,
     }

@@ -51,6 +51,8 @@ class Shuffle(Strict):
             raise ValueError("`block` goes with `order: random`, and `window` with `order: id_hash`")
         if self.pool and self.order == "id_hash":
             raise ValueError("`order: id_hash` sorts the whole dataset, so it takes no `pool`")
+        if self.pool and self.block and self.pool < self.block:
+            raise ValueError(f"a `pool` holds whole blocks, so it must be at least `block`, which is {self.block}")
         return self
 
 
