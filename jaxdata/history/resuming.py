@@ -49,6 +49,8 @@ def check_stages(run: Run) -> None:
         for key in config.stages[count - 1].batch:
             if not can_change(f"batch.{key}"):
                 raise ConfigError(f"stages.{count - 1}.batch: a run keeps its `{key}` from beginning to end.")
+            if key == "max_segments" and config.batch.mode != "pack":
+                raise ConfigError(f"stages.{count - 1}.batch: `{key}` is for `mode: pack`, found {config.batch.mode}.")
         staged = run.in_stage(count)
         if staged.config.batch.length < shortest or staged.config.batch.side_lengths != run.config.batch.side_lengths:
             shortest = min(shortest, staged.config.batch.length)

@@ -107,10 +107,10 @@ class Pipeline:
         are the original run's. A change adds some hundred bytes to the state, or about a kilobyte with 200 sources.
 
         **The config.** Weights, `mix`, `epochs`, `stages`, `source_ids` and all of `batch` but its mode may differ.
-        A key that a stage has already set is changed in that stage. More `epochs` also extend a run that has finished.
-        Under another length, `too_long: split` cuts what is left of the open pool's documents anew, and later pools are
-        cut for the new length from the start. With `too_long: skip`, the examples that now fit join from the open pool
-        on.
+        A key that a stage has already set is changed in that stage. More `epochs` also extend a run that has finished,
+        and fewer than it has had end it with the open window. Under another length, `too_long: split` cuts what is left
+        of the open pool's documents anew, and later pools are cut for the new length from the start. With `too_long:
+        skip`, the examples that now fit join from the open pool on.
 
         **Sources** may be added, dropped and reordered, but cannot turn from concatenated to mixed, or back. The steps
         just after a change are worked out from the window that was open, so they need a dropped dataset too. A state
@@ -292,9 +292,17 @@ class Pipeline:
         return list(self.stages_by_shape(self.run.header.stage))
 
     def blank_batches(self) -> list[Batch]:
-        """A global batch of padding in each of `shapes`, to compile with."""
-        batchers = {shape: batcher_of(run) for shape, run in self.stages_by_shape().items()}
-        return [batcher.render(batcher.blank(rows), 0, rows, length) for (rows, length), batcher in batchers.items()]
+        """A global batch of padding in each of `shapes`, to compile with.
+
+        A stage that changes only `side_lengths` or `max_segments` adds one more, since some arrays then differ.
+        """
+        batches: dict[Any, Batch] = {}
+        for run in self._stages:
+            batcher = batcher_of(run)
+            for rows, length in run.shapes:
+                if (shapes := tuple(batcher.description.shapes(rows, length).values())) not in batches:
+                    batches[shapes] = batcher.render(batcher.blank(rows), 0, rows, length)
+        return list(batches.values())
 
     @property
     def left_out(self) -> list[dict[str, int]]:

@@ -150,6 +150,15 @@ def test_what_would_stop_a_later_stage_is_refused_at_the_start(paths, batch, mes
         pipeline(paths[0], layout=LAYOUT, stages=[{"step": 10**6, "batch": batch}])
 
 
+def test_a_stage_with_other_max_segments_has_a_blank_batch_or_is_refused(paths):
+    config = {"layout": LAYOUT, "stages": [{"step": 1, "batch": {"max_segments": 2}}]}
+    run = pipeline(paths[0], random_key=True, **config)
+    for batches in (run.blank_batches(), itertools.islice(run.host_batches(), 2)):
+        assert [batch["random_key"].shape for batch in batches] == [(4, 64, 2), (4, 2, 2)]
+    with pytest.raises(jaxdata.ConfigError, match=r"stages\.0\.batch: `max_segments` is for `mode: pack`"):
+        pipeline(paths[0], mode="pad", **config)
+
+
 @pytest.mark.parametrize("mixed", [False, True])
 def test_named_sources_come_and_go_at_any_place(paths, mixed):
     def run_of(names):

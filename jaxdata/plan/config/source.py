@@ -65,8 +65,8 @@ class SourceConfig(SharedKeys):
     """In place of `path`: a conversion config or its file, which runs on first use."""
     weight: Weight | dict[NonNegativeInt, Weight] | None = None
     """Its weight in a mixture, or a schedule such as `{0: 1, 50000: 0.2}` with the weight from some steps on. A
-    schedule acts within a step or two, and in bucket mode within some dozens. Without weights, sources are
-    concatenated."""
+    schedule acts within a few steps, and in bucket mode within some dozens, while a stage acts exactly at its step.
+    Without weights, sources are concatenated."""
     epochs: Epochs | None = None
     """In a mixture, its own number of epochs."""
     too_long: TooLong = "error"
