@@ -36,13 +36,13 @@ class History:
         self.sources, self.listed, self.statistics = sources, listed, statistics
         self.last = len(header.phases) - 1
         self._headers: list[StateHeader | None] = [header]
-        """From the last phase backwards, as far as they have been asked for."""
+        """The headers from the last phase backwards, as far as they have been asked for."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return History, (self.sources, self._headers[0], self.listed, self.statistics)
 
     def header(self, phase: int) -> StateHeader | None:
-        """None if the state does not reach back so far."""
+        """The header of a phase, or None if the state does not reach back so far."""
         headers = self._headers
         while len(headers) <= self.last - phase:
             headers = [*headers, headers[-1] and headers[-1].before()]
@@ -50,7 +50,7 @@ class History:
         return headers[self.last - phase]
 
     def headers(self) -> Iterator[StateHeader]:
-        """All that the state has, oldest first."""
+        """The headers of all phases that the state has, oldest first."""
         return filter(None, map(self.header, range(self.last + 1)))
 
     def config(self, header: StateHeader) -> PipelineConfig:

@@ -76,13 +76,13 @@ class _Change:
         guards.check_not_overruled(old, self._config, min(old.header.stage, self._stage()))
         self._check()
         header = self._header()
+        if skips and header.replace(stage=old.header.stage).as_json() == old.header.as_json():
+            return old, cursor  # a stage that begins here is then entered as the original run enters it
         listed = {saved.serial: number for number, saved in enumerate(header.saved_sources) if not saved.dropped}
         history = History(self._sources, header, listed, old.statistics)
         config = history.config(header)
         if not self._keeps_the_plan(header, config):
             return old.succeeded_by(header, history, config, self._leftovers)
-        if skips and header.as_json() == old.header.as_json():
-            return old, cursor
         return old.going_on(header, history, cursor, config, skipped=0), cursor
 
     def _keeps_the_plan(self, header: StateHeader, config: PipelineConfig) -> bool:

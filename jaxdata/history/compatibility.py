@@ -160,7 +160,7 @@ def _check_audio(sources: Sequence[BoundSource]) -> None:
 
 
 def _audio_fields(source: BoundSource, kind: type[Field]) -> dict[str, Field]:
-    """Where a layout takes only the first codebooks, their stored number does not matter."""
+    """A source's fields of one kind. Where its layout takes only the first codebooks, their number is left out."""
     layout = source.layout.layout
     takes_first = any(getattr(each, "first_codebooks", None) for each in (layout, *layout.all_parts()))
     fields = {name: field for name, field in source.layout.fields.items() if type(field) is kind}
@@ -175,7 +175,7 @@ def _audio_traits(field: Field) -> dict[str, Any]:
 
 
 def _first_difference(one: Field, other: Field) -> tuple[str, Any, Any] | None:
-    """Of the traits that both know."""
+    """The first trait that both fields state and in which they differ, with both values."""
     for (trait, ours), theirs in zip(_audio_traits(one).items(), _audio_traits(other).values(), strict=True):
         if ours and theirs and ours != theirs:
             return trait, ours, theirs

@@ -65,7 +65,7 @@ class Leftovers:
 
     @cached
     def _tallies(self) -> list[tuple[Tally, ...]]:
-        """Before the open window, at the cursor, and after the window."""
+        """The sources' tallies before the open window, at the cursor, and after the window."""
         assert self._window is not None
         return [self.cursor.window.tallies, self.run.planner.tallies(self.cursor), self._window.following().tallies]
 
@@ -77,7 +77,7 @@ class Leftovers:
 
     @cached
     def _in_window(self) -> PlannedExamples | None:
-        """In stream mode, each is the range of its document that one row holds."""
+        """The examples in the rows that were still to come. In stream mode, each is one row's range of a document."""
         window = self._window
         if window is None or window.rows is None:
             return None

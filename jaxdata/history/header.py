@@ -69,7 +69,7 @@ class SavedVersion(NamedTuple):
     earlier: EarlierSelection | None = None
     """The source as it was before examples were removed. Its order goes on, with gaps where they stood."""
     pooling: Pooling | None = None
-    """None stands for a single pool."""
+    """How its epochs are cut into pools. None stands for a single pool."""
     first_pool: pydantic.NonNegativeInt = 0
     """Above 0, the version holds for the rest of one epoch, which the records from `first_record` on have joined."""
     first_record: pydantic.NonNegativeInt = 0
@@ -106,7 +106,7 @@ class StateHeader(Strict):
     plan_version: int
     settings: dict[str, Any]
     snapshots: tuple[tuple[SavedVersion, ...], ...]
-    """Per source, oldest first."""
+    """The versions of each source's data, oldest first."""
     statistics: StatisticsOrigin | None
     phases: tuple[Phase, ...] = pydantic.Field(min_length=1)
     sources: tuple[SavedSource, ...] = ()

@@ -60,7 +60,7 @@ class ReleasedCursor(NamedTuple):
     window: ReleasedStart
 
     def plain(self) -> Cursor:
-        """As the plan takes it. Its window stays a `ReleasedStart` only if it needs to."""
+        """This cursor as the plan takes it. Its window stays a `ReleasedStart` only if a change has shaped it."""
         start = self.window
         if start.interruptions or start.carried:
             return Cursor(self.step, start)  # type: ignore[arg-type]
@@ -93,7 +93,8 @@ def _drawn_again(run: "Run", start: ReleasedStart, shapes: Shapes) -> tuple[list
     for stream, place, quota in zip(run.streams, start.places, start.takes, strict=True):
         if quota.places:
             drawn = stream.draw(place, quota.places, shapes)._replace(skip=place.skip, tokens=quota.tokens)
-            given += [drawn] * bool(drawn.examples.size)
+            if drawn.examples.size:
+                given.append(drawn)
             place = run.planner.mixture.place_after(stream, place, drawn)
         after.append(place._replace(credit=quota.credit))
     return given, tuple(after)

@@ -41,7 +41,7 @@ class Run:
         self.known: Cursor | None = None
         """The cursor at which the phase was last begun or resumed. A replay can start there."""
         self.batchers: dict[Any, Any] = {}
-        """Where the pipeline keeps what it makes for this phase."""
+        """The pipeline keeps this phase's batchers here, so that they live as long as the phase."""
         self._bound: dict[tuple[int, int, int | None], BoundVersion] = {}
         self._end_in_window: tuple[int, int] = -1, 0
 
@@ -129,7 +129,7 @@ class Run:
 
     @property
     def shapes(self) -> Shapes:
-        """Only those of bucket mode need the data."""
+        """The shapes that this phase's batches can have. Only in bucket mode does this open the data."""
         batch = self.config.batch
         return self.planner.shapes if MODES[batch.mode].shapes_follow_data else ((batch.rows, batch.length),)
 

@@ -96,7 +96,7 @@ class ExampleSearch:
     def _estimated(
         self, run: Run, records: dict[int, int], replayed: Cursor | None, end: Cursor, steps: range
     ) -> list[Sighting]:
-        """For the steps from `replayed` on. The window in which the phase ends is replayed too."""
+        """Estimates the sightings from `replayed` on. Those in the window in which the phase ends are exact."""
         found: list[Sighting] = []
         try:
             last = run.planner.window(end.window)

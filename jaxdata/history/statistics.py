@@ -14,7 +14,7 @@ from jaxdata.layouts.latents import LatentStats, statistics_of
 def initial_statistics(
     sources: OpenSources, given: LatentStats | None
 ) -> tuple[LatentStats | None, StatisticsOrigin | None]:
-    """Those that were given, or else the ones pooled over the sources."""
+    """The statistics of a new run, and their origin. Unless they were given, they are pooled over the sources."""
     statistics = given or statistics_of([source.layout for source in sources.bound_newest.values()])
     if statistics is None:
         return None, None

@@ -42,7 +42,7 @@ class StreamData(NamedTuple):
     epochs: float | None
     order_number: int
     versions: Mapping[int, Sequence[SavedVersion]]
-    """By the number of each of its sources, in the order in which these joined the run."""
+    """The versions of each source by its number, in the order in which the sources joined the run."""
     bind: Callable[[int, SavedVersion], BoundVersion]
 
     def plain(self, sources: Sequence[BoundSource], epochs: float | None, **keys: Any) -> EpochStream:

@@ -8,7 +8,7 @@ from jaxdata.hosts.job import Host, Job, State
 
 
 def place_in_job(host_index: int | None, host_count: int | None) -> tuple[Host, Job]:
-    """For the arguments of `Pipeline.host_batches`: this host's rows, and the job whose hosts must agree."""
+    """Turns the arguments of `Pipeline.host_batches` into this host's rows, and the job whose hosts must agree."""
     if host_count is None:
         _refuse_whole_batches(process_count())
         return Host(host_index or 0, 1), _BelievedAlone()
@@ -34,7 +34,7 @@ def _job_of(host_count: int) -> Job:
 
 
 def _jax_processes() -> int | None:
-    """None while JAX has not looked for its devices."""
+    """The processes of the JAX job, or None while JAX has not looked for its devices."""
     if "jax" not in sys.modules:
         return None
     from jaxdata.hosts import jax_job

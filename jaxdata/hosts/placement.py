@@ -1,4 +1,4 @@
-"""From a sharding to the rows that this host reads, and from those rows to global arrays."""
+"""Works out from a sharding which rows this host reads, and turns those rows into global arrays."""
 
 import functools
 from collections.abc import Collection, Sequence
@@ -87,7 +87,7 @@ class Placement:
         return np.arange(rows).reshape(self._row_axes(rows))[np.ix_(*self._held(rows))].reshape(-1)
 
     def _find_route(self, rows: int, row_shape: tuple[int, ...], is_sequence: bool) -> _Route:
-        """Per-example values and sides are sharded by rows alone."""
+        """Works out how one array reaches the devices. Values and sides are sharded by rows alone."""
         row_axes = self._row_axes(rows)
         sharded_shape = row_axes + row_shape if is_sequence else row_axes
         self._indices(sharded_shape)  # refuses a shape that does not divide

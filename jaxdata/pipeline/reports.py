@@ -23,10 +23,10 @@ class Share:
     examples: int
     positions: int
     hours: float | None
-    """Of the examples' own audio. None without a frame rate."""
+    """The hours of the examples' own audio. It is None without a frame rate."""
     epochs: float | None
-    """None, as are the hours, once the source is dropped or deleted. For a source of several pools with a filter
-    or with pieces, and after a change of length, it is an estimate."""
+    """The epochs that it has given. It is an estimate after a change of length, and for a source of several pools with
+    a filter or with pieces. It is None, as are the hours, once the source is dropped or deleted."""
     without_reference: int
     """Examples for which no reference could be drawn, or whose named one the filter took away."""
     example_share: float
@@ -88,7 +88,7 @@ def segments(planner: Planner, step: Step) -> list[list[Segment]]:
 
 
 def _ids(planner: Planner, sources: np.ndarray, records: np.ndarray) -> list[Any]:
-    """None for a record of -1."""
+    """The id of each record in its source, or None for a record of -1."""
     ids = np.full(len(records), None)
     for number in np.unique(sources).tolist():
         own = (sources == number) & (records >= 0)

@@ -165,7 +165,7 @@ def values_of(listed: tuple[Value, ...] | ListFile) -> Iterable[Value]:
 
 
 def hash_values(values: Iterable[Value]) -> np.ndarray:
-    """As the index hashes ids, groups and strings."""
+    """Hashes values as the index hashes ids, groups and strings."""
     return np.fromiter(map(xxhash.xxh3_64_intdigest, map(str.encode, map(str, values))), np.uint64)
 
 
@@ -203,7 +203,7 @@ def _read_values(file: str, column: str) -> list[str]:
 
 
 def _cells(data: bytes, column: str, where: str) -> list[str] | None:
-    """None for a CSV file that is a plain list, with one column and no title."""
+    """The cells of a table's column, or None for a CSV file that is a plain list without a title."""
     import pyarrow as pa
     from pyarrow import csv, parquet
 
@@ -225,5 +225,5 @@ def _cells(data: bytes, column: str, where: str) -> list[str] | None:
 
 
 def _checksum(values: list[str]) -> str:
-    """The same in any order of the lines."""
+    """A checksum of some values, which is the same in any order of them."""
     return xxhash.xxh3_128_hexdigest(np.sort(hash_values(values)).data)

@@ -32,7 +32,7 @@ class RowFit(NamedTuple):
     pieces: Pieces | None
     """How long examples are cut, if they are."""
     why_not_cut: str
-    """For the error that names an example which is too long."""
+    """Says why it is not cut, in the error that names an example which is too long."""
 
 
 class Eligibility:

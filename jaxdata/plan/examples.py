@@ -13,7 +13,7 @@ class EarlierTurns(NamedTuple):
 
     counts: np.ndarray
     records: np.ndarray
-    """Those of all examples, end to end."""
+    """The earlier turns of all examples, end to end."""
 
     def take(self, which: np.ndarray | slice) -> "EarlierTurns":
         firsts = np.cumsum(self.counts) - self.counts

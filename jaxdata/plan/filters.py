@@ -13,7 +13,7 @@ from jaxdata.rules import NEWEST, Rules
 from jaxdata.store.reading.snapshot import Snapshot
 
 Test = Callable[[np.ndarray], np.ndarray]
-"""From records to whether each passes."""
+"""Takes some records, and says whether each passes."""
 
 GROUP = ""
 """The example's group, even in a dataset that has a field named `group`."""
@@ -46,7 +46,7 @@ class Filter:
         return _all_pass([*self._name_tests, *self._number_tests], records)
 
     def passes_by_name(self, records: np.ndarray) -> np.ndarray:
-        """Only the tests of ids, groups, strings and categories."""
+        """Whether each record passes the tests of ids, groups, strings and categories."""
         return _all_pass(self._name_tests, records)
 
     def _name_test(self, name: str, field: Field | None, condition: Condition) -> Test:
@@ -180,7 +180,7 @@ def name_keys(snapshot: Snapshot, name: str, records: np.ndarray) -> np.ndarray:
 
 
 def present(snapshot: Snapshot, name: str, records: np.ndarray) -> np.ndarray:
-    """False where a field is null."""
+    """Whether each record has a value in a field, and not a null."""
     field = snapshot.fields[name]
     if isinstance(field, CategoryField):
         return snapshot.column(name, "value")[records] != len(field.classes or ())

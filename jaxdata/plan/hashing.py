@@ -67,7 +67,7 @@ def _permute(
     waiting: np.ndarray,
     values: np.ndarray,
 ) -> None:
-    """In place, an epoch at a time. The last three are room for the rounds' keys, and for what is out of range."""
+    """Permutes `out` in place, an epoch at a time. `keys`, `waiting` and `values` are scratch space."""
     at = 0
     while at < len(out):
         epoch, count = epochs[at], 0
@@ -102,6 +102,6 @@ def _feistel(values: np.ndarray, count: int, keys: np.ndarray, bits: int) -> Non
 
 @inner_kernel
 def _scramble(x: np.uint64) -> np.uint64:
-    """Only the top bits are of use."""
+    """The round function of the Feistel network. Only the top bits of its result are well mixed."""
     x *= np.uint64(0xBF58476D1CE4E5B9)
     return (x ^ (x >> np.uint64(32))) * np.uint64(0x94D049BB133111EB)

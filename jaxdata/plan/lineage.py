@@ -7,7 +7,7 @@ from jaxdata.store.reading.snapshot import Snapshot
 
 
 def lineage(snapshot: Snapshot) -> tuple[str, ...]:
-    """Its own fingerprint, and those of all that it came from."""
+    """A snapshot's fingerprint, and those of all the snapshots that it came from."""
     return snapshot.fingerprint, *snapshot.manifest.history, *snapshot.manifest.ancestors
 
 

@@ -34,7 +34,7 @@ class Stream(Protocol):
 
     @property
     def epochs(self) -> float | None:
-        """None for a stream without an end."""
+        """The number of its epochs, or None for a stream without an end."""
 
     @property
     def size(self) -> int:
@@ -144,9 +144,8 @@ class EpochStream:
                 )
             if faults:
                 share = f" Those that are too long hold {too_long_share(pool.counts):.1%} of the positions."
-                _log.warning(
-                    "%s: examples left out of %s: %s.%s", snapshot, where, faults, share * ("too_long" in faults)
-                )
+                note = share if "too_long" in faults else ""
+                _log.warning("%s: examples left out of %s: %s.%s", snapshot, where, faults, note)
 
     def _all_pages(self) -> tuple[np.ndarray, Pages]:
         """The pages of all sources end to end, after the number of each one's source."""
@@ -292,7 +291,7 @@ class EpochStream:
         return self._mean_length
 
     def sample(self, count: int) -> np.ndarray:
-        """Of a large stream, a few pages of the first pool stand for all, so that a resume need not open it."""
+        """Takes the sample of a large stream from a few pages, so that a resume need not open the first pool."""
         pools = []
         if self.pool_count > 1:
             first_pool = np.flatnonzero(self._pool_of_page(0) == 0)

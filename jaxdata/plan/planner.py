@@ -1,4 +1,4 @@
-"""From a cursor to the steps that follow it."""
+"""Plans the steps that follow a cursor, a window at a time."""
 
 import contextlib
 from collections.abc import Iterator, Sequence

@@ -115,7 +115,7 @@ class SourcePool:
         source.sizes.follow(sizes)
 
     def _check_fit(self, records: np.ndarray, lengths: np.ndarray) -> None:
-        """Only the lengths that a transform states can exceed what the selection has checked."""
+        """Refuses an example that does not fit a row with the lengths that a transform has stated."""
         source = self.source
         wrong = (lengths[:, 0] < 1) | ((lengths > source.capacity).any(axis=1) & (not source.is_streamed))
         if wrong.any():

@@ -16,12 +16,12 @@ class SourceReads(NamedTuple):
     """What to read for some planned examples of one source."""
 
     examples: ExampleSizes
-    """Without their `data`, and with `starts` of 0."""
+    """The examples' sizes. They have no `data` yet, and their `starts` are 0."""
     turns: Turns | None
     firsts: list[dict[int, np.ndarray]]
     """For the examples, and then for their earlier turns: by slot, the first unit of each crop."""
     stored_sizes: np.ndarray | None = None
-    """Where a speed or a transform changes the examples' sizes: those that are read."""
+    """The sizes that are read, if a speed or a transform then changes them."""
     speeds: np.ndarray | None = None
     """Under `augment.speed`, each example's factor."""
 

@@ -25,7 +25,7 @@ class Members(NamedTuple):
     """The records of some pages that take part, numbered from 0 in stored order."""
 
     ascending: np.ndarray | None
-    """None stands for all records from 0 to `size`."""
+    """The records in ascending order. None stands for all records from 0 to `size`."""
     size: int
 
     def records(self, places: np.ndarray) -> np.ndarray:
@@ -129,7 +129,7 @@ class Selection:
 
     @property
     def too_long_share(self) -> float:
-        """Of the positions of the examples that pass the filter, the share in examples that are too long."""
+        """The share of the positions that lie in examples which are too long, among those that pass the filter."""
         return too_long_share(self._count_all())
 
     def check_longest(self) -> None:

@@ -20,7 +20,7 @@ class Window:
     after: tuple[Place, ...]
     """Where each stream stands after this window."""
     rows: PackedRows | None
-    """None where the streams gave too little for a row."""
+    """The window's rows, or None where the streams gave too little for one."""
     order: RowOrder
 
     @property

@@ -143,6 +143,14 @@ def test_skipped_steps_may_cross_a_stage(paths):
 
 
 @pytest.mark.parametrize(
+    "stages", [[{"step": 2, "batch": {"rows": 4}}], [STAGES[0] | {"step": 2}, {"positions": 1, "batch": {"length": 8}}]]
+)
+def test_skipping_from_the_first_step_of_a_stage_keeps_the_later_batches(paths, stages):
+    run = pipeline(paths[0], layout=LAYOUT, length=16, too_long="split", stages=stages)
+    assert run.change(state_at(run, 2), skip_steps=1).explain(3) == run.explain(3)
+
+
+@pytest.mark.parametrize(
     ("batch", "message"), [({"mode": "pad"}, "keeps its `mode`"), ({"length": 8}, "too long.*`batch.length` is 8")]
 )
 def test_what_would_stop_a_later_stage_is_refused_at_the_start(paths, batch, message):

@@ -53,15 +53,17 @@ def plan(
     for rows, _ in pipeline.shapes:
         Host(0, hosts).check(rows)
     replay, ahead = Replay(run, steps), course(run)
-    taken, estimated = replay.cursor.step, ["supervised_positions", "labels"] * replay.sampled
-
-    epochs = replay.epoch_steps
+    taken, epochs = replay.cursor.step, replay.epoch_steps
     if not replay.ended:
         epochs = [each or _first_epoch(run, ahead, stream) for stream, each in enumerate(epochs)]
-    estimated += ["steps_per_epoch"] * (epochs != replay.epoch_steps)
     total = taken if replay.ended else ahead["steps"] and max(ahead["steps"], taken + 1)
-    estimated += ["steps"] * (total is not None and not replay.ended)
-    estimated += ["left_out"] * any(not source.selection.is_small for source in filter(None, planner.sources))
+    is_estimated = {
+        "supervised_positions": replay.sampled,
+        "labels": replay.sampled,
+        "steps_per_epoch": epochs != replay.epoch_steps,
+        "steps": total is not None and not replay.ended,
+        "left_out": any(not source.selection.is_small for source in filter(None, planner.sources)),
+    }
 
     sources = []
     for number, share in enumerate(reports.shares(replay.run.planner, replay.cursor)):
@@ -92,7 +94,7 @@ def plan(
         "hosts": hosts,
         "shapes": shapes,
         "payload_bytes_per_host": round(replay.payload / taken / hosts),
-        "estimated": estimated,
+        "estimated": [key for key, is_so in is_estimated.items() if is_so],
     }
 
 

@@ -22,7 +22,7 @@ class _Rates(NamedTuple):
 
     run: Run
     examples: np.ndarray
-    """In an epoch of each source."""
+    """The examples in an epoch of each source."""
     lengths: np.ndarray
     """The mean length of each source's examples."""
     positions_per_step: float

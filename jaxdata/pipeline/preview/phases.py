@@ -50,7 +50,7 @@ def _changed(before: StateHeader | None, now: StateHeader | None) -> list[str]:
     """The stage, the config keys, the sources and the datasets in which a phase differs from the one before."""
     if before is None or now is None:
         return []
-    changed = [f"stage {now.stage}"] * (before.stage != now.stage)
+    changed = [f"stage {now.stage}"] if before.stage != now.stage else []
     changed += [key for key, _, _ in differences(before.settings | {"sources": None}, now.settings | {"sources": None})]
     for number, (saved, settings) in enumerate(zip(now.saved_sources, now.settings["sources"], strict=True)):
         source, earlier = f"sources.{settings.get('name', number)}", before.numbers.get(saved.serial)

@@ -54,7 +54,7 @@ class Replay:
         return positions / capacity
 
     def imbalance(self) -> dict[int, float]:
-        """For each power of two of ranks: the attention cost of a step's slowest, over the mean. Of the first steps."""
+        """By the number of ranks, the attention cost of the slowest rank over the mean, in the run's first steps."""
         run, whole_steps = self._first, max(self.cursor.step - self.ended, 1)
         steps = itertools.islice(run.steps(run.planner.first), min(whole_steps, _STEPS_FOR_IMBALANCE))
         costs, rows = [step.attention_costs() for step in steps], run.config.batch.rows

@@ -10,6 +10,8 @@ from jaxdata.rules import Rules
 
 
 class Dropout:
+    """Draws which examples of a source lose their reference, a text or a value."""
+
     def __init__(self, config: SourceConfig, sizes: Sizes, chance: Chance, rules: Rules) -> None:
         self._probabilities, self._chance = config.dropout, chance
         layout = sizes.layout
@@ -19,7 +21,9 @@ class Dropout:
         text_is_all = "text" not in fields.values() or not rules.has("dropout_names_fields")
         self._names = {slot: {field, "text"} if text_is_all else {field} for slot, field in fields.items()}
         """The names under which each slot of text is dropped."""
-        droppable = [*layout.values, *["reference"] * bool(config.reference), *set().union(*self._names.values())]
+        droppable = [*layout.values, *set().union(*self._names.values())]
+        if config.reference:
+            droppable.append("reference")
         for name in config.dropout:
             if name not in droppable and (name != "all" or not droppable):
                 raise ConfigError(f"dropout: {layout.snapshot} has no {name!r} to drop. {suggest(name, droppable)}")

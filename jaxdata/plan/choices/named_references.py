@@ -22,7 +22,7 @@ class NamedReferences:
     def __init__(self, snapshot: Snapshot, config: Reference, filter: Filter, rules: Rules) -> None:
         self._snapshot, self._config = snapshot, config
         self._filter = filter if rules.has("named_references_filtered") else None
-        """Its tests of ids, groups, strings and categories hold for references too."""
+        """The source's filter. Its tests of ids, groups, strings and categories hold for references too."""
         if config.field:
             need(snapshot, config.field, (StringField,))
 

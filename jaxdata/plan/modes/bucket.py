@@ -46,7 +46,7 @@ class BucketMode(PadMode):
         return max(WINDOW_STEPS, min(128 if self.config.mixed else 512, 2**20 / examples_per_step))
 
     def order_rows(self, grid: Grid, which: np.ndarray, shapes: Shapes, first_column: int) -> RowOrder:
-        """From the longest shape down. A shape's last batch is filled up from the next, so only one is not full."""
+        """Fills batches from the longest shape down. Shorter rows top up a shape's last batch, so just one has gaps."""
         lengths = grid.rows.positions(grid.rows.starts[which])
         homes = np.searchsorted([length for _, length in shapes], lengths)
         longest_first = grid.shuffled and grid.rows.lanes is None

@@ -25,7 +25,7 @@ class StreamMode(Mode):
 
     @property
     def _row_tokens(self) -> int:
-        """With shifted labels, a row's last token is only a target."""
+        """The tokens that a row takes from the stream. With shifted labels, its last one is only a target."""
         return self.config.batch.length + self.limits.shifted
 
     def examples_per_step(self, mean_length: float) -> float:
@@ -41,7 +41,7 @@ class StreamMode(Mode):
     def trim(
         self, drawn: DrawnExamples, skip: int, most_positions: int | None, is_last: bool
     ) -> tuple[DrawnExamples, int]:
-        """Only whole rows: the rest of the stream waits for the next window, unless there is none."""
+        """Keeps the tokens of whole rows. The rest wait for the next window, unless the stream ends here."""
         if not drawn.examples.size:
             return drawn, 0
         ends = np.cumsum(drawn.lengths) - skip

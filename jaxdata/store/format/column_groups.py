@@ -23,7 +23,7 @@ class ColumnGroup(Strict):
     number: int
     """Names its index columns. A derived dataset that shares the group's files keeps the number."""
     fields: tuple[str | None, ...]
-    """In their order in a record. None stands for a field that a derived dataset has replaced in a shared file."""
+    """The fields in their order in a record. None is one that a derived dataset has replaced in a shared file."""
 
     def column(self, name: str) -> str:
         """The full name of one of the group's index columns, such as `offset`."""

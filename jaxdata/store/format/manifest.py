@@ -52,11 +52,11 @@ class ShardInfo(pydantic.BaseModel, frozen=True):
     """Where its examples came from, for messages."""
     count: int
     files: dict[str, FileInfo]
-    """By path from the dataset's folder."""
+    """Its files, by their paths from the dataset's folder."""
     table: str
     """The file with its ids, splits and groups as text. That of a converted shard also has its rows of the index."""
     records: dict[int, RecordFiles]
-    """By the number of the column group."""
+    """Its records, by the number of the column group."""
     raw_text: dict[str, str] = {}
     """For each field that has any, the file with the rows that are kept beside its records."""
     inherits: int | None = None
@@ -151,17 +151,17 @@ class Manifest(Strict):
     fields: dict[str, Field]
     column_groups: tuple[ColumnGroup, ...]
     splits: dict[str, SplitInfo]
-    """In the order of their numbers in the index."""
+    """The splits, in the order of their numbers in the index."""
     columns: dict[str, ColumnInfo]
     index: IndexInfo | None = None
-    """None before format 3."""
+    """Where the pages of the index are. It is None before format 3."""
     shard_count: int = 0
     shard_lists: tuple[IndexFile, ...] = ()
     """The files that list the shards."""
     listed_shards: tuple[ShardInfo, ...] | None = pydantic.Field(None, alias="parts")
-    """Before format 3, the manifest listed them itself."""
+    """The shards of a dataset from before format 3, whose manifest lists them itself."""
     moments: dict[str, Moments] = {}
-    """For each field of latents, over the train split."""
+    """The mean and variance of each field of latents, over the train split."""
     history: tuple[str, ...] = ()
     """The fingerprints of the snapshots that this one extends, oldest first."""
     ancestors: tuple[str, ...] = ()

@@ -76,7 +76,7 @@ class ConversionNotes(_Note, frozen=True):
     split_seeds: dict[str, int] | None = None
     """Of a derived dataset: for each split that has some drawn examples, the latest seed that they were drawn with."""
     identities: Identities | None = None
-    """None if no conversion wrote the dataset."""
+    """What the conversion was asked for. It is None if no conversion wrote the dataset."""
     derived_from: Parent | None = None
     original: "ConversionNotes | None" = None
     """Of a dataset that has only had examples removed in place: the notes of its conversion, which an append needs."""

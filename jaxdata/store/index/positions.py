@@ -19,7 +19,7 @@ class ShardRecords(NamedTuple):
     """Some consecutive records of one shard, in one column group."""
 
     name: str
-    """With `size`, the shard's `RecordFiles`."""
+    """The name of the shard's record files. `size` is the bytes of all its records."""
     size: int
     file_sizes: Sequence[int]
     rows: int
