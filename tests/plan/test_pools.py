@@ -144,6 +144,13 @@ def test_conversations_are_the_same_in_any_pools(tmp_path, scattered, by, window
     assert whole == pooled and any(context for _, context in whole)
 
 
+@pytest.mark.parametrize("by", ["group", "call"])
+def test_reading_a_whole_field_for_the_conversations_is_logged(tmp_path, large, caplog, by):
+    path = write(tmp_path, spoken(200, False), SPOKEN)
+    pipeline(path, layout=TURNS, context=by, shuffle={"pool": 30}).explain(0)
+    assert ("reads all of the field 'call'" in caplog.text) == (by == "call")
+
+
 def test_a_start_and_a_resume_open_only_a_few_pools(tmp_path, monkeypatch, large):
     path, opened = write(tmp_path, documents(4000), TEXT, per_part=4000), []
     examine = Eligibility.examine
