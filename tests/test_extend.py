@@ -14,6 +14,7 @@ import pytest
 
 import converters
 import jaxdata
+from jaxdata import extend
 from jaxdata.layouts.parts.base import KINDS
 
 ROOT = Path(__file__).parents[1]
@@ -97,3 +98,57 @@ def test_the_example_package_needs_only_the_names_for_extensions():
     trees = [ast.parse(file.read_text()) for file in (ROOT / "examples/image_patches").glob("*.py")]
     modules = {node.module for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
     assert {name for name in modules if name.startswith(("jaxdata", "converters"))} == {"jaxdata.extend"}
+
+
+class Pairs(extend.Field):
+    @classmethod
+    def describe(cls, options):
+        return {"dtype": "int16", "width": 2}
+
+    @classmethod
+    def convert(cls, cell, options):
+        return np.reshape(cell, (-1, 2))
+
+
+def with_part(spans):
+    """A pipeline of an own part before a text. `spans(binder, slot, stored)` is what the part's `bind` gives."""
+
+    class Own(extend.Part):
+        key = "own"
+        own: str
+
+        def bind(self, binder):
+            slot, _, stored = binder.read(self.own, Pairs)
+            return spans(binder, slot, stored)
+
+    for name, row in {"data": {"pairs": [1, 2, 3, 4], "text": [9]}, "new": {"pairs": [5, 6]}}.items():
+        fields = {key: {"kind": f"{__name__}:Pairs" if key == "pairs" else "tokens"} for key in row}
+        converters.convert({"source": iter([row]), "output": name, "fields": fields})
+    layout = {"parts": [Own("pairs", loss=False), {"text": "text"}]}
+    return jaxdata.Pipeline.from_config({"sources": ["data"], "layout": layout, "batch": {"rows": 1, "length": 3}})
+
+
+def one_span(binder, shape, instructions, size):
+    return extend.Spans([binder.span({extend.Channel("own", int, shape): instructions}, size)])
+
+
+def test_a_part_reads_its_own_kind_and_takes_prompts_that_have_only_that_field():
+    pipeline = with_part(lambda binder, slot, stored: one_span(binder, (2,), extend.copy(stored), extend.Size(slot)))
+    assert pipeline.batch_at(0)["own"].tolist() == [[[1, 2], [3, 4], [0, 0]]]
+    assert [batch["own"].tolist() for batch in pipeline.prompts(source="new")] == [[[[0, 0], [0, 0], [5, 6]]]]
+
+
+@pytest.mark.parametrize(
+    ("spans", "message"),
+    [
+        (lambda binder, slot, stored: one_span(binder, (3,), extend.copy(stored), extend.Size(slot)), "copies 2 v"),
+        (lambda binder, slot, stored: one_span(binder, (2,), extend.copy(stored), extend.Size(slot, 2)), "per_unit=2"),
+        (lambda binder, slot, stored: one_span(binder, (2,), extend.copy(stored), extend.Size()), "slot=None"),
+        (lambda binder, *_: one_span(binder, (), extend.literal([1, 2]), extend.Size(extra=3)), "2 literals"),
+        (lambda binder, *_: binder.span({}), "to return `Spans"),
+        (lambda binder, *_: binder.span({}) and extend.Spans([]), "each span"),
+    ],
+)
+def test_a_part_that_would_write_wrong_values_is_refused(spans, message):
+    with pytest.raises(jaxdata.ConfigError, match=message):
+        with_part(spans)

@@ -17,11 +17,15 @@ import numpy as np
 from jaxdata import configuration
 from jaxdata.dataset import Dataset
 from jaxdata.errors import ConfigError, DataError, suggest
-from jaxdata.fields import CodesField
+from jaxdata.fields import Field
 from jaxdata.history.resuming import begun, restored
 from jaxdata.history.run import Run
 from jaxdata.history.sources import OpenSources, with_paths
 from jaxdata.hosts.job import Host, Job
+from jaxdata.layouts.engine.binder import Binder
+from jaxdata.layouts.engine.spans import Size, Spans
+from jaxdata.layouts.layout import Layout
+from jaxdata.layouts.parts import Part
 from jaxdata.pipeline import reports
 from jaxdata.pipeline.batchers import batcher_of
 from jaxdata.pipeline.checkpointable import CheckpointableDataset, CheckpointableIterator
@@ -197,6 +201,16 @@ class PromptIterator(CheckpointableIterator):
         self._steps, self._checked = None, False
 
 
+class _Planned(Part):
+    """Takes a position for each unit of a field of any kind. It is only planned, so it writes nothing."""
+
+    key = "field"
+    field: str
+
+    def bind(self, binder: Binder) -> Spans:
+        return Spans([binder.span({}, Size(binder.read(self.field, Field).slot))])
+
+
 def _one_to_a_row(config: PipelineConfig, rows: int) -> PipelineConfig:
     """The config in pad mode, without its stages and without what only training wants."""
 
@@ -220,13 +234,12 @@ def _with_only(config: PipelineConfig, source: Any, trained: BoundSource) -> Pip
         raise ConfigError(f"source: expected the keys path, split, filter, subset and epochs, found {sorted(unknown)}.")
     keys["path"] = str(keys["path"])
     snapshot = Snapshot(keys["path"])
-    shared = {name: snapshot.fields[name] for name in trained.layout.fields if name in snapshot.fields}
-    parts = [{"text": name} for name, field in shared.items() if field.holds_tokens]
-    parts += [{"audio": name} for name, field in shared.items() if field.is_waveform]
-    parts += [{"codes": name} for name, field in shared.items() if isinstance(field, CodesField)]
-    if not parts:
-        raise ConfigError(f"{snapshot} has none of the fields that the layout reads: {list(trained.layout.fields)}.")
+    read = [name for name, field in trained.layout.fields.items() if not field.is_single_value]
+    shared = [name for name in read if name in snapshot.fields]
+    if not shared:
+        raise ConfigError(f"{snapshot} has none of the fields that the layout reads: {read}.")
+    field = max(shared, key=lambda name: snapshot.fields[name].holds_tokens)
     batch = {"mode": "pad", "rows": config.batch.rows, "length": MAX_LENGTH}
-    data = {"sources": [keys], "layout": {"parts": parts[:1]}, "batch": batch}
+    data = {"sources": [keys], "layout": Layout(parts=(_Planned(field=field),)), "batch": batch}
     checked = with_paths(configuration.validate(PipelineConfig, data, "prompts"), Path.cwd())
     return checked.model_copy(update={"seed": config.seed, "shuffle": config.shuffle})

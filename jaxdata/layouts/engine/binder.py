@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from jaxdata.errors import ConfigError
-from jaxdata.fields import Field
+from jaxdata.fields import KINDS, ArrayField, Field
 from jaxdata.layouts.engine.along import along_spans
 from jaxdata.layouts.engine.channels import AUDIO_MASK, TABLES, TOKEN_LABELS, TOKEN_MASK, TOKENS, Channel
 from jaxdata.layouts.engine.copies import BoundPart
 from jaxdata.layouts.engine.examples import REFERENCE, REFERENCE_TEXT, Slot
+from jaxdata.layouts.engine.fit import checked
 from jaxdata.layouts.engine.instructions import Instruction, Stored, fill, literal
 from jaxdata.layouts.engine.reads import FieldRead, Reads, value_type
 from jaxdata.layouts.engine.requirements import NotEmpty, NotNullWhen
@@ -117,12 +118,18 @@ class Binder:
             is_target = part.is_target and self.loss is not False
             binder = binder.but(past_target=binder.past_target or is_target)
             inner = binder._inside(part)
-            bound.append(part.bind(inner.but(is_target=is_target)) if inner else Spans([]))
+            bound.append(checked(part, part.bind(inner.but(is_target=is_target))) if inner else Spans([]))
             binder = binder.after(bound[-1])
         return chain(bound)
 
     def read(self, field: str | Slot, kind: type[Field] | tuple[type[Field], ...], required: bool = False) -> FieldRead:
-        """Has a field of this kind read for each example. An example with an empty `required` field is an error."""
+        """Has a field of this kind read for each example. An example with an empty `required` field is an error.
+
+        The result has the `slot` for a `Size`, the `field` itself, and `stored` for `copy`. A kind of your own stands
+        for the built-in kind that it is stored as.
+        """
+        if isinstance(kind, type) and kind is not Field:
+            kind = next((each for each in kind.__mro__ if each in KINDS.values()), ArrayField)
         found = need(self.snapshot, field if isinstance(field, str) else field.field, kind)
         slot = Slot(field, column=found.count_column) if isinstance(field, str) else field
         number = self.number(slot)

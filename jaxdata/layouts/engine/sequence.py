@@ -42,7 +42,8 @@ class BoundSequence:
         if layout.depth_label_share < 1:
             self.root = ThinnedLabels(self.root, binder)
         self.spans = [padding, whole, *self.root.spans()]
-        assert [span.number for span in self.spans] == list(range(binder.numbers.next)), "A part has lost a span."
+        if [span.number for span in self.spans] != list(range(binder.numbers.next)):
+            raise ConfigError("A part's `bind` must return each span that it makes with `binder.span` exactly once.")
 
         tokens = dataclasses.replace(TOKENS, padding=vocabulary.token(layout.pad))
         self.channels = {each.name: each for each in channels.IN_EVERY_LAYOUT} | {TOKENS.name: tokens}

@@ -22,7 +22,7 @@ Value = pydantic.StrictBool | Annotated[Id, pydantic.Strict()] | pydantic.Finite
 """A literal for any channel: a truth value, a number, or a token's name."""
 
 KINDS: dict[str, type["Part"]] = {}
-"""The kinds of part by their key. A subclass of `Part` enters itself."""
+"""The kinds of part by their key. A subclass of `Part` enters itself, unless its name is private."""
 
 
 class Part(Strict):
@@ -67,7 +67,8 @@ class Part(Strict):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        KINDS.setdefault(cls.key, cls)
+        if hasattr(cls, "key") and not cls.__name__.startswith("_"):
+            KINDS.setdefault(cls.key, cls)
 
     def bind(self, binder: "Binder") -> BoundPart:
         """Looks up the part's fields and tokens in the binder's dataset, and gives its spans."""
@@ -122,6 +123,8 @@ def _as_part(value: Any) -> Any:
         return value
     if plugin := next(filter(is_plugin, value), None):
         kind = load_plugin(plugin, "layout", Part)
+        if getattr(kind, "key", None) not in kind.model_fields:
+            raise ValueError(f"expected {plugin} to set `key` to the name of one of its fields, as in `key = 'image'`")
         return kind.model_validate({kind.key if key == plugin else key: each for key, each in value.items()})
     kinds = [kind for key, kind in KINDS.items() if key in value]
     if not kinds:
