@@ -7,7 +7,7 @@ from typing import Any
 
 from converters.audio.clip import Clip
 from converters.audio.recording import Recording
-from converters.audio.segments import Segment, check_times, open_recording
+from converters.audio.segments import OpenClip, check_times, open_recording
 from converters.audio.waiting import WaitingClips
 from converters.reading.rows import BadRow
 from jaxdata.machine import cores
@@ -15,7 +15,7 @@ from jaxdata.machine import cores
 _MAX_THREADS = 16
 _SEGMENTS_PER_THREAD = 32
 
-Prepare = Callable[[Segment], tuple[Any, int]]
+Prepare = Callable[[OpenClip], tuple[Any, int]]
 """Makes what the fields need of a clip, on a decoding thread, and tells how many bytes that holds."""
 
 
@@ -98,7 +98,7 @@ class _Decoding:
             if not self._waiting.expects(self._batch):
                 return
             try:
-                self._waiting.put(self._batch, row, *self._prepare(Segment(recording, clip)))
+                self._waiting.put(self._batch, row, *self._prepare(OpenClip(recording, clip)))
             except BadRow as fault:
                 self._reject(row, fault)
 

@@ -12,7 +12,7 @@ from jaxdata.audio.codecs import Codec, CodecInfo, load_codec
 from jaxdata.errors import ConfigError
 
 if TYPE_CHECKING:
-    from converters.audio.segments import Segment
+    from converters.audio.segments import OpenClip
 
 Encoded = dict[str, np.ndarray]
 """One clip's values, by the kind of field."""
@@ -40,7 +40,7 @@ class CodecEncoder:
     def load(self) -> Codec:
         return load_codec(self.codec, self.codebooks, self.device)
 
-    def prepare(self, segment: "Segment") -> list[np.ndarray]:
+    def prepare(self, segment: "OpenClip") -> list[np.ndarray]:
         """The waveforms that the codec gets, one for each channel that is kept."""
         info = self.info
         return segment.waveforms(self.channel, info.sample_rate, info.min_seconds, info.max_seconds)
@@ -82,7 +82,7 @@ class RecordEncoder:
     def load(self) -> None:
         """Does nothing, since there is no model to load."""
 
-    def prepare(self, segment: "Segment") -> list[np.ndarray]:
+    def prepare(self, segment: "OpenClip") -> list[np.ndarray]:
         return [np.frombuffer(segment.record(self.channel), np.uint8)]
 
     def encode(self, clips: Sequence[list[np.ndarray]]) -> list[Encoded | BadRow]:

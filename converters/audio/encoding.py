@@ -10,7 +10,7 @@ from converters.audio.clip import as_clip
 from converters.audio.decoding import Decoder
 from converters.audio.encoders import Encoded, Encoder
 from converters.audio.levels import Levels
-from converters.audio.segments import Segment
+from converters.audio.segments import OpenClip
 from converters.reading.rows import BadRow
 
 
@@ -67,6 +67,6 @@ class _Prepared(NamedTuple):
     levels: Levels | None
 
 
-def _prepare(encoders: Sequence[Encoder], segment: Segment) -> tuple[dict[Encoder, _Prepared], int]:
+def _prepare(encoders: Sequence[Encoder], segment: OpenClip) -> tuple[dict[Encoder, _Prepared], int]:
     prepared = {encoder: _Prepared(encoder.prepare(segment), segment.levels) for encoder in encoders}
     return prepared, sum(array.nbytes for each in prepared.values() for array in each.arrays)

@@ -142,12 +142,12 @@ class AudioFields:
 
     def codec_input(self, name: str, cell: Any) -> tuple[np.ndarray, int]:
         """What a field's codec gets of one cell, as `[samples, channels]`, and its sample rate."""
-        from converters.audio.segments import Segment
+        from converters.audio.segments import OpenClip
 
         encoder, clip = self.encoders[name], as_clip(cell)
         assert isinstance(encoder, CodecEncoder)
         with self._open(self.sources[name], clip) as recording:
-            return np.stack(encoder.prepare(Segment(recording, clip)), axis=1), encoder.info.sample_rate
+            return np.stack(encoder.prepare(OpenClip(recording, clip)), axis=1), encoder.info.sample_rate
 
     def _start(self, decoder: Decoder, rows: Rows, needed: Mapping[str, np.ndarray]) -> dict[str, Encoding]:
         """Begins to decode each column that a field needs."""

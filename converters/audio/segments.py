@@ -78,7 +78,7 @@ def check_times(clip: Clip) -> None:
             raise BadRow("bad_segment", f"expected the {key} as seconds from 0, found {value!r:.40}")
 
 
-class Segment:
+class OpenClip:
     """A clip in its open recording. Its methods raise `BadRow` for a clip that cannot be had whole."""
 
     def __init__(self, recording: Recording, clip: Clip) -> None:

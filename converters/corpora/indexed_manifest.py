@@ -26,7 +26,6 @@ FRAME_RATE = 12.5
 UNIT_BYTES = 64 << 20
 """More than elsewhere, since each unit opens every shard that its rows point into."""
 
-BEFORE_REFERENCE = moss_prompt.OPENING
 AFTER_REFERENCE = moss_prompt.request(instruction="{conditioned_prompt}", tokens="{moss_frames}", language="{lang}")
 
 

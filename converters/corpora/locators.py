@@ -75,8 +75,7 @@ def find_members(folder: str, wanted: Iterable[tuple[str, str]]) -> Members:
         with files.naming(path), files.open_file(path) as file:
             for name, offset, size, kind in tar_headers.members(file, path):
                 if kind == tar_headers.FILE and (name := name.removeprefix("./")) in names:
-                    if size > MAX_VALUE_BYTES:
-                        raise DataError(f"{path}: {name} has {size} bytes; the limit is {MAX_VALUE_BYTES >> 20} MiB.")
+                    tar_headers.check_size(path, name, size)
                     found[written, name] = offset, size
     return found
 

@@ -13,10 +13,10 @@ from converters.corpora import schemas
 from converters.corpora.cuts import Cut
 from converters.corpora.schemas import Schema
 from converters.formats import tar_headers
-from converters.formats.members import MAX_VALUE_BYTES, decode, load_json
+from converters.formats.members import decode, load_json
 from converters.reading import files
 from converters.reading.reader import Reader, Source, Unit
-from converters.reading.rows import BATCH_BYTES, BATCH_ROWS, SPLIT, BadRow, Rows
+from converters.reading.rows import SPLIT, BadRow, Rows, in_batches
 from converters.reading.splits import TRAIN, held_out
 from jaxdata.errors import ConfigError, DataError
 
@@ -39,6 +39,14 @@ class _FieldValue(NamedTuple):
 
 
 _ENDED = _FieldValue(None, None)
+
+
+class _CutRecord(NamedTuple):
+    id: str
+    line: int
+    columns: dict[str, Any]
+    fault: tuple[str, str] | None
+    size: int
 
 
 class Shar(Reader):
@@ -113,11 +121,14 @@ class Shar(Reader):
 
     def read(self, unit: Unit, columns: Collection[str] | None) -> Iterator[Rows]:
         heads = None if columns is None else {column.partition(".")[0] for column in columns}
+        return itertools.starmap(_rows, in_batches(self._records(unit, heads), lambda each: each.size))
+
+    def _records(self, unit: Unit, heads: Collection[str] | None) -> Iterator[_CutRecord]:
+        """Joins each cut with its values in the files of the fields that `heads` names."""
         paths = {str(_field(path)): path for path in unit.files[1:] if heads is None or _field(path) in heads}
         streams = {name: self._stream(name, path) for name, path in paths.items()}
-        batch, size = [], 0
         for line, cut in schemas.records(Cut, unit.files[0]):
-            record = _columns(cut, heads)
+            record, size = _columns(cut, heads), 0
             fault = cut.text_fault() if heads is None or "text" in heads else None
             for name, stream in streams.items():
                 key, value, weight = next(stream, _ENDED)
@@ -132,15 +143,10 @@ class Shar(Reader):
                 size += weight
             if heads and SPLIT in heads:
                 record[SPLIT] = self._held_out.get(unit.files[0], TRAIN)
-            batch.append((cut.id, line, record, fault))
-            if len(batch) == BATCH_ROWS or size >= BATCH_BYTES:
-                yield _rows(batch, size)
-                batch, size = [], 0
+            yield _CutRecord(cut.id, line, record, fault, size)
         for name, stream in streams.items():
             if (key := next(stream, _ENDED).cut_id) is not None:
                 raise DataError(f"{paths[name]} holds {key!r} after the last cut of {unit.files[0]}. Is that file cut?")
-        if batch:
-            yield _rows(batch, size)
 
     def _stream(self, field: str, path: str) -> Iterator[_FieldValue]:
         if not path.endswith(".tar"):
@@ -172,8 +178,8 @@ def _columns(cut: Cut, heads: Collection[str] | None) -> dict[str, Any]:
     return cut.columns() | named
 
 
-def _rows(batch: list[tuple[str, int, dict[str, Any], Any]], size: int) -> Rows:
-    ids, lines, records, faults = zip(*batch, strict=True)
+def _rows(batch: list[_CutRecord], size: int) -> Rows:
+    ids, lines, records, faults, _ = zip(*batch, strict=True)
     rows = Rows.from_dicts(records, ids, place=lambda row: f"line {lines[row]}", ids=ids, size=size)
     for row, fault in enumerate(faults):
         if fault:
@@ -198,8 +204,7 @@ def _members(path: str, time_axis: int) -> Iterator[_FieldValue]:
 def _contents(path: str) -> Iterator[tuple[str, bytes]]:
     with files.naming(path), files.open_file(path) as file:
         for name, _, size, _ in tar_headers.members(file, path):
-            if size > MAX_VALUE_BYTES:
-                raise DataError(f"{path}: {name} has {size} bytes; the limit is {MAX_VALUE_BYTES >> 20} MiB.")
+            tar_headers.check_size(path, name, size)
             if not files.is_leftover(name):
                 yield name.removeprefix("./"), file.read(size)
 

@@ -100,9 +100,7 @@ class SegmentReader(WrappingReader):
                 clips = list(rows.audio(audio))
                 for row, record in enumerate(_records(rows, self._names)):
                     if clips[row] is not None and self._columns.is_segment(record):
-                        try:
+                        with rows.rejecting(row, audio):
                             clips[row] = Clip(as_clip(clips[row]).source, *self._columns.times_of(record))
-                        except BadRow as fault:
-                            rows.reject(row, fault.reason, fault.detail)
                 rows.clips = {**rows.clips, audio: clips}
             yield rows

@@ -18,7 +18,7 @@ from converters.jobs import ledger
 from converters.jobs.work import Batches, Work
 from converters.reading.reader import Unit
 from converters.reading.rows import Rows, cells
-from converters.recipes.recipe import Recipe, printable
+from converters.recipes.recipe import Recipe, valid_utf8
 from converters.recipes.request import is_from_audio
 from jaxdata.fields.ragged import hash_texts, offsets
 from jaxdata.store.format.examples import ExampleColumns
@@ -90,7 +90,7 @@ class StoredCodes:
         records[np.isin(hashes, self._rejected_ids)] = -1
         if self.id_column is None:
             # Default ids begin with a file's name below the sources' common folder, which may be another one now.
-            own = {printable(self.earlier_paths[path]) for path in unit.files}
+            own = {valid_utf8(self.earlier_paths[path]) for path in unit.files}
             shards = np.searchsorted(self._shard_starts[1:], records, side="right")
             records[[self._snapshot.manifest.shards[shard].source not in own for shard in shards]] = -1
         if not self.changed_audio.isdisjoint(recipe.audio_files(rows)):
@@ -123,7 +123,7 @@ class StoredCodes:
     @functools.cached_property
     def _rejected_ids(self) -> np.ndarray:
         ids = ledger.rejected_ids(self.location, self._snapshot.manifest.conversion)
-        return hash_texts(pa.array(list(map(printable, ids)), pa.string()))
+        return hash_texts(pa.array(list(map(valid_utf8, ids)), pa.string()))
 
 
 @dataclasses.dataclass

@@ -109,10 +109,8 @@ def _from_lists(column: pa.Array, rows: Rows, name: str) -> Arrays | None:
         uneven = np.flatnonzero(inner != np.repeat(sizes // np.maximum(outer, 1), outer))
         outer = outer.copy()
         for row in np.unique(np.searchsorted(ends, uneven, side="right")).tolist():
-            try:
+            with rows.rejecting(row, name):
                 outer[row] = _levels(inner[ends[row] - outer[row] : ends[row]].tolist())
-            except BadRow as fault:
-                rows.reject(row, fault.reason, f"{name}: {fault.detail}")
     if leaves.null_count:
         places = np.flatnonzero(leaves.is_null().to_numpy(zero_copy_only=False))
         holed = np.unique(np.searchsorted(np.cumsum(sizes), places, side="right"))

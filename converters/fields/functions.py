@@ -28,10 +28,8 @@ def results_of(name: str, spec: FieldSpec, rows: Rows) -> list[Any]:
     for first in range(0, len(wanted), spec.batch_size):
         arguments = {}
         for row in wanted[first : first + spec.batch_size]:
-            try:
+            with rows.rejecting(row, name):
                 arguments[row] = [_argument(each[row], spec.sample_rate) for each in columns]
-            except BadRow as fault:
-                rows.reject(row, fault.reason, f"{name}: {fault.detail}")
         if arguments:
             found = _call(name, str(spec.function), list(arguments.values()), rows.place(next(iter(arguments))))
             for row, result in zip(arguments, found, strict=True):
@@ -112,9 +110,9 @@ def _holds_audio(cell: Any) -> bool:
 def _argument(cell: Any, rate: int | None) -> Any:
     if not _holds_audio(cell):
         return cell
-    from converters.audio.segments import Segment, check_times, open_recording
+    from converters.audio.segments import OpenClip, check_times, open_recording
 
     clip = as_clip(cell)
     check_times(clip)
     with contextlib.closing(open_recording(clip.source, MAX_CLIP_BYTES)) as recording:
-        return Segment(recording, clip).waveforms(None, rate or recording.rate, 0, math.inf)[0]
+        return OpenClip(recording, clip).waveforms(None, rate or recording.rate, 0, math.inf)[0]

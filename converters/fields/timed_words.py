@@ -122,11 +122,9 @@ def _timed_tokens(name: str, spec: WordsSpec, encoder: Encoder, rows: Rows) -> R
     texts: list[str | None] = []
     facts, owners = [], []
     for row, cell in enumerate(column):
-        try:
+        words = []
+        with rows.rejecting(row, name):
             words = [] if cell is None else words_of(cell)
-        except BadRow as fault:
-            rows.reject(row, fault.reason, f"{name}: {fault.detail}")
-            continue
         others: dict[str | None, int] = {}
         for word in words:
             speaker = 0 if word.speaker in main else others.setdefault(word.speaker, len(others) + 1)

@@ -12,7 +12,7 @@ import pydantic
 from converters.formats.members import MAX_VALUE_BYTES
 from converters.reading import files
 from converters.reading.reader import Unit
-from converters.reading.rows import BATCH_BYTES, BATCH_ROWS, Rows
+from converters.reading.rows import Rows, in_batches
 from jaxdata.configuration import Strict
 from jaxdata.errors import ConfigError, DataError
 
@@ -64,6 +64,11 @@ def head(path: str) -> list[str]:
     with files.open_stream(path) as file:
         found = decoded(file, path).readlines(_HEAD_CHARACTERS)
     return [line.rstrip("\r\n") for line in found if not line.isspace()]
+
+
+def rough_cells(line: str) -> list[str]:
+    """Cuts a line at every delimiter, for a look at a file whose own delimiter is not known yet."""
+    return [cell.strip(' "') for cell in re.split(f"[{DELIMITERS}]", line)]
 
 
 def decoded(file: BinaryIO, path: str) -> io.TextIOWrapper:
@@ -193,17 +198,11 @@ def header(path: str, line: Line) -> list[str]:
 
 
 def batches(found: Iterable[Line], names: Sequence[str]) -> Iterator[Rows]:
-    """A row's key is its number, from 0."""
-    batch: list[Line] = []
-    first = size = 0
-    for line in found:
-        batch.append(line)
-        size += sum(map(len, line.cells)) + len(line.cells)
-        if len(batch) == BATCH_ROWS or size >= BATCH_BYTES:
-            yield _rows(batch, names, first, size)
-            batch, first, size = [], first + len(batch), 0
-    if batch:
+    """The lines as rows with these columns. A row's key is its number, from 0."""
+    first = 0
+    for batch, size in in_batches(found, lambda line: sum(map(len, line.cells)) + len(line.cells)):
         yield _rows(batch, names, first, size)
+        first += len(batch)
 
 
 def _rows(batch: list[Line], names: Sequence[str], first: int, size: int) -> Rows:

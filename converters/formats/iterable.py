@@ -11,7 +11,7 @@ import numpy as np
 from converters.audio import Clip, is_audio
 from converters.reading import times
 from converters.reading.reader import Reader, Source, Unit
-from converters.reading.rows import BATCH_BYTES, BATCH_ROWS, Rows, cells
+from converters.reading.rows import Rows, cells, in_batches, rough_size
 from jaxdata.configuration import resolve
 from jaxdata.errors import ConfigError
 
@@ -26,7 +26,7 @@ class IterableReader(Reader):
 
     def __init__(self, source: Source, records: Iterable[Any]) -> None:
         super().__init__(dataclasses.replace(source, items=()))
-        self._batches = _batches(iter(records))
+        self._batches = (batch for batch, _ in in_batches(map(_own_copy, records), rough_size))
         self._sampled: list[list[Any]] = []
         self._audio_columns = source.audio_columns
 
@@ -69,22 +69,14 @@ class IterableReader(Reader):
             yield batch
 
 
-def _batches(records: Iterator[Any]) -> Iterator[list[Any]]:
-    batch, size = [], 0
-    for record in records:
-        if not isinstance(record, Mapping):
-            raise ConfigError(f"source: expected paths, or an iterable of dicts; found {record!r:.60}.")
-        batch.append(_copy(record, 4))
-        size += sum(getattr(value, "nbytes", 0) or _length(value) for value in record.values())
-        if len(batch) == BATCH_ROWS or size >= BATCH_BYTES:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
+def _own_copy(record: Any) -> Any:
+    """Copies a row, because a generator may fill the same dict or buffer again for its next one."""
+    if not isinstance(record, Mapping):
+        raise ConfigError(f"source: expected paths, or an iterable of dicts; found {record!r:.60}.")
+    return _copy(record, 4)
 
 
 def _copy(value: Any, depth: int) -> Any:
-    """A generator may fill one dict or buffer again for its next row."""
     if isinstance(value, Mapping):
         return {key: _copy(each, depth - 1) for key, each in value.items()} if depth else value
     if isinstance(value, list | tuple):
@@ -94,13 +86,3 @@ def _copy(value: Any, depth: int) -> Any:
         array = np.asarray(value)
         return array.copy() if array.ndim else array.item()
     return value
-
-
-def _length(value: Any) -> int:
-    if isinstance(value, Mapping):
-        return sum(
-            getattr(each, "nbytes", 0) or len(each) for each in value.values() if isinstance(each, bytes | np.ndarray)
-        )
-    if isinstance(value, list):
-        return 32 * len(value) * (len(value[0]) if value and isinstance(value[0], list) else 1)
-    return len(value) if isinstance(value, str | bytes) else 8

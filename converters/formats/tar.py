@@ -16,7 +16,7 @@ from converters.formats import tar_headers
 from converters.formats.members import MAX_VALUE_BYTES, decoder
 from converters.reading import files
 from converters.reading.reader import Unit
-from converters.reading.rows import BATCH_BYTES, BATCH_ROWS, KEY, BadRow, Rows
+from converters.reading.rows import BATCH_BYTES, BATCH_ROWS, KEY, BadRow, Rows, rough_size
 from jaxdata.configuration import is_url
 from jaxdata.errors import DataError
 
@@ -78,14 +78,9 @@ class _TarIndex:
     def scan(self, stream: BinaryIO, spool: BinaryIO | None) -> Iterator[None]:
         """Indexes the archive, copying wanted members to `spool`. Pauses once, after a batch of samples."""
         keys, suffixes, add = self.keys, self._suffixes, self._members.extend
-        walk: Any = tar_headers.members(stream, self._path)
-        consumed, paused = None, False
-        while True:
-            try:
-                name, offset, size, kind = walk.send(consumed)
-            except StopIteration:
-                return
-            consumed, self._span = False, offset + size
+        paused = False
+        for name, offset, size, kind in tar_headers.members(stream, self._path):
+            self._span = offset + size
             base = name.rfind("/") + 1
             if (dot := name.find(".", base)) == base or files.is_leftover(name):
                 continue
@@ -105,17 +100,14 @@ class _TarIndex:
             if number is None:
                 number = self._add_suffix(suffix, name)
             if size > MAX_VALUE_BYTES and (number >= 0 or (spool is None and self._span > files.size_of(self._path))):
-                raise DataError(
-                    f"{self._path}: member {name} has {size} bytes; the limit is {MAX_VALUE_BYTES >> 20} MiB. "
-                    "Cut it into smaller samples, or leave it out. If the archive is damaged, restore it."
-                )
+                tar_headers.check_size(self._path, name, size)
             if number == _ENDS_LIKE_WANTED:
                 self._suspects[sample] = name
             elif number != _UNWANTED:
                 if kind == tar_headers.LINK:
                     size = _LINK
                 elif spool is not None:
-                    offset, consumed = spool.tell(), True
+                    offset = spool.tell()
                     self._copy(stream.read(size), spool)
                 add((sample, number, offset, size))
             if not paused and len(keys) > BATCH_ROWS:
@@ -224,7 +216,7 @@ class _TarIndex:
                     raise DataError(f"{self._path} ends inside {keys[row]}.{suffix}. Restore it, or leave it out.")
                 value = decode(data)
                 if compressed:
-                    grown += _weight(value)
+                    grown += rough_size(value)
             except BadRow as fault:
                 value = None
                 if self._wanted is not None:
@@ -243,14 +235,3 @@ class _TarIndex:
             unnamed = [row for row, key in enumerate(keys) if key in self._without_suffix]
             rows.reject(unnamed, "no_suffix", "its member has no suffix, such as .txt, to name its column")
         yield rows
-
-
-def _weight(value: Any) -> int:
-    """Roughly the bytes of a decoded member."""
-    if isinstance(value, dict):
-        return sum(each.nbytes if isinstance(each, np.ndarray) else _length(each) for each in value.values())
-    return value.nbytes if isinstance(value, np.ndarray) else _length(value)
-
-
-def _length(value: Any) -> int:
-    return len(value) if isinstance(value, str | bytes | list) else 8

@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Iterator
 from typing import BinaryIO
 
+from converters.formats.members import MAX_VALUE_BYTES
 from jaxdata.errors import DataError
 
 BLOCK = 512
@@ -29,7 +30,7 @@ _WITHOUT_DATA = b"123456"
 def members(file: BinaryIO, path: str) -> Iterator[tuple[str, int, int, str]]:
     """Each file's or link's name, offset, size and type. The archive is known to be whole only at the end.
 
-    The caller may read a file's data, all of it or none, and says so by `send(True)`.
+    The caller may read a file's data from the stream before it asks for the next member.
     """
     read, seekable = file.read, file.seekable()
     place, extended = 0, dict[bytes, bytes]()
@@ -74,15 +75,25 @@ def members(file: BinaryIO, path: str) -> Iterator[tuple[str, int, int, str]]:
             continue
         if kind in b"SM":
             raise _fault(path, place - BLOCK, f"{text} is sparse or continues another volume, which is not supported")
-        consumed = (yield text, place, size, FILE) if kind in b"\x0007" else False
+        if kind in b"\x0007":
+            yield text, place, size, FILE
         end = place + size + -size % BLOCK
         if not seekable:
-            _skip(file, -size % BLOCK if consumed else end - place)
+            _skip(file, end - file.tell())
         elif end < 1 << 62:
             file.seek(end)
         else:
             raise _fault(path, place - BLOCK, f"{text} claims {size} bytes")
         place = end
+
+
+def check_size(path: str, name: str, size: int) -> None:
+    """Refuses a member that is too large to be read into memory."""
+    if size > MAX_VALUE_BYTES:
+        raise DataError(
+            f"{path}: member {name} has {size} bytes; the limit is {MAX_VALUE_BYTES >> 20} MiB. "
+            "Cut it into smaller samples, or leave it out. If the archive is damaged, restore it."
+        )
 
 
 @functools.lru_cache(1 << 14)

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from converters.formats.members import load_text
 from converters.reading import files
 from converters.reading.reader import UNIT_BYTES, Unit
-from converters.reading.rows import BATCH_BYTES, BATCH_ROWS, BadRow, Rows
+from converters.reading.rows import BATCH_ROWS, BadRow, Rows, in_batches, rough_size
 
 _END_OF_TEXT = r"<\|end_?of_?text\|>"
 _SEPARATOR = re.compile(
@@ -36,16 +36,12 @@ def units(names: Mapping[str, str]) -> list[Unit]:
 
 def read(unit: Unit, columns: Collection[str] | None, separator: str | Literal[False] | None = None) -> Iterator[Rows]:
     """`separator` is the text between documents. None is the end-of-text token, and False keeps files whole."""
-    batch, size = [], 0
-    for path, name in zip(unit.files, unit.piece, strict=True):
-        for number, text in enumerate(_documents(path, separator)):
-            batch.append(_Document(path, name, number, text))
-            size += len(text) if isinstance(text, str) else 0
-            if size >= BATCH_BYTES or len(batch) == BATCH_ROWS:
-                yield _rows(batch, size)
-                batch, size = [], 0
-    if batch:
-        yield _rows(batch, size)
+    documents = (
+        _Document(path, name, number, text)
+        for path, name in zip(unit.files, unit.piece, strict=True)
+        for number, text in enumerate(_documents(path, separator))
+    )
+    return (_rows(*batch) for batch in in_batches(documents, lambda each: rough_size(each.text)))
 
 
 def _documents(path: str, separator: str | Literal[False] | None) -> Sequence[str | BadRow]:

@@ -18,7 +18,7 @@ from converters.jobs.stretches import UnitCursor
 from converters.jobs.tasks import Task
 from converters.reading.reader import Reader, Unit
 from converters.reading.rows import Rows
-from converters.recipes.recipe import Recipe, printable
+from converters.recipes.recipe import Recipe, valid_utf8
 from jaxdata.configuration import Strict
 from jaxdata.store.format.column_groups import ColumnGroup
 from jaxdata.store.format.examples import ExampleColumns
@@ -31,8 +31,8 @@ from jaxdata.urls import scrub
 
 JOBS = "jobs"
 """The folder of unfinished jobs: a record of each finished task, and its rejections."""
-PART_BYTES = 256 << 20
-PART_EXAMPLES = 1 << 19
+SHARD_BYTES = 256 << 20
+SHARD_EXAMPLES = 1 << 19
 
 Progress = Callable[[int, int, int], None]
 """Takes the source bytes, rows and rejections since its last call."""
@@ -292,7 +292,7 @@ def write_shards(
                 writer = writer or scratch.enter_context(open_writer())
                 writer.write(examples)
                 origins[origin] += len(examples.ids)
-                if writer.size >= PART_BYTES or writer.count >= PART_EXAMPLES:
+                if writer.size >= SHARD_BYTES or writer.count >= SHARD_EXAMPLES:
                     finish(writer)
                     writer = None
         if writer:
@@ -301,7 +301,7 @@ def write_shards(
 
 
 def _origin(unit: Unit) -> str:
-    return printable(unit.files[0] if unit.files else unit.name)
+    return valid_utf8(unit.files[0] if unit.files else unit.name)
 
 
 def rejections(unit: Unit, rows: Rows, ids: pa.Array) -> Iterator[dict[str, Any]]:

@@ -234,11 +234,16 @@ def open_stream(path: str) -> Iterator[BinaryIO]:
 
 
 class _Bounded(io.RawIOBase):
+    """A decompressing stream that stops once it has given far more than a sound file of this size would."""
+
     def __init__(self, stream: Any, file: io.BufferedReader, path: str) -> None:
         self._stream, self._file, self._path, self._given = stream, file, path, 0
 
     def readable(self) -> bool:
         return True
+
+    def tell(self) -> int:
+        return self._given
 
     def readinto(self, buffer: Any) -> int:
         count = self._stream.readinto(memoryview(buffer)[: 1 << 20])

@@ -3,7 +3,7 @@
 import collections
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +20,7 @@ SPLIT = "__split__"
 BATCH_ROWS = 2048
 BATCH_BYTES = 8 << 20
 _LISTED_DEPTH = 4
+Item = TypeVar("Item")
 
 
 class BadRow(Exception):
@@ -89,6 +90,14 @@ class Rows:
             if row not in self.rejected:
                 self.rejected[row] = reason, detail if isinstance(detail, str) else detail(row)
 
+    @contextlib.contextmanager
+    def rejecting(self, row: int, field: str) -> Iterator[None]:
+        """A `BadRow` inside the block ends the block, and rejects this row for the sake of this field."""
+        try:
+            yield
+        except BadRow as fault:
+            self.reject(row, fault.reason, f"{field}: {fault.detail}")
+
     @property
     def kept(self) -> np.ndarray:
         """A mask of the rows that are not rejected."""
@@ -148,6 +157,30 @@ class Rows:
     def leaves(self) -> Iterator[tuple[str, Column]]:
         """Every column by its dotted name, with structs and mappings opened."""
         return _leaves(self.columns, "", _LISTED_DEPTH)
+
+
+def in_batches(items: Iterable[Item], size_of: Callable[[Item], int]) -> Iterator[tuple[list[Item], int]]:
+    """Gathers a source's rows into batches of a few megabytes, and gives each with its size."""
+    batch, size = [], 0
+    for item in items:
+        batch.append(item)
+        size += size_of(item)
+        if len(batch) == BATCH_ROWS or size >= BATCH_BYTES:
+            yield batch, size
+            batch, size = [], 0
+    if batch:
+        yield batch, size
+
+
+def rough_size(value: Any, depth: int = _LISTED_DEPTH) -> int:
+    """About how many bytes of memory a cell takes."""
+    if isinstance(value, str | bytes):
+        return len(value)
+    if isinstance(value, list) and value and depth:
+        return len(value) * rough_size(value[0], depth - 1)
+    if isinstance(value, dict) and depth:
+        return sum(rough_size(each, depth - 1) for each in value.values())
+    return getattr(value, "nbytes", 32)
 
 
 def cells(column: Column) -> list[Any]:

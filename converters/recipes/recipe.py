@@ -210,7 +210,7 @@ class Recipe:
                 if isinstance(rows.keys, range)
                 else list(rows.keys)
             )
-            start, nothing = (pa.scalar(each, pa.large_string()) for each in (f"{printable(unit.name)}/", ""))
+            start, nothing = (pa.scalar(each, pa.large_string()) for each in (f"{valid_utf8(unit.name)}/", ""))
             return pc.binary_join_element_wise(start, scalars.labels(keys, rows, KEY), nothing)
         ids = scalars.labels(rows.column(self.id), rows, self.id)
         rows.reject(_blank(ids), "null_value", f"id: {self.id} is null, empty or absent")
@@ -240,7 +240,7 @@ def _with_column(rows: Rows, name: str, column: Column) -> Rows:
     return view
 
 
-def printable(text: str) -> str:
+def valid_utf8(text: str) -> str:
     """With the bytes of a file name that are not UTF-8 spelled out."""
     return text.encode(errors="backslashreplace").decode()
 

@@ -9,7 +9,7 @@ import soundfile
 
 from converters.audio import Clip
 from converters.audio.clip import MAX_CLIP_BYTES
-from converters.audio.segments import Segment, open_recording
+from converters.audio.segments import OpenClip, open_recording
 from jaxdata import DataError
 from jaxdata.audio import stored
 from tests.converters.audio.sounds import audio_file, decoded_by_packets, ffmpeg_file, sound
@@ -19,7 +19,7 @@ from tests.converters.audio.test_decoding import LOSSY, lossy_file, stereo
 def record_of(clip, channel=None):
     recording = open_recording(clip.source, MAX_CLIP_BYTES)
     try:
-        return Segment(recording, clip).record(channel)
+        return OpenClip(recording, clip).record(channel)
     finally:
         recording.close()
 

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Sequence
 
 from converters.audio.paths import names_audio
+from converters.formats.delimited import rough_cells
 from converters.reading import roles
 from jaxdata.errors import ConfigError, DataError
 
@@ -13,8 +14,8 @@ _LANGUAGE = re.compile(r"[A-Za-z]{2,3}([-_]\w+)?")
 
 
 def has_header(first_lines: Sequence[str]) -> bool:
-    """Whether the first line names columns. It is cut at every delimiter, since the right one is not known yet."""
-    first, *others = ([cell.strip(' "') for cell in re.split(r"[,;\t|]", line)] for line in first_lines[:3])
+    """Whether the first line names columns."""
+    first, *others = map(rough_cells, first_lines[:3])
     if any(map(names_audio, first)):
         return False
     named = [role for role in _ROLES if roles.find(role, first)]
@@ -24,8 +25,7 @@ def has_header(first_lines: Sequence[str]) -> bool:
 
 def refuse_title(path: str, first_lines: Sequence[str]) -> None:
     """Stops at a list whose header is not its first line."""
-    for number, line in enumerate(first_lines[:8]):
-        cells = [cell.strip(' "') for cell in re.split(r"[,;\t|]", line)]
+    for number, cells in enumerate(map(rough_cells, first_lines[:8])):
         if any(map(names_audio, cells)):
             return
         if roles.find((*roles.AUDIO, *roles.ID), cells) and roles.find(roles.TEXT, cells):

@@ -110,7 +110,7 @@ class ClipList:
             if self.format == "csv":
                 raise
             return False
-        rows = [[cell.strip(' "') for cell in re.split(r"[,;\t|]", line)] for line in first_lines]
+        rows = list(map(delimited.rough_cells, first_lines))
         if 2 * sum(any(map(names_audio, row)) for row in rows) >= max(len(rows), 1):
             return True
         if self.format == "csv" and self.has_header:

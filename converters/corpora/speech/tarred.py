@@ -11,7 +11,6 @@ from converters.corpora import folders
 from converters.corpora.speech.folder import CorpusFiles
 from converters.corpora.speech.utterances import Utterance
 from converters.formats import tar_headers
-from converters.formats.members import MAX_VALUE_BYTES
 from converters.reading import files
 from jaxdata.errors import DataError
 
@@ -83,25 +82,13 @@ def read(archive: str, utterances: list[Utterance]) -> Iterator[tuple[list[Utter
     for each in utterances:
         waiting.setdefault(each.path if each.path in names else _SEGMENT_MARK.sub("", str(each.path)), []).append(each)
     with files.open_stream(archive) as stream:
-        members: Any = tar_headers.members(stream, archive)
-        consumed, given = None, set[str]()
-        while member := _next(members, consumed):
-            name, _, size, kind = member
-            found = waiting.pop(name.removeprefix("./"), None) if kind == tar_headers.FILE else None
-            consumed = found is not None
+        given = set[str]()
+        for name, _, size, kind in tar_headers.members(stream, archive):
             if name in given:
                 raise DataError(f"{archive} has two members named {name}. Remove either.")
-            given.update([name] if found else [])
-            if found and size > MAX_VALUE_BYTES:
-                raise DataError(f"{archive}: {name} has {size} bytes; the limit is {MAX_VALUE_BYTES >> 20} MiB.")
-            if found:
+            if kind == tar_headers.FILE and (found := waiting.pop(name.removeprefix("./"), None)):
+                given.add(name)
+                tar_headers.check_size(archive, name, size)
                 yield found, stream.read(size)
     for found in waiting.values():
         yield found, None
-
-
-def _next(members: Any, consumed: bool | None) -> tuple[str, int, int, str] | None:
-    try:
-        return members.send(consumed)
-    except StopIteration:
-        return None

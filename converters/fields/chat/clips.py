@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from converters.audio.clip import Clip
 from converters.audio.paths import AudioRoot, find_root
 from converters.fields.chat.conversation import column_cells, conversation
-from converters.fields.chat.messages import Audio, parts_of
+from converters.fields.chat.messages import AudioPart, parts_of
 from converters.fields.spec import Keys
 from converters.reading.rows import BadRow, Rows
 
@@ -41,7 +41,7 @@ def written_clips(name: str, spec: "ChatSpec", rows: Rows) -> list[list[Any]]:
         except BadRow:
             chat = None  # the chat's maker rejects the row
         messages = chat if isinstance(chat, list) else []
-        found.append([part.cell for message in messages for part in parts_of(message) if isinstance(part, Audio)])
+        found.append([part.cell for message in messages for part in parts_of(message) if isinstance(part, AudioPart)])
     return found
 
 
@@ -52,13 +52,11 @@ def add_clips(name: str, spec: "ChatSpec", rows: Rows, list_path: str) -> None:
     root = find_root(list_path, paths, None, {}) or AudioRoot(list_path, os.path.dirname(list_path))
     columns: dict[str, list[Clip | None]] = {column: [None] * len(rows) for column in clip_columns(name, spec.clips)}
     for row, clips in enumerate(sources):
-        try:
+        with rows.rejecting(row, name):
             for column, source in zip(columns.values(), clips, strict=False):
                 if source is None:
                     raise BadRow("wrong_clips", "expected a clip's path, its bytes, or its array and sampling_rate")
                 column[row] = Clip(root.locate(source) if isinstance(source, str) else source)
-        except BadRow as fault:
-            rows.reject(row, fault.reason, f"{name}: {fault.detail}")
     rows.clips = {**rows.clips, **columns}
 
 

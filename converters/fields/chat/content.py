@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from converters.fields.chat.borders import STRETCH
-from converters.fields.chat.messages import ASSISTANT, REASONING, Audio, Message, Reply, parts_of, text_of
+from converters.fields.chat.messages import ASSISTANT, REASONING, AudioPart, Message, Reply, parts_of, text_of
 from converters.fields.chat.template import PROMPTING, TOOLS, ChatTemplate
 from converters.reading.rows import BadRow
 
@@ -74,7 +74,7 @@ def _goes_on(messages: list[Message], number: int) -> bool:
 
 
 def _outline(message: Message) -> tuple[Any, ...]:
-    parts = tuple(isinstance(each, Audio) or (each.strip() and "text") for each in parts_of(message))
+    parts = tuple(isinstance(each, AudioPart) or (each.strip() and "text") for each in parts_of(message))
     return type(message), message["role"], parts, len(message.get("tool_calls", ())), REASONING[0] in message
 
 

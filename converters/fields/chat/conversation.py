@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pyarrow as pa
 
-from converters.fields.chat.messages import ASSISTANT, Audio, Message, Reply, is_chat, messages_of, parsed, parts_of
+from converters.fields.chat.messages import ASSISTANT, AudioPart, Message, Reply, is_chat, messages_of, parsed, parts_of
 from converters.reading.rows import BadRow, Column, cells
 
 if TYPE_CHECKING:
@@ -138,13 +138,13 @@ def _with_clips(messages: list[Message], clips: list[Any]) -> list[Message]:
     left = list(reversed(clips))
     count, places, filled = len(left), 0, []
     for message in messages:
-        parts: list[str | Audio] = []
+        parts: list[str | AudioPart] = []
         for part in parts_of(message):
             for piece in filter(None, _PLACEHOLDER.split(part)) if isinstance(part, str) else [part]:
-                is_place = piece.cell is None if isinstance(piece, Audio) else piece == "<audio>"
+                is_place = piece.cell is None if isinstance(piece, AudioPart) else piece == "<audio>"
                 places += is_place
-                parts.append(Audio(left.pop() if left else None) if is_place else piece)
-        filled.append(type(message)(message, content=parts) if Audio in map(type, parts) else message)
+                parts.append(AudioPart(left.pop() if left else None) if is_place else piece)
+        filled.append(type(message)(message, content=parts) if AudioPart in map(type, parts) else message)
     if places != count:
         raise BadRow("wrong_clips", f"its messages have {places} places for audio, and it lists {count} clips")
     return filled

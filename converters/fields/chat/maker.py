@@ -11,7 +11,7 @@ import pyarrow as pa
 from converters.fields import scalars
 from converters.fields.chat.borders import END, GUARD, START, ChatEncoder, require_borders
 from converters.fields.chat.conversation import Completion, column_cells, conversation
-from converters.fields.chat.messages import Audio, Message, Reply, as_text, options_of, parts_of, tools_of
+from converters.fields.chat.messages import AudioPart, Message, Reply, as_text, options_of, parts_of, tools_of
 from converters.fields.chat.settings import ChatSettings
 from converters.fields.spec import Target
 from converters.reading.rows import BadRow, Rows
@@ -81,10 +81,8 @@ class ChatMaker:
     ) -> list[str | None]:
         rendered: list[str | None] = [None] * len(rows)
         for row in np.flatnonzero(rows.kept).tolist():
-            try:
+            with rows.rejecting(row, self._name):
                 rendered[row] = self._render({column: values[row] for column, values in columns.items()}, reply, other)
-            except BadRow as fault:
-                rows.reject(row, fault.reason, f"{self._name}: {fault.detail}")
         return rendered
 
     def _render(self, values: dict[str, Any], reply: str, other: str | None) -> str | None:
@@ -99,10 +97,10 @@ class ChatMaker:
             return self._plain(chat)
         if not spec.prompt_only and Reply not in map(type, chat):
             raise BadRow("no_loss", "it has no reply of the assistant that could have loss")
-        clips = sum(isinstance(part, Audio) for message in chat for part in parts_of(message))
+        clips = sum(isinstance(part, AudioPart) for message in chat for part in parts_of(message))
         if clips > spec.clips:
             raise BadRow("wrong_clips", f"it has {clips} clips of audio, and the field's `clips` is {spec.clips}")
-        if clips and any(type(each) is Reply and Audio in map(type, parts_of(each)) for each in chat):
+        if clips and any(type(each) is Reply and AudioPart in map(type, parts_of(each)) for each in chat):
             raise BadRow("wrong_clips", "a reply holds audio, and only its text could have loss")
         tools = self._guarded(tools_of(values[spec.tools], spec.tools)) if spec.tools else None
         messages = [self._guarded(self._without_stop(each)) for each in chat]

@@ -12,7 +12,7 @@ from converters.formats.members import load_json
 from converters.reading.rows import BadRow, Rows
 
 Message = dict[str, Any]
-"""Its `content` is text or, if it holds audio, a list of text and `Audio`."""
+"""Its `content` is text or, if it holds audio, a list of text and `AudioPart`."""
 
 ASSISTANT = "assistant"
 _ROLES = {
@@ -33,7 +33,7 @@ class Reply(dict[str, Any]):
 
 
 @dataclasses.dataclass(frozen=True)
-class Audio:
+class AudioPart:
     """A clip in a message's content. Messages are compared without their clips' samples."""
 
     cell: Any = dataclasses.field(compare=False)
@@ -91,7 +91,7 @@ def messages_of(cell: Any) -> list[Message]:
     return messages
 
 
-def parts_of(message: Message) -> list[str | Audio]:
+def parts_of(message: Message) -> list[str | AudioPart]:
     content = message["content"]
     return content if isinstance(content, list) else [content]
 
@@ -138,7 +138,7 @@ def _message(given: Mapping[str, Any]) -> Message:
         raise BadRow("null_value", f"a message of the {role} has no content")
     if (kind := message.pop("type", None)) not in (*_TEXT_PARTS, "message"):
         content = {"type": kind, "value": content}
-    parts: list[str | Audio] = []
+    parts: list[str | AudioPart] = []
     for part in [] if content is None else content if isinstance(content, list) else [content]:
         kind, value = _part(part)
         flags |= _loss_flags(part) if isinstance(part, Mapping) else set()
@@ -146,7 +146,7 @@ def _message(given: Mapping[str, Any]) -> Message:
             calls += _calls(value)
         else:
             (reasoning if kind in REASONING else parts).append(value)
-    message["content"] = parts if Audio in map(type, parts) else "".join(map(str, parts))
+    message["content"] = parts if AudioPart in map(type, parts) else "".join(map(str, parts))
     message |= {"tool_calls": calls} if calls else {}
     message |= dict.fromkeys(REASONING, "".join(map(str, reasoning))) if reasoning else {}
     return Reply(message) if _has_loss(role, flags) else message
@@ -160,7 +160,7 @@ def _part(part: Any) -> tuple[Any, Any]:
         keys = (*_AUDIO_PARTS, "path", "url", "value") if kind in _AUDIO_PARTS else ("text", "value", "content", kind)
         value = next((part[key] for key in keys if part.get(key) is not None), None)
     if kind in _AUDIO_PARTS:
-        return kind, Audio(value)
+        return kind, AudioPart(value)
     if kind == "tool_call" or (kind in (*_TEXT_PARTS, *REASONING) and isinstance(value, str)):
         return kind, value
     raise BadRow("wrong_type", f"expected text, reasoning, a tool call or audio in a message, found {part!r:.80}")

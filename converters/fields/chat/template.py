@@ -13,7 +13,7 @@ import jinja2
 
 from converters.fields.chat.borders import END, PAUSE, RESUME, START, STRETCH
 from converters.fields.chat.marks import compile_marked
-from converters.fields.chat.messages import ASSISTANT, Audio, Message, Reply, parts_of
+from converters.fields.chat.messages import ASSISTANT, AudioPart, Message, Reply, parts_of
 from converters.reading.rows import BadRow
 from jaxdata.errors import ConfigError
 from jaxdata.text.encoder import any_of
@@ -182,7 +182,7 @@ class ChatTemplate:
         """Whether a clip leaves a marker in the text."""
         question, *rest = _chat()
         markers = len(self._added.findall(self._run(_chat(), {})))
-        heard = [question | {"content": [Audio(None), question["content"]]}, *rest]
+        heard = [question | {"content": [AudioPart(None), question["content"]]}, *rest]
         if self._writes(
             heard, "Question1", lambda text: "'type'" not in text and len(self._added.findall(text)) > markers
         ):
@@ -208,8 +208,8 @@ def _only_replies(text: str, messages: list[Message]) -> str:
     return STRETCH.sub(lambda stretch: stretch[0] if next(keep) else stretch[1], text)
 
 
-def _as_part(part: str | Audio) -> dict[str, str]:
-    return {"type": "audio", "audio": ""} if isinstance(part, Audio) else {"type": "text", "text": part}
+def _as_part(part: str | AudioPart) -> dict[str, str]:
+    return {"type": "audio", "audio": ""} if isinstance(part, AudioPart) else {"type": "text", "text": part}
 
 
 def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import pytest
 
 import converters
 import jaxdata
-from converters.audio.segments import Segment
+from converters.audio.segments import OpenClip
 from converters.formats.shards import Shards
 from converters.jobs import processes, tasks
 from jaxdata.store.reading.snapshot import Snapshot
@@ -166,14 +166,14 @@ def test_the_recordings_of_several_tasks_are_decoded_at_once(tmp_path, monkeypat
     config, codes = recordings_in_tasks_of_their_own(tmp_path / "in", monkeypatch, [30] * 6)
     monkeypatch.setattr("converters.audio.decoding.cores", lambda: 3)
     monkeypatch.setattr("converters.audio.waiting.GROUP_BYTES", 1)
-    together, waveforms = threading.Barrier(3, timeout=20), Segment.waveforms
+    together, waveforms = threading.Barrier(3, timeout=20), OpenClip.waveforms
 
     def waits_at_the_end(segment, *arguments):
         if threading.current_thread().name.startswith("audio") and segment._start == 29 * HOP:
             together.wait()
         return waveforms(segment, *arguments)
 
-    monkeypatch.setattr(Segment, "waveforms", waits_at_the_end)
+    monkeypatch.setattr(OpenClip, "waveforms", waits_at_the_end)
     report = converters.convert(config)
     assert column(report, "codes") == codes
     assert len(Snapshot(report.output).manifest.shards) >= 6
