@@ -91,6 +91,11 @@ def find_root(
     return best
 
 
+def root_near(list_path: str, written: Sequence[str]) -> AudioRoot:
+    """Like `find_root`. If no file is found, the paths start beside the list, so that a rejection can name one."""
+    return find_root(list_path, written, None, {}) or AudioRoot(list_path, os.path.dirname(list_path))
+
+
 def _readings(list_path: str, paths: list[str], stated: str | None, by_stem: Mapping[str, str]) -> Iterator[AudioRoot]:
     """The likeliest first: beside the list, then where the corpus's own tools would have been run."""
     home = os.path.dirname(list_path)

@@ -19,9 +19,9 @@ def find_turns(columns: Mapping[str, Sequence[Any]], has_audio: bool) -> str | N
         first = next((cell[0] for cell in values if isinstance(cell, list) and cell), None)
         if not isinstance(first, Mapping) or roles.find(roles.WORDS, [name.rpartition(".")[2]]):
             continue
-        turns = (each for cell in values if isinstance(cell, list) for each in cell if isinstance(each, Mapping))
-        if any(map(_is_written_reply, turns)):
-            continue  # a chat about audio, whose replies are text
+        turns = [each for cell in values if isinstance(cell, list) for each in cell if isinstance(each, Mapping)]
+        if any(map(_is_written_reply, turns)) or all(each.get("role") in ("system", "user") for each in turns):
+            continue  # a chat about audio, whose replies are text or are yet to be generated
         turn = turn_keys(first)
         is_timed = has_audio and times.start_column(turn) and not _has_transcript(columns)
         if roles.find(roles.TEXT, turn) and (_has_speech(turn) or is_timed):

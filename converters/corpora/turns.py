@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from converters.audio import Clip, is_audio
-from converters.audio.paths import AudioRoot, find_root
+from converters.audio.paths import root_near
 from converters.corpora.speech.corpus import SpeechCorpus
 from converters.corpora.turn_lists import AUDIO, audio_key, find_turns, turn_keys
 from converters.formats import listing
@@ -98,7 +98,7 @@ class TurnReader(WrappingReader):
         list_path = unit.files[0] if unit.files else os.path.join(self.source.folder, unit.name)
         if not written or listing.format_of(list_path) == "tar":
             return
-        root = find_root(list_path, written, None, {}) or AudioRoot(list_path, os.path.dirname(list_path))
+        root = root_near(list_path, written)
         for turn in turns:
             try:
                 turn.audio = Clip(root.locate(turn.audio)) if isinstance(turn.audio, str) else turn.audio

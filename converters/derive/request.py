@@ -14,7 +14,7 @@ from converters.fields.spec import Keys
 from converters.reading import roles
 from converters.reading.rows import SPLIT
 from converters.recipes.kinds import LeftOut
-from converters.recipes.request import is_from_audio, merged
+from converters.recipes.request import from_columns, is_from_audio, merged
 from jaxdata.errors import ConfigError, suggest
 from jaxdata.fields import StringField, TimingsField
 from jaxdata.store.format.tokenizer import load_tokenizer
@@ -264,8 +264,7 @@ class RequestBuilder:
     def _columns_of(name: str, keys: Keys) -> list[str]:
         if is_tokenised(keys) and "tokenizer" in keys:
             return list(field_spec(name, keys).reads(name))
-        source = keys.get("from", name)
-        return [source] if isinstance(source, str) else list(source)
+        return from_columns(name, keys)
 
 
 def keeps_raw_text(config: Config, parent: Snapshot) -> bool:

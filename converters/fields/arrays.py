@@ -1,5 +1,6 @@
 """Any column of arrays (Arrow lists, Python lists, numpy arrays, raw or .npy bytes) in one flat form."""
 
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -199,8 +200,10 @@ def _raw(data: bytes, dtype: str | None) -> np.ndarray:
     return np.frombuffer(data, np.dtype(dtype).newbyteorder("<"))
 
 
-def as_numbers(column: Column) -> Column:
+def as_numbers(column: Column, untyped: bool = False) -> Column:
     """Booleans as 0 and 1, for a mask. `gather` alone refuses them, since they are no tokens or codes."""
+    if untyped and isinstance(column, list):
+        column = [re.sub("(?i)false", "0", re.sub("(?i)true", "1", c)) if isinstance(c, str) else c for c in column]
     if isinstance(column, list):
         return [np.asarray(cell, np.int8) if _is_of_booleans(cell) else cell for cell in column]
     is_boolean = isinstance(column, pa.Array) and getattr(column.type, "value_type", None) == pa.bool_()

@@ -42,7 +42,7 @@ def _flags(name: str, column: str | Literal[False] | None, tokens: Ragged, rows:
 
 def _beside(name: str, column: str, tokens: Ragged, rows: Rows) -> Arrays:
     """A value for each token. A row with another number of them is rejected, and gets zeros."""
-    mask = gather(as_numbers(rows.column(column)), rows, column, None)
+    mask = gather(as_numbers(rows.column(column), rows.untyped), rows, column, None)
     fits = mask.sizes == tokens.lengths
     rows.reject(
         ~fits, "bad_mask", lambda row: f"{name}: {tokens.lengths[row]} tokens, but {mask.sizes[row]} in {column}"

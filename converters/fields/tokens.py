@@ -20,18 +20,19 @@ if TYPE_CHECKING:
     from converters.recipes.sample import Sample
 
 INPUT_IDS = "input_ids"
-_MASKS = {
-    "labels": ("labels",),
-    "loss_mask": ("loss_mask", "completion_mask", "assistant_masks"),
-    "attention_mask": ("attention_mask",),
-}
-"""The keys of the masks, each with the columns that tokenised rows have for it beside `input_ids`."""
+ID_COLUMNS = (INPUT_IDS, "tokens", "token_ids")
+"""The names of the column of ids in tokenised rows, in order of preference."""
+MASK_COLUMNS = {"labels": "labels", "attention_mask": "attention_mask"} | dict.fromkeys(
+    ("loss_mask", "completion_mask", "assistant_masks", "label_mask", "labels_mask"), "loss_mask"
+)
+"""The columns that tokenised rows have beside their ids, each with the key of the field that names it."""
 
 
 class TokensSpec(VocabularySpec):
     """`kind: tokens` stores ids that the source holds ready made. Its `tokenizer` only records what made them.
 
-    For the column `input_ids`, the masks beside it are applied. Set a mask's key to name another column, or to false.
+    For the column `input_ids`, `tokens` or `token_ids`, the masks beside it are applied. Set a mask's key to name
+    another column, or to false.
     """
 
     vocab_size: Positive | None = None
@@ -47,8 +48,8 @@ class TokensSpec(VocabularySpec):
     """The column in which -100 marks the tokens without loss. Every other label must equal its token, so labels must
     not be shifted. Layouts add no end token to rows with labels or a loss mask."""
     loss_mask: str | Literal[False] | None = None
-    """The column in which 0 marks the tokens without loss. The default is `loss_mask`, `completion_mask` or
-    `assistant_masks`."""
+    """The column in which 0 marks the tokens without loss. The default is `loss_mask`, `completion_mask`,
+    `assistant_masks`, `label_mask` or `labels_mask`."""
     attention_mask: str | Literal[False] | None = None
     """The column in which 0 marks padding, which is not stored."""
 
@@ -69,7 +70,8 @@ class TokensSpec(VocabularySpec):
         return dict.fromkeys([*self.columns(name), *self.mask_columns], self.optional)
 
     def columns_beside(self, name: str, sample: "Callable[[], Sample]", taken: set[str]) -> Keys:
-        found = masks_in(sample()) if self.columns(name) == (INPUT_IDS,) else {}
+        own = self.columns(name)[0]
+        found = masks_in(sample()) if own in ID_COLUMNS and own == ids_column(sample()) else {}
         return {key: column for key, column in found.items() if getattr(self, key) is None and column not in taken}
 
     def keys_from_rows(self, name: str, first: Sequence[Rows], tokenizer: LoadedTokenizer | None) -> Keys:
@@ -105,12 +107,16 @@ class TokensSpec(VocabularySpec):
         return make
 
 
+def ids_column(sample: "Sample") -> str | None:
+    """The column that the masks of a tokenised row belong to."""
+    return next((name for name in ID_COLUMNS if name in sample.columns), None)
+
+
 def masks_in(sample: "Sample") -> dict[str, str]:
-    """The keys for the masks beside `input_ids`. A `labels` of one number to a row is a class, and no mask."""
-    found: dict[str, str] = {}
-    for key, names in _MASKS.items():
-        for name in names:
-            values = sample.values(name) if name in sample.columns else []
-            if values and (isinstance(values[0], list) or np.ndim(values[0]) > 0):
-                found.setdefault(key, name)
-    return found
+    """The keys for the masks beside the ids. A `labels` of one number to a row is a class, and no mask."""
+
+    def is_list(cell: object) -> bool:
+        return cell.startswith("[") if isinstance(cell, str) else isinstance(cell, list) or getattr(cell, "ndim", 0) > 0
+
+    present = [name for name in reversed(MASK_COLUMNS) if name in sample.columns]
+    return {MASK_COLUMNS[name]: name for name in present if any(map(is_list, sample.values(name)[:1]))}

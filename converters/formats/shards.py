@@ -1,5 +1,6 @@
 """Plain files of rows. Each is read by its suffix, so one source may mix tar, parquet, JSON, CSV and text."""
 
+import functools
 import itertools
 from collections.abc import Collection, Iterator, Sequence
 from typing import Annotated, Any, Literal
@@ -10,8 +11,8 @@ import pydantic
 from converters.formats import delimited, jsonl, listing, parquet, tar, text
 from converters.reading import files
 from converters.reading.reader import Reader, Source, Unit
-from converters.reading.rows import SPLIT, Rows
-from converters.reading.splits import TRAIN, named_splits
+from converters.reading.rows import SPLIT, Rows, cells
+from converters.reading.splits import TRAIN, named_splits, split_of_folders
 from converters.reading.times import TimeOptions
 from jaxdata.errors import ConfigError
 
@@ -100,11 +101,20 @@ class Shards(Reader):
         return found
 
     def read(self, unit: Unit, columns: Collection[str] | None, sample: bool = False) -> Iterator[Rows]:
-        for rows in self._batches(unit, columns and [each for each in columns if each != SPLIT], sample):
-            if columns and SPLIT in columns:
-                paths = rows.files or unit.files[:1] * len(rows)
-                rows.add_columns({SPLIT: pa.array([self._held_out.get(path, TRAIN) for path in paths], pa.string())})
+        if not columns or SPLIT not in columns:
+            yield from self._batches(unit, columns, sample)
+            return
+        for rows in self._batches(unit, ["split", *(each for each in columns if each != SPLIT)], sample):
+            rows.add_columns({SPLIT: self._splits_of(unit, rows)})
             yield rows
+
+    def _splits_of(self, unit: Unit, rows: Rows) -> pa.Array:
+        """A row is held out if its file's name says so, or else if its own column `split` does."""
+        splits = [self._held_out.get(path, TRAIN) for path in rows.files or unit.files[:1] * len(rows)]
+        if (own := rows.find("split") or rows.find("json.split")) is not None:
+            stated = map(functools.cache(lambda name: split_of_folders([name]) or TRAIN), map(str, cells(own)))
+            splits = [other if split == TRAIN else split for split, other in zip(splits, stated, strict=True)]
+        return pa.array(splits, pa.string())
 
     def sample(self, unit: Unit, columns: Collection[str] | None) -> Iterator[Rows]:
         return self.read(unit, columns, sample=True)

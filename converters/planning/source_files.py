@@ -174,10 +174,13 @@ class SourceFiles(Origin):
                 )
             changes.gone.remove(original)
             changes.keep(self._named[path], original)
-        # Default ids begin with a unit's name, which for an iterable is always the same.
+        # Default ids begin with a unit's name, which is the same for every iterable, and often in every folder.
+        # After a removal a file keeps its name, so that an edited copy of it cannot bring examples back under new ids.
         number = len(earlier.manifest.history) + 1
+        known = [each.path for each in earlier.sources.files if self._config.append and not earlier.manifest.ancestors]
+        taken = {path.split("/", cut)[-1] for path in known for cut in range(1, path.count("/") + 1)}
         return [
-            unit if unit.files else dataclasses.replace(unit, name=f"{unit.name}-{number}")
+            dataclasses.replace(unit, name=f"{unit.name}-{number}") if unit.name in taken or not unit.files else unit
             for unit in (self._reader.new_units(changes.same) if repeated else units)
         ]
 

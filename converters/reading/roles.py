@@ -15,6 +15,7 @@ AUDIO = (
     *("audio", "audio_filepath", "file_name", "path", "audio_path", "audio_file", "wav", "wav_path"),
     *("wav_filename", "filename", "filepath", "file_path", "file"),
 )
+SPLIT = ("split", "data_split", "dataset_split", "set", "subset", "partition")
 WORDS = ("alignments", "words", "word_timestamps")
 CODES = re.compile(r"cod(e|es|ec|ebook)|snac|mimi|(audio|speech)_tok", re.I)
 

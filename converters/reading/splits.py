@@ -10,12 +10,14 @@ from collections.abc import Mapping, Sequence
 TRAIN = "train"
 
 _WORDS = "train|training|validation|valid|val|devtest|dev|test[ab]?|testing|tst|eval|evaluation|h[eo]ld[-_ ]?out"
+_ONLY_ALONE = "devel|development|validate|vld|evals"
+"""These name a split only where they are a whole name, as in `devel.tsv`."""
 _SUFFIX = "(?:set|data|split)?"
 _SPELLINGS = {"training": TRAIN, "testing": "test", "tst": "test", "devel": "dev", "development": "dev"}
 _WORD = re.compile(rf"(?<![^\W\d_])((?:no|not|non|without)[-_ ]?)?({_WORDS}){_SUFFIX}(?![^\W\d_])", re.I)
 """A split's word between other characters than letters, with the negation that ESPnet's `tr_no_dev` has."""
 _WHOLE_NAME = re.compile(
-    rf"({_WORDS}|devel|development)[-_ ]?{_SUFFIX}(?:[-_](?:clean|other))?(?:[-_]?\d+(?:-of-\d+)?)?", re.I
+    rf"({_WORDS}|{_ONLY_ALONE})[-_ ]?{_SUFFIX}(?:[-_](?:clean|other))?(?:[-_]?\d+(?:-of-\d+)?)?", re.I
 )
 _PARTITION = re.compile(r"split=(.+)", re.I)
 _HUB_SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}[^/]*\.parquet")
@@ -79,7 +81,7 @@ def split_of_folders(folders: Sequence[str]) -> str | None:
 
 def _last_word(name: str) -> str | None:
     """Kaldi's train_dev is held out, and its train_nodev is not."""
-    for negation, word in reversed(_WORD.findall(name)):
+    for negation, word in reversed(_WORD.findall(re.sub("(?<=[a-z])(?=[A-Z][a-z]+(Set|Data|Split))", "_", name))):
         if not negation:
             return _spelled(word)
         if _spelled(word) != TRAIN:

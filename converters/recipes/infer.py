@@ -7,9 +7,10 @@ from collections.abc import Mapping
 
 from converters.audio import Clip, is_audio
 from converters.fields.kinds import field_spec, spec_class
-from converters.fields.tokens import INPUT_IDS, masks_in
+from converters.fields.tokens import TokensSpec, ids_column, masks_in
 from converters.reading import roles
-from converters.recipes.conversations import chat_fields, picture_columns, words_column
+from converters.reading.splits import TRAIN, split_of_folders
+from converters.recipes.conversations import chat_fields, picture_columns, unused_prompt_columns, words_column
 from converters.recipes.kinds import Keys, LeftOut, kind_of
 from converters.recipes.sample import Sample
 
@@ -50,6 +51,13 @@ def infer(sample: Sample, tokenizer: str | None, encodes_audio: bool) -> Inferre
     for column in [] if tokenizer else _columns_of(chat_fields(sample)):
         if column in left_out:
             left_out[column] = LeftOut(NEEDS_TOKENIZER)
+    for column in unused_prompt_columns(sample, used) if whole.keys() & {"text", "chosen"} else ():
+        specs.pop(column, None)
+        left_out[column] = LeftOut(
+            f"the chats would lack its text. List it under their `from`, keep it apart with fields.{column}=string, "
+            f"or drop it with fields.{column}=null",
+            stops=True,
+        )
     for column in picture_columns(sample) if whole else ():
         specs.pop(column, None)
         name = column.partition(".")[0]
@@ -73,7 +81,8 @@ def _whole_fields(
     sample: Sample, specs: Mapping[str, Keys], tokenizer: str | None, encodes_audio: bool
 ) -> tuple[dict[str, Keys], list[str]]:
     """The fields that no column's values tell by themselves, and the columns that they and masks use up."""
-    used = list(masks_in(sample).values()) if INPUT_IDS in specs else []
+    has_ids = spec_class(specs.get(ids_column(sample) or "", {}).get("kind")) is TokensSpec
+    used = list(masks_in(sample).values()) if has_ids else []
     has_codes = encodes_audio or any(keys["kind"] == "codes" for keys in specs.values())
     if tokenizer and not has_codes and (chats := chat_fields(sample)):
         return chats, [*used, *_columns_of(chats)]
@@ -129,6 +138,11 @@ def split_column(sample: Sample) -> str | None:
         values = sample.values(column) if column in sample.columns else []
         named = values and all(isinstance(value, str) and value[:1].isalpha() for value in values)
         if named and not sample.has_nulls(column):
+            return column
+    # Any other column must hold the usual names. Where some rows lack one, it counts only if it holds any out.
+    for column in (each for each in sample.columns if roles.find(roles.SPLIT, [each.rpartition(".")[2]])):
+        splits = {split_of_folders([str(value)]) for value in sample.values(column)}
+        if splits and None not in splits and (splits != {TRAIN} or not sample.has_nulls(column)):
             return column
     return None
 

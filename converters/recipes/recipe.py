@@ -101,6 +101,7 @@ class Recipe:
         for name, field in self.fields.items():
             spec = keys["fields"][name]
             spec["from"] = list(self.specs[name].columns(name))
+            spec.pop("ignored", None)  # it changes no example either
             spec |= {
                 key: functions.code_identity(spec[key]) for key in ("kind", "function") if is_plugin(spec.get(key))
             }
@@ -223,7 +224,8 @@ class Recipe:
         splits = None
         if column := self._split_column:
             splits = scalars.labels(rows.column(column), rows, column)
-            rows.reject(_blank(splits) & ~only_reference, "null_value", f"split: {column} is null, empty or absent")
+            detail = f"split: {column} is null, empty or absent. `split: null` puts all rows in train"
+            rows.reject(_blank(splits) & ~only_reference, "null_value", detail)
         if not isinstance(self.split, str):
             drawn = _drawn_splits(
                 self.split or {}, ids if groups is None else pc.coalesce(groups, ids), self.split_seed
@@ -241,7 +243,7 @@ def _with_column(rows: Rows, name: str, column: Column) -> Rows:
 
 
 def valid_utf8(text: str) -> str:
-    """With the bytes of a file name that are not UTF-8 spelled out."""
+    """Spells out the bytes of a file's name that are not UTF-8, so that the name can be stored."""
     return text.encode(errors="backslashreplace").decode()
 
 

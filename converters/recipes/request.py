@@ -108,6 +108,12 @@ def _with_both_channels(fields: dict[str, Any], words_column: str, sample: Sampl
     return {name: {"channel": [0, 1]} | keys if is_from_audio(keys) else keys for name, keys in fields.items()}
 
 
+def from_columns(name: str, keys: Keys) -> list[str]:
+    """What `from` names, in keys that are not checked yet."""
+    source = keys.get("from") or name
+    return list(map(str, source)) if isinstance(source, list | tuple) else [str(source)]
+
+
 def is_from_audio(field: Keys | None) -> bool:
     """A field with a `codec` and no kind is one of codes."""
     return field is not None and spec_class(field.get("kind", "codes")).takes_audio(field)
@@ -144,14 +150,13 @@ def _the_audio(name: str, columns: list[str], sample: Sample) -> str:
 def _beside(given: Mapping[str, Keys | None], inferred: dict[str, Keys], notes: list[str]) -> dict[str, Keys]:
     """The inferred fields, without those whose place a field of the user's takes."""
     whole = {name: keys for name, keys in given.items() if keys and "kind" in keys}
-    frames = [keys.get("from", name) for name, keys in whole.items() if spec_class(keys["kind"]).holds_frames]
-    taken = {column for each in frames for column in ([each] if isinstance(each, str) else each)}
+    frames = {name: keys for name, keys in whole.items() if spec_class(keys["kind"]).holds_frames}
+    taken = {column for name, keys in frames.items() for column in from_columns(name, keys)}
     kept = {}
     for name, keys in inferred.items():
-        source = keys.get("from", name)
         if name in whole and is_from_audio(whole[name]):
-            notes.append(f"{source} is left out: the field {name} is made from audio.")
-        elif name in given or taken.isdisjoint([source] if isinstance(source, str) else source):
+            notes.append(f"{keys.get('from', name)} is left out: the field {name} is made from audio.")
+        elif name in given or taken.isdisjoint(from_columns(name, keys)):
             kept[name] = keys
     return kept
 
@@ -182,7 +187,7 @@ def _refuse_useless(
             f"{sample.where} is one JSON object, with the keys {columns}. Expected rows of examples: an object on "
             "each line, or an array of objects. If it is an index, name the files that it describes as the source."
         )
-    named = {*fields, *(str(keys.get("from")) for keys in fields.values() if keys)}
+    named = {*fields, *(column for name, keys in fields.items() if keys for column in from_columns(name, keys))}
     for column, (why, stops) in found.left_out.items():
         if "pickle" in why and roles.CODES.search(column) and "codes" not in fields:
             raise ConfigError(f"{sample.where}: cannot read {column}: {why}. To go without, add fields.codes=null.")
@@ -191,5 +196,6 @@ def _refuse_useless(
     if tokenizer and "text" not in fields and not any(spec.takes_tokenizer for spec in specs):
         raise ConfigError(
             f"A tokenizer is given, but found no text in {sample.where}, whose columns are: {columns or 'none'}. "
-            "Name its column with 'fields.text={kind: text, from: COLUMN}', or go without by fields.text=null."
+            "Name its column with 'fields.text={kind: text, from: COLUMN}', make a chat with 'fields.text={kind: chat, "
+            "from: [QUESTION, REPLY], as_messages: true}', or go without by fields.text=null."
         )

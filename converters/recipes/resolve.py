@@ -14,6 +14,7 @@ from converters.fields.kinds import field_spec, spec_class
 from converters.fields.plain_arrays import length_column
 from converters.fields.spec import FieldSpec, Keys
 from converters.fields.tokens import INPUT_IDS
+from converters.reading import roles
 from converters.reading.reader import Reader, Unit
 from converters.reading.rows import Rows
 from converters.reading.splits import split_of_folders
@@ -93,7 +94,7 @@ class _Resolver:
         """A column `split` with the usual names of splits, which counts even where the config names its fields."""
         if not type(self._reader).__module__.startswith("converters.") or self._reader.defaults().get("fields"):
             return None  # a user's own reader may fail on a column that it lacks, and a corpus names its splits itself
-        wanted = ("split", "json.split")
+        wanted = (*roles.SPLIT, "Split", "json.split")
         first = first_batches(batches_of(self._reader, self._units, [*wanted, *columns]), _GLANCE_ROWS)
         has_column = any(rows.find(column) is not None for rows in first for column in wanted)
         column = split_column(self.sample()) if has_column else None

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from converters.audio.clip import Clip
-from converters.audio.paths import AudioRoot, find_root
+from converters.audio.paths import root_near
 from converters.fields.chat.conversation import column_cells, conversation
 from converters.fields.chat.messages import AudioPart, parts_of
 from converters.fields.spec import Keys
@@ -30,10 +30,10 @@ def clip_fields(name: str, spec: "ChatSpec") -> dict[str, Keys]:
     return {f"audio_{number}" if number > 1 else "audio": keys | {"from": column} for number, column in columns}
 
 
-def written_clips(name: str, spec: "ChatSpec", rows: Rows) -> list[list[Any]]:
+def written_clips(name: str, spec: "ChatSpec", rows: Rows) -> list[list[AudioPart]]:
     """Each row's clips as the source has them, in reading order. A row that cannot be read has none."""
     columns = {column: column_cells(rows.column(column)) for column in spec.own_columns(name)}
-    found: list[list[Any]] = []
+    found = []
     for row in range(len(rows)):
         values = {column: cells[row] for column, cells in columns.items()}
         try:
@@ -41,22 +41,21 @@ def written_clips(name: str, spec: "ChatSpec", rows: Rows) -> list[list[Any]]:
         except BadRow:
             chat = None  # the chat's maker rejects the row
         messages = chat if isinstance(chat, list) else []
-        found.append([part.cell for message in messages for part in parts_of(message) if isinstance(part, AudioPart)])
+        found.append([part for message in messages for part in parts_of(message) if isinstance(part, AudioPart)])
     return found
 
 
 def add_clips(name: str, spec: "ChatSpec", rows: Rows, list_path: str) -> None:
     """Gives the rows a column for each clip. Paths start near `list_path`, the file that holds the chats."""
-    sources = [list(map(_source, clips)) for clips in written_clips(name, spec, rows)]
-    paths = [source for clips in sources for source in clips if isinstance(source, str)]
-    root = find_root(list_path, paths, None, {}) or AudioRoot(list_path, os.path.dirname(list_path))
+    sources = [[(_source(part.cell), part.times) for part in parts] for parts in written_clips(name, spec, rows)]
+    root = root_near(list_path, [source for clips in sources for source, _ in clips if isinstance(source, str)])
     columns: dict[str, list[Clip | None]] = {column: [None] * len(rows) for column in clip_columns(name, spec.clips)}
     for row, clips in enumerate(sources):
         with rows.rejecting(row, name):
-            for column, source in zip(columns.values(), clips, strict=False):
+            for column, (source, times) in zip(columns.values(), clips, strict=False):
                 if source is None:
                     raise BadRow("wrong_clips", "expected a clip's path, its bytes, or its array and sampling_rate")
-                column[row] = Clip(root.locate(source) if isinstance(source, str) else source)
+                column[row] = Clip(root.locate(source) if isinstance(source, str) else source, *times)
     rows.clips = {**rows.clips, **columns}
 
 

@@ -1,19 +1,32 @@
 """Puts the columns of one row together into a chat, or into a prompt and its completion."""
 
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pyarrow as pa
 
-from converters.fields.chat.messages import ASSISTANT, AudioPart, Message, Reply, is_chat, messages_of, parsed, parts_of
+from converters.fields.chat.messages import (
+    ASSISTANT,
+    AudioPart,
+    Message,
+    Reply,
+    is_chat,
+    messages_of,
+    parsed,
+    parts_of,
+    text_of,
+)
+from converters.reading import roles
 from converters.reading.rows import BadRow, Column, cells
 
 if TYPE_CHECKING:
     from converters.fields.chat.spec import ChatSpec
 
 SYSTEM, HISTORY, INPUT = "system", "history", "input"
-"""The columns under `from` that a row may lack: a system prompt, and Alpaca's earlier rounds and further input."""
+PROMPT_COLUMNS = {SYSTEM: (SYSTEM, "system_prompt", "system_message"), HISTORY: (HISTORY,), INPUT: (INPUT, "context")}
+"""The names of the columns that a row may lack: a system prompt, and Alpaca's earlier rounds and further input."""
 _PLACEHOLDER = re.compile("(<audio>)")
 
 
@@ -24,9 +37,10 @@ class Completion(NamedTuple):
     completion: str
 
 
-def role_of(column: str) -> str:
-    """A column's name without those of the columns that it lies in."""
-    return column.rpartition(".")[2]
+@functools.cache
+def role_of(column: str) -> str | None:
+    """Which of the `PROMPT_COLUMNS` this is, if any."""
+    return next((role for role, names in PROMPT_COLUMNS.items() if roles.find(names, [column.split(".")[-1]])), None)
 
 
 def conversation(
@@ -37,7 +51,7 @@ def conversation(
     `reply` is the column with the loss, and `other` that of the other half of a pair. Raises `BadRow`.
     """
     given = {column: values[column] for column in spec.columns(name)[:-1]}
-    prompts = {column: value for column, value in given.items() if value or role_of(column) not in spec.lacking}
+    prompts = {column: value for column, value in given.items() if value or not role_of(column)}
     last = values[reply]
     if last is None or any(value is None for value in prompts.values()):
         return None
@@ -52,15 +66,28 @@ def conversation(
     before = _prompt_messages(prompts)
     has_role = bool(before) or spec.prompt_only
     messages = _as_messages(last, "user" if spec.prompt_only else ASSISTANT) if has_role else messages_of(last)
+    shared = 0 if rival is None else _common_start(messages, _as_messages(rival, ASSISTANT))
+    # Many sets repeat their `system` in the messages, and the `prompt` of a pair in both of its conversations.
+    repeated = list(map(_bare, messages[: shared or int(bool(messages) and messages[0]["role"] == SYSTEM)]))
+    before = [each for each in before if _bare(each) not in repeated]
     if rival is not None:
-        shared = _common_start(messages, _as_messages(rival, ASSISTANT))
-        messages = [dict(each) if number < shared else each for number, each in enumerate(messages)]
-        # Many sets of pairs have a `prompt`, and repeat it in both conversations.
-        before = [each for each in before if each not in messages[:shared]]
-    messages = [*before, *messages]
+        _require_one_prompt(before, messages, shared)
+    messages = [*before, *map(dict, messages[:shared]), *messages[shared:]]  # as plain dicts, they have no loss
     if spec.audios and values[spec.audios] is not None:
         messages = _with_clips(messages, _listed(values[spec.audios]))
     return _as_prompt(messages) if spec.prompt_only else messages
+
+
+def _bare(message: Message) -> tuple[str, str]:
+    return message["role"], text_of(message).strip()
+
+
+def _require_one_prompt(before: list[Message], messages: list[Message], shared: int) -> None:
+    """Rejects a pair whose halves answer different questions. They have their first `shared` messages in common."""
+    if messages[shared:] and messages[shared]["role"] != ASSISTANT:
+        raise BadRow("different_prompts", f"the halves of the pair differ in message {shared + 1}, which is no reply")
+    if shared and before and before[-1]["role"] == "user" and messages[0]["role"] != ASSISTANT:
+        raise BadRow("different_prompts", "its conversations have a prompt of their own. Leave the other out of `from`")
 
 
 def column_cells(column: Column) -> list[Any]:
@@ -146,5 +173,8 @@ def _with_clips(messages: list[Message], clips: list[Any]) -> list[Message]:
                 parts.append(AudioPart(left.pop() if left else None) if is_place else piece)
         filled.append(type(message)(message, content=parts) if AudioPart in map(type, parts) else message)
     if places != count:
-        raise BadRow("wrong_clips", f"its messages have {places} places for audio, and it lists {count} clips")
+        remedy = "Write <audio> where each goes, or go without them by setting the field's `audios` to null"
+        raise BadRow(
+            "wrong_clips", f"its messages have {places} places for audio, and it lists {count} clips. {remedy}"
+        )
     return filled

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ import pyarrow as pa
 from converters.fields.scalars import shown, texts
 from converters.formats.members import load_json
 from converters.reading.rows import BadRow, Rows
+from converters.reading.times import TimeColumns, is_time
 
 Message = dict[str, Any]
 """Its `content` is text or, if it holds audio, a list of text and `AudioPart`."""
@@ -23,9 +25,15 @@ _ROLES = {
 }
 REASONING = ("reasoning_content", "thinking", "reasoning")
 """The keys under which templates look for a reply's reasoning."""
-_LOSS_FLAGS = ("weight", "loss_weight", "loss_scale", "loss", "train", "training", "trainable", "step_loss_mask")
+_LOSS_FLAGS = (
+    *("weight", "loss_weight", "loss_scale", "loss", "loss_mask", "step_loss_mask"),
+    *("train", "training", "trainable"),
+)
 _TEXT_PARTS = (None, "text", "input_text", "output_text")
 _AUDIO_PARTS = ("audio", "audio_url", "input_audio")
+_WRITTEN_CHAT = re.compile(
+    r"""(?s)\s*\[\s*\{(?=.*?["'](role|from)["']\s*:)(?=.*?["'](content|value)["']\s*:)""",
+)
 
 
 class Reply(dict[str, Any]):
@@ -38,17 +46,17 @@ class AudioPart:
 
     cell: Any = dataclasses.field(compare=False)
     """Its path, its bytes or its samples, as the source has them."""
+    times: tuple[float, float | None] = (0.0, None)
+    """The offset and the duration of the stretch of that audio which the message means."""
 
 
 def is_chat(cell: object) -> bool:
     """Whether this is a list of messages, with `role` and `content` or with ShareGPT's `from` and `value`.
 
-    The list may be JSON text.
+    Text counts if it begins like such a list, so that broken JSON is rejected and never tokenised as it stands.
     """
-    try:
-        cell = parsed(cell) if isinstance(cell, str) and cell.lstrip().startswith("[") else cell
-    except BadRow:
-        return False
+    if isinstance(cell, str):
+        return _WRITTEN_CHAT.match(cell) is not None
     first = cell[0] if isinstance(cell, list) and cell else None
     return isinstance(first, Mapping) and (first.keys() >= {"role", "content"} or first.keys() >= {"from", "value"})
 
@@ -137,7 +145,7 @@ def _message(given: Mapping[str, Any]) -> Message:
     if content is None and not calls:
         raise BadRow("null_value", f"a message of the {role} has no content")
     if (kind := message.pop("type", None)) not in (*_TEXT_PARTS, "message"):
-        content = {"type": kind, "value": content}
+        content = {key: message.pop(key) for key in list(message) if is_time(key)} | {"type": kind, "value": content}
     parts: list[str | AudioPart] = []
     for part in [] if content is None else content if isinstance(content, list) else [content]:
         kind, value = _part(part)
@@ -160,7 +168,8 @@ def _part(part: Any) -> tuple[Any, Any]:
         keys = (*_AUDIO_PARTS, "path", "url", "value") if kind in _AUDIO_PARTS else ("text", "value", "content", kind)
         value = next((part[key] for key in keys if part.get(key) is not None), None)
     if kind in _AUDIO_PARTS:
-        return kind, AudioPart(value)
+        columns = TimeColumns.among([part])
+        return kind, AudioPart(value, columns.times_of(part)) if columns.is_segment(part) else AudioPart(value)
     if kind == "tool_call" or (kind in (*_TEXT_PARTS, *REASONING) and isinstance(value, str)):
         return kind, value
     raise BadRow("wrong_type", f"expected text, reasoning, a tool call or audio in a message, found {part!r:.80}")
@@ -182,6 +191,8 @@ def _loss_flags(given: Mapping[str, Any]) -> set[bool]:
     """What the flags of a message, or of one of its parts, say of its loss. Trainers spell them in many ways."""
     if given.get("train_detail"):
         raise BadRow("bad_loss_flag", "train_detail gives loss to stretches of a message, which can have all or none")
+    if given.get("mask") is not None:
+        raise BadRow("bad_loss_flag", "a message's mask can mean loss or none. Write it as train: true or false")
     flags = set() if given.get("masked") is None else {not given["masked"]}
     for key in _LOSS_FLAGS:
         if given.get(key) not in (None, 0, 1):

@@ -2,17 +2,18 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import pydantic
 
 from converters.fields.chat.clips import add_clips, clip_columns, clip_fields, written_clips
-from converters.fields.chat.conversation import HISTORY, INPUT, SYSTEM, column_cells, role_of
+from converters.fields.chat.conversation import HISTORY, PROMPT_COLUMNS, SYSTEM, column_cells, role_of
 from converters.fields.chat.maker import ChatMaker
 from converters.fields.chat.messages import is_chat, messages_of, text_of
 from converters.fields.chat.settings import ChatSettings, load_settings
 from converters.fields.spec import Keys, Target
 from converters.fields.vocabulary import VocabularySpec, end_token, refuse_spelled_specials, vocabulary_keys
+from converters.reading import roles
 from converters.reading.rows import BadRow, Rows
 from jaxdata.errors import ConfigError
 from jaxdata.fields import TextField
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from converters.recipes.sample import Sample
 
 _LABELS = ("label", "kto_tag")
+_SELDOM_FILLED = (*PROMPT_COLUMNS[SYSTEM], "tools", "functions", "audios")
+"""In JSON lines, these keys may first appear long after the rows that inference sees."""
 MAX_CLIPS = 256
 SEARCHED_ROWS = 1000
 
@@ -31,8 +34,8 @@ class ChatSpec(VocabularySpec):
     """`kind: chat` renders a row with the model's chat template, and gives loss to the assistant's replies.
 
     `from` names the column of messages, or lists the columns of a prompt and then that of its completion. Among those
-    of the prompt, `system` is a system prompt, `history` holds earlier `[question, answer]` pairs, and `input` goes on
-    a line after the instruction. A row may lack these three.
+    of the prompt, `system` or `system_prompt` is a system prompt, `history` holds earlier `[question, answer]` pairs,
+    and `input` or `context` goes on a line after the instruction. A row may lack these three.
 
     Each reply ends with one stop token, which has loss. Where a template ends a turn with none, the special token that
     follows is the stop, and the last reply gets one added. A row is rejected if the template leaves out any of its
@@ -42,7 +45,6 @@ class ChatSpec(VocabularySpec):
     tokenises = True
     takes_several_columns = True
     deliberate = frozenset({"labelled_bad"})
-    lacking: ClassVar[tuple[str, ...]] = (SYSTEM, HISTORY, INPUT)
 
     chat_template: str | None = None
     """A Jinja file, or the template itself, in place of the model's. It runs in a sandbox, and its date is always
@@ -64,6 +66,9 @@ class ChatSpec(VocabularySpec):
     label: str | Literal[False] | None = None
     """The column that says whether a reply is good. Rows in which it is false are left out. `false` keeps them all, as
     KTO needs. If a column `label` or `kto_tag` holds a false and this key is not set, the conversion stops to ask."""
+    ignored: tuple[str, ...] = ()
+    """Columns such as `system` and `tools` that stay out of the chat. By default they are those that the first rows
+    have and the field does not read. The conversion stops at any other that a later JSON line fills."""
     audios: str | None = None
     """The column that lists a row's clips, each of which takes the place of the next `<audio>` in its messages."""
     clips: Annotated[int, pydantic.Field(ge=0, le=MAX_CLIPS)] = 0
@@ -82,6 +87,11 @@ class ChatSpec(VocabularySpec):
             raise ValueError("`versus` and `label` judge a reply, and a row that is `prompt_only` has none")
         return self
 
+    @property
+    def plain(self) -> Self:
+        """A `function` gives whole chats, so no column beside them is missed."""
+        return super().plain.model_copy(update={"ignored": _SELDOM_FILLED}) if self.function else self
+
     def uses_template(self, name: str) -> bool:
         """Whether even strings go through the template."""
         has_messages = any(role_of(column) in (SYSTEM, HISTORY) for column in self.columns(name)[:-1])
@@ -91,7 +101,7 @@ class ChatSpec(VocabularySpec):
 
     def own_columns(self, name: str) -> dict[str, bool]:
         *prompts, last = self.columns(name)
-        columns = {column: self.optional or role_of(column) in self.lacking for column in prompts}
+        columns = {column: self.optional or role_of(column) is not None for column in prompts}
         columns |= dict.fromkeys(filter(None, [last, self.versus]), self.optional)
         return columns | {
             column: True for column in (self.tools, self.template_options, self.label, self.audios) if column
@@ -101,12 +111,13 @@ class ChatSpec(VocabularySpec):
         if self.label is not None or self.prompt_only or self.versus:
             return {}
         for column in sample().columns:
-            values = sample().values(column) if role_of(column) in _LABELS else []
-            if values and all(type(value) is bool for value in values):
-                if all(values):
+            values = sample().values(column) if roles.find(_LABELS, [column.split(".")[-1]]) else []
+            written = {str(value).lower() for value in values}
+            if written and written <= {"true", "false", "0", "1"}:
+                if written == {"true"}:
                     return {"label": column}
                 raise ConfigError(
-                    f"fields.{name}: the column {column} marks some replies as bad. To leave those rows out, set "
+                    f"fields.{name}: the column {column} may mark replies as bad. To leave those rows out, set "
                     f"fields.{name}.label={column}. To give them loss too, as KTO needs, set fields.{name}.label=false."
                 )
         return {}
@@ -137,9 +148,14 @@ class ChatSpec(VocabularySpec):
             ending = "" if eos is None else tokenizer.tokenizer.id_to_token(eos) or ""
             columns = [column_cells(first[0].slice(0, 256).column(column)) for column in self.columns(name)]
             columns[-1] = [each.removesuffix(ending) if isinstance(each, str) else each for each in columns[-1]]
-            texts = ["".join(map(_all_text, values)) for values in zip(*columns, strict=True)]
+            texts = ["".join(map(all_text, values)) for values in zip(*columns, strict=True)]
             refuse_spelled_specials(name, texts, tokenizer)
-        return {}
+        return {"ignored": tuple(sorted({column for rows in first for column in self.unread(name, rows)})) or None}
+
+    def unread(self, name: str, rows: Rows) -> list[str]:
+        """The columns of a system prompt or of tools that these rows fill, and that the field does not read."""
+        known = {*self.own_columns(name), *self.ignored}
+        return [each for each in _SELDOM_FILLED if each not in known and any(column_cells(rows.column(each)))]
 
     def settings(self, name: str, tokenizer: LoadedTokenizer | None) -> ChatSettings:
         assert tokenizer is not None
@@ -156,7 +172,8 @@ class ChatSpec(VocabularySpec):
         return ChatMaker(self, target)
 
 
-def _all_text(cell: Any) -> str:
+def all_text(cell: Any) -> str:
+    """The text of a string or of all the messages of a chat. It is empty for any other cell."""
     try:
         return "".join(map(text_of, messages_of(cell))) if is_chat(cell) else cell if isinstance(cell, str) else ""
     except BadRow:

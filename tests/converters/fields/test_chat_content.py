@@ -5,8 +5,8 @@ import json
 import pytest
 
 from jaxdata.errors import ConfigError
-from tests.converters.fields.test_chat import chat, convert, model, shown
-from tests.converters.sources import ledger
+from tests.converters.fields.test_chat import chat, convert, model, shown, stored
+from tests.converters.sources import ledger, write
 
 ASK = "{% if add_generation_prompt %}<|turn|>assistant:{% endif %}"
 PLAIN = "{% for m in messages %}<|turn|>{{ m.role }}:{{ m.content }}</s>{% endfor %}" + ASK
@@ -152,3 +152,57 @@ def test_a_rows_own_options_reach_the_template_and_its_pictures_are_not_dropped(
     with pytest.raises(ConfigError, match=r"fields\.images=null"):
         outcomes(tmp_path, PLAIN, rows)
     assert outcomes(tmp_path, "{{ mood }}" + PLAIN, rows, "fields.images=null")[0][0].startswith("glad<|turn|>")
+
+
+def turns(*texts):
+    return "".join(f"<|turn|>{text}</s>" for text in texts)
+
+
+@pytest.mark.parametrize(
+    ("row", "texts"),
+    [
+        ({"system_prompt": "s", "messages": chat("a", "b")}, ["system:s", "user:a"]),
+        ({"system": "s", "messages": [{"role": "system", "content": "s"}, *chat("a", "b")]}, ["system:s", "user:a"]),
+        ({"System": "s", "Prompt": "a", "Output": "b"}, ["system:s", "user:a"]),
+        ({"instruction": "a", "context": "c", "response": "b"}, ["user:a\nc"]),
+        ({"history": [["x", "y"]], "prompt": "a", "response": "b"}, ["user:x", "assistant:y", "user:a"]),
+        ({"messages": chat("x", "y", "a"), "response": "b"}, ["user:x", "assistant:y", "user:a"]),
+        ({"dialog": chat("a", "b")}, ["user:a"]),
+        ({"messages": chat("a c", "b"), "context": "c"}, ["user:a c"]),
+    ],
+)
+def test_the_columns_of_a_chat_reach_its_text_under_their_usual_names(tmp_path, row, texts):
+    assert outcomes(tmp_path, PLAIN, [row]) == [(turns(*texts, "assistant:b"), "b</s>")]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"prompt": "a", "input": "c", "completion": "b"}, "the chats would lack its text"),
+        ({"prompt": "a", "completion": "b", "label": 0}, "may mark replies as bad"),
+        ({"prompt": "a", "completion": "b", "label": "False"}, "may mark replies as bad"),
+    ],
+)
+def test_a_column_that_may_belong_to_a_chat_is_asked_about(tmp_path, row, message):
+    with pytest.raises(ConfigError, match=message):
+        outcomes(tmp_path, PLAIN, [row])
+
+
+def test_a_system_prompt_that_only_later_rows_have_is_not_lost(tmp_path):
+    tokenizer = model(tmp_path / "model", PLAIN)
+    write(tmp_path / "in/a.jsonl", [{"messages": chat("a", "b")}])
+    convert(tmp_path / "in", tmp_path / "out", tmp_path / "model")
+    late = write(tmp_path / "late.jsonl", [{"system": "s", "messages": chat("c", "d")}])
+    appending = (late, tmp_path / "out", tmp_path / "model", "append=true", "fields.text={kind: chat, from: messages}")
+    assert shown(convert(*appending), tokenizer)[1][0] == turns("user:c", "assistant:d")  # its first rows have it
+    write(tmp_path / "in/a.jsonl", [{"messages": chat("a", "b")}] * 1000)
+    late.rename(tmp_path / "in/b.jsonl")
+    with pytest.raises(ConfigError, match=r"line 1 has 'system'.*from=\[system, messages\]"):
+        convert(tmp_path / "in", tmp_path / "all", tmp_path / "model")
+    report = convert(tmp_path / "in", tmp_path / "all", tmp_path / "model", "fields.text.from=[system, messages]")
+    assert tokenizer.decode(stored(report)[-1][0], False) == turns("system:s", "user:c", "assistant:d")
+
+
+def test_messages_that_can_be_read_in_two_ways_cost_their_row(tmp_path):
+    chats = [[*chat("a"), reply("b", mask=True)], str(chat("a", "b"))]
+    assert losses(tmp_path, PLAIN, chats) == ["bad_loss_flag", "malformed"]

@@ -53,6 +53,13 @@ TURNS = "<|turn|>user:x</s><|turn|>assistant:y</s><|turn|>user:a</s><|turn|>assi
         ({"chosen": [*EARLIER, reply("b")], "rejected": [*EARLIER, reply("c")]}, TURNS, "b|c"),
         ({"prompt": "x", "chosen": [*EARLIER, reply("b")], "rejected": [*EARLIER, reply("c")]}, TURNS, "b|c"),
         ({"prompt": EARLIER, "chosen": "b", "rejected": "c"}, TURNS, "b|c"),
+        ({"prompt": "x\n", "chosen": [*EARLIER, reply("b")], "rejected": [*EARLIER, reply("c")]}, TURNS, "b|c"),
+        ({"Prompt": EARLIER, "Chosen_Response": "b", "Rejected_Response": "c"}, TURNS, "b|c"),
+        (
+            {"input": {"messages": EARLIER}, "preferred_output": [reply("b")], "non_preferred_output": [reply("c")]},
+            TURNS,
+            "b|c",
+        ),
         (
             {
                 "conversations": EARLIER,
@@ -164,3 +171,32 @@ def test_a_template_that_takes_only_text_gets_the_tokenizers_token_for_a_clip(tm
     marker = tokenizer.token_to_id("<|audio|>")
     assert shown(report, tokenizer)[0][0].startswith("<|turn|>user:<|audio|><|audio|>a</s>")
     assert jaxdata.open(report.output)[0]["text"].tolist().count(marker) == 2
+
+
+def test_the_halves_of_a_pair_answer_one_question(tmp_path):
+    model(tmp_path / "model", PLAIN)
+    questions = [("a", "a", "a"), ("a", "a", "x"), ("x", "a", "a")]
+    rows = [{"prompt": each, "chosen": chat(one, "b"), "rejected": chat(other, "c")} for each, one, other in questions]
+    report = convert(iter(rows), tmp_path / "out", tmp_path / "model")
+    assert (report.written, report.reasons) == (1, {"different_prompts": 2})
+
+
+def test_a_clip_is_cut_at_its_times_also_in_a_prompt(tmp_path):
+    samples = sound(1600)
+    clip = str(write(tmp_path / "a.wav", audio_file(samples, 16000, subtype="FLOAT")))
+    times = {"offset": 0.025, "duration": 0.05}
+    in_part = {"messages": chat([{"type": "audio", "audio": clip, **times}, {"type": "text", "text": "a"}])}
+    in_message = {"messages": [{"role": "user", "type": "audio", "value": clip, **times}, *chat("a")]}
+    prompt = "<|turn|>user:<s>a</s><|turn|>assistant:"
+    assert outcomes(tmp_path, WITH_AUDIO, [in_part, in_message]) == [(prompt, "")] * 2
+    for example in jaxdata.open(tmp_path / "out"):
+        np.testing.assert_allclose(example["audio"], samples[400:1200], atol=1e-4)
+
+
+def test_audio_beside_a_chat_needs_a_place_in_it(tmp_path):
+    clip = str(write(tmp_path / "a.wav", audio_file(sound(800), 16000)))
+    rows = [{"prompt": prompt, "completion": "b", "audio": clip} for prompt in ("<audio>a", "a")]
+    assert outcomes(tmp_path, WITH_AUDIO, rows) == [
+        ("<|turn|>user:<s>a</s><|turn|>assistant:b</s>", "b</s>"),
+        "wrong_clips",
+    ]

@@ -42,6 +42,8 @@ def test_a_pattern_names_the_same_files_in_a_bucket_as_in_a_folder(tmp_path, mon
         ("TestSet/0.tar", "test"),
         ("libri_devset.jsonl", "dev"),
         ("devel.tsv", "dev"),
+        ("myTestSet.jsonl", "test"),
+        ("validate.jsonl", "validate"),
         ("flores/devtest/0.txt", "devtest"),
         ("web.held-out.jsonl", "heldout"),
         ("subset=test/0.parquet", "test"),

@@ -192,3 +192,37 @@ def test_a_word_without_times_takes_the_gap_between_its_neighbours(tmp_path):
     config = {"source": [{"words": words}], "output": tmp_path, "tokenizer": "bytes", "fields": {"words": "words"}}
     found = [(chr(int(token)), start, end) for token, start, end, *_ in column(converters.convert(config), "words")[0]]
     assert found == [("9", 1, 1), ("a", 1, 2), ("8", 2, 3), ("b", 3, 4)]
+
+
+@pytest.mark.parametrize("keys", [lambda s: {"Split": s}, lambda s: {"subset": s}, lambda s: {"meta": {"split": s}}])
+def test_a_column_of_the_usual_splits_counts_under_other_names(tmp_path, keys):
+    source = write(tmp_path / "a.jsonl", [{"text": each, **keys(each)} for each in ("train", "test", "train")])
+    assert infer(source, "tokenizer=bytes").splits == {"train": 2, "test": 1}
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
+def test_a_row_is_held_out_by_its_file_or_by_its_column(tmp_path, suffix):
+    write(tmp_path / f"in/train.{suffix}", [{"text": each, "split": each} for each in ("train", "val")])
+    write(tmp_path / f"in/test.{suffix}", [{"text": "a", "split": "train"}])
+    assert infer(tmp_path / "in", "tokenizer=bytes", "fields.split=null").splits == {"train": 1, "val": 1, "test": 1}
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "ids"),
+    [
+        ("a.csv", b'input_ids,labels\n"[5, 6, 7]","[-100, 6, 7]"\n', "input_ids"),
+        ("a.csv", b'input_ids,loss_mask\n"[5, 6, 7]","[False, True, True]"\n', "input_ids"),
+        ("a.jsonl", [{"tokens": [5, 6, 7], "labels": [-100, 6, 7]}], "tokens"),
+        ("a.jsonl", [{"input_ids": [5, 6, 7], "label_mask": [False, True, True]}], "input_ids"),
+    ],
+)
+def test_the_masks_beside_ids_take_effect_in_any_table(tmp_path, name, rows, ids):
+    (example,) = examples(infer(write(tmp_path / name, rows)))
+    assert example == {"id": f"{name}/0", ids: [5, 6, 7], f"{ids}_loss": [False, True, True]}
+
+
+def test_a_file_of_the_same_name_in_another_folder_can_be_appended(tmp_path):
+    for day in ("monday", "tuesday"):
+        source = write(tmp_path / day / "part.jsonl", [{"text": day}])
+        report = converters.convert({"source": source, "output": tmp_path / "out", "append": True})
+    assert column(report, "id") == ["part.jsonl/0", "part.jsonl-1/0"]

@@ -157,7 +157,7 @@ def test_each_key_of_a_field(outcome, kind):
         "batch_size": 2,
     }
     changes = common | OTHER_VALUES.get(kind, {})
-    assert {"kind", "function", *changes} == keys_of(SPECS[kind])
+    assert {"kind", "function", *changes} == keys_of(SPECS[kind]) - {"ignored"}  # it only lets a conversion go on
     base = {"kind": kind, **REQUIRED.get(kind, {})} | (
         {"tokenizer": outcome.folder / "model"} if SPECS[kind].tokenises else {}
     )
