@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import yaml
 
 from converters import config as configs
@@ -27,7 +28,7 @@ _UNITS = 16
 _ROWS = 20_000
 _SLOW_ROWS = 8
 """The rows that are tried of each unit, where a codec or a function has to take them."""
-_OVERHEAD = {"array_record": 190, "tensorstore": 80}
+_OVERHEAD = {"array_record": 85, "tensorstore": 25}
 """Bytes that the index and the store add to an example, beside its id."""
 
 
@@ -154,6 +155,14 @@ def _size(recipe: Recipe, examples: ExampleColumns) -> int:
     for name, column in examples.columns.items():
         if isinstance(column, Ragged):
             size += int(padded(column.lengths * recipe.fields[name].unit_bytes).sum())
+            size += 0 if column.raw_text is None else _compressed_size(column.raw_text)
         else:
             size += column.nbytes
     return size
+
+
+def _compressed_size(table: pa.Table) -> int:
+    stream = pa.BufferOutputStream()
+    with pa.ipc.new_stream(stream, table.schema, options=pa.ipc.IpcWriteOptions(compression="zstd")) as writer:
+        writer.write_table(table)
+    return stream.tell()

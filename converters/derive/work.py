@@ -1,6 +1,7 @@
 """Doing the tasks of a derivation. Each shard of the parent is shared as it is, edited, or written anew."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any, cast
@@ -19,7 +20,7 @@ from converters.jobs.work import Executor, Outcome, TaskTally, Work, add_numbers
 from converters.reading.reader import Unit
 from jaxdata.checksums import digest
 from jaxdata.fields import Field, Ragged
-from jaxdata.plan.conditions import Conditions
+from jaxdata.plan.conditions import Conditions, values_of
 from jaxdata.store.format.examples import ExampleColumns
 from jaxdata.store.format.manifest import REFERENCE_ONLY, Manifest, ShardInfo
 from jaxdata.store.format.notes import ConversionNotes, Parent
@@ -123,7 +124,7 @@ class Derivation(Work):
             self.store,
             self.fields | self._with_stable_classes(outcomes),
             shards,
-            self._completed(notes),
+            self._completed(notes, [] if base else list(self._unknown_names(outcomes))),
             base,
             parent=None if base else parent,
             column_groups=self.column_groups,
@@ -133,7 +134,22 @@ class Derivation(Work):
         )
         return with_ancestors(self.location, manifest, [*filter(None, (parent if base else None, self.replaces))])
 
-    def _completed(self, notes: ConversionNotes) -> ConversionNotes:
+    @functools.cached_property
+    def _listed_names(self) -> dict[str, set[str]]:
+        """The strings or classes that each of the `conditions` lists."""
+        return {
+            name: {str(value) for listed in condition.lists.values() for value in values_of(listed)}
+            for name, condition in self.conditions.items()
+            if self.fields[name].key_column
+        }
+
+    def _unknown_names(self, outcomes: Sequence[Outcome]) -> Iterator[str]:
+        """Warns of listed names that no task has made. To refuse them now would throw the costly work away."""
+        for name, listed in self._listed_names.items():
+            if unknown := listed.difference(*(each.classes.get(f"filter.{name}", ()) for each in outcomes)):
+                yield f"filter: no example has the {name} {', '.join(map(repr, sorted(unknown)[:5]))}. Is it misspelt?"
+
+    def _completed(self, notes: ConversionNotes, warnings: list[str]) -> ConversionNotes:
         parent = self.reader.parent
         origin = Parent(source=str(parent), fingerprint=parent.fingerprint)
         update: dict[str, Any] = {"derived_from": origin, "specs": self.specs, "original": self.original}
@@ -141,8 +157,8 @@ class Derivation(Work):
         if self.unmatched is not None and (lines := self.unmatched.lines()):
             key = sources.write_list(self.location, lines, "jsonl")
             update["sources"] = notes.sources.model_copy(update={"unmatched": key})
-            update["warnings"] = (*notes.warnings, *self.unmatched.warnings(self.location / key))
-        return notes.model_copy(update=update)
+            warnings += self.unmatched.warnings(self.location / key)
+        return notes.model_copy(update=update | {"warnings": (*notes.warnings, *warnings)})
 
     def _with_stable_classes(self, outcomes: Sequence[Outcome]) -> dict[str, Field]:
         """A category that is made again keeps the numbers of its classes, and gets new ones at the end.
@@ -182,6 +198,8 @@ class Derivation(Work):
         made = tally.add(unit, rows, self._apply_recipe(unit, rows)[0])
         rows.shard_rows = rows.shard_rows[rows.kept]
         if self.conditions:
+            for name, listed in self._listed_names.items():
+                tally.classes.setdefault(f"filter.{name}", set()).update(_labels(made.columns[name]) & listed)
             passed = removal.passing_in_batch(made, self.recipe.fields, self.conditions)
             references = made.splits.filter(~passed).null_count
             removed = int(np.count_nonzero(~passed)) - references

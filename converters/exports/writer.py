@@ -29,6 +29,8 @@ _FILE_SET_BYTES = 128 << 20
 """Small shards share a file, until their records have this size."""
 _ROW_GROUP_BYTES = 32 << 20
 _MOST_THREADS = 8
+_LABELS = ("id", "split", "group")
+"""These columns are always written, so `fields` may name them too."""
 _BEGUN = f"{FOLDER}/begun"
 _HUB_CONFIG = ".huggingface.yaml"
 """Tells Hugging Face datasets which files make up which split."""
@@ -58,9 +60,8 @@ def export(
     `overwrite` replaces an earlier export.
     """
     snapshot, location = Snapshot(dataset), Location(output)
-    chosen = {
-        name: snapshot.field(name) for name in ([fields] if isinstance(fields, str) else fields)
-    } or snapshot.fields
+    names = [fields] if isinstance(fields, str) else fields or snapshot.fields
+    chosen = {name: snapshot.field(name) for name in names if name in snapshot.fields or name not in _LABELS}
     for name, field in chosen.items():
         if field.per is not None and field.per not in chosen:
             raise ConfigError(f"fields: {name} has a value for each unit of {field.per}, so export that field too.")

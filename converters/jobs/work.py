@@ -52,7 +52,8 @@ class Outcome(Strict):
     ledger: str | None
     """The checksum of its rejections, if it has any."""
     classes: dict[str, list[str]] = {}
-    """Of a derivation: the values that each remade category has in this task's examples."""
+    """Of a derivation: the values that each remade category has in this task's examples. Under `filter.NAME` are
+    those of a condition's names that the task has made."""
     own_splits: list[str] = []
     """Where shares are drawn: the splits that the source itself gives this task's rows."""
     audio_files: str | None = None

@@ -1,5 +1,7 @@
 """`jaxdata audit`"""
 
+import errno
+import os
 from pathlib import Path
 
 import click
@@ -18,8 +20,8 @@ from jaxdata.errors import printable
 @click.option(
     "--compare",
     multiple=True,
-    metavar="FIELD",
-    help="Find duplicates by this field. Default: the audio, or else the tokens.",
+    metavar="A,B",
+    help="Find duplicates by these fields. Default: the audio, or else the tokens.",
 )
 def audit(dataset: str, output: Path | None, compare: tuple[str, ...]) -> None:
     """Find duplicates, leaks between splits, silent or clipped audio, and transcripts that do not fit.
@@ -36,8 +38,11 @@ def audit(dataset: str, output: Path | None, compare: tuple[str, ...]) -> None:
     writers = {".parquet": pyarrow.parquet.write_table, ".csv": pyarrow.csv.write_csv}
     if output is not None and (output.suffix.lower() not in writers or not output.parent.is_dir()):
         raise click.BadParameter("expected a .parquet or .csv file in a folder that exists.", param_hint="--output")
-    result = run_audit(dataset, compare)
+    result = run_audit(dataset, [name.strip() for names in compare for name in names.split(",")])
     click.echo(str(result))
     if output is not None:
-        writers[output.suffix.lower()](result.table, output)
+        try:
+            writers[output.suffix.lower()](result.table, output)
+        except OSError as error:
+            raise click.FileError(printable(str(output)), os.strerror(error.errno or errno.EIO)) from None
         click.echo(f"Wrote {printable(str(output))}. A filter leaves these out with `id: {{not: {{file: FILE}}}}`.")

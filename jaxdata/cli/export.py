@@ -14,5 +14,5 @@ def export(dataset: str, output: str, overwrite: bool, fields: tuple[str, ...]) 
     """Write a dataset as parquet files, for pandas, Hugging Face datasets or `jaxdata convert`."""
     from converters.exports import writer
 
-    done = writer.export(dataset, output, overwrite, [name for names in fields for name in names.split(",")])
+    done = writer.export(dataset, output, overwrite, [name.strip() for names in fields for name in names.split(",")])
     click.echo(f"Wrote {printable(done.output)}. Examples: {done.examples:,}. Parquet files: {len(done.files):,}.")

@@ -18,7 +18,11 @@ from converters.reading.rows import BadRow
 SUFFIXES = (".srt", ".vtt", ".normalized.txt", ".txt", ".lab", ".TextGrid")
 """The suffixes of a transcript, in order of preference. A `.json` is read beside the first that is there."""
 _SPELLINGS = tuple(dict.fromkeys(spell(each) for each in SUFFIXES for spell in (str, str.lower, str.upper)))
-_SIDECAR = re.compile(rf"({'|'.join(map(re.escape, (*SUFFIXES, '.original.txt', '.json')))})$", re.I)
+_WITH_LANGUAGE = re.compile(r"\.[a-z]{2,3}(-\w+)?\.(srt|vtt)$", re.I)
+"""Subtitles as yt-dlp names them, such as `talk.en.vtt`."""
+_SIDECAR = re.compile(
+    rf"{_WITH_LANGUAGE.pattern}|({'|'.join(map(re.escape, (*SUFFIXES, '.original.txt', '.json')))})$", re.I
+)
 _LINES = re.compile(r"(\.trans|transcript[^/]*)\.txt$")
 """LibriSpeech has 84-121123.trans.txt, MLS transcripts.txt, and AISHELL aishell_transcript_v0.8.txt."""
 _COMPANIONS = re.compile(r"\.(trans|book)\.tsv$|/(segments|handles)\.txt$")
@@ -104,15 +108,22 @@ def _sidecars(audio_path: str, exists: Callable[[str], bool]) -> list[str]:
 
 
 def _texts_apart(corpus: CorpusFiles) -> dict[str, list[str]]:
-    """Transcripts in folders of their own, as in VCTK. A name must be that of one text and one utterance."""
+    """Transcripts in folders of their own, as in VCTK, or with a language in their names, by their utterance's name.
+
+    A name must be that of one text and one utterance.
+    """
     audio_folders = set(map(os.path.dirname, corpus.audio))
     homes: dict[str, set[str]] = {}
     for path in corpus.audio:
         homes.setdefault(_utterance_name(path), set()).add(os.path.dirname(path))
     texts: dict[str, list[str]] = {}
     for path in corpus.names:
-        if path.endswith(_SPELLINGS) and os.path.dirname(path) not in audio_folders:
+        if _WITH_LANGUAGE.search(path) or (path.endswith(_SPELLINGS) and os.path.dirname(path) not in audio_folders):
             texts.setdefault(_SIDECAR.sub("", os.path.basename(path)), []).append(path)
+    for name, paths in texts.items():
+        if len(paths) > 1 and len(homes.get(name, ())) == 1 and all(map(_WITH_LANGUAGE.search, paths)):
+            corpus.notes.append(f"Subtitles in several languages, such as {paths[0]}, are not read. Keep only one.")
+            break
     return {name: paths for name, paths in texts.items() if len(paths) == 1 and len(homes.get(name, ())) == 1}
 
 

@@ -16,6 +16,8 @@ from jaxdata.errors import require
 _CALL_TURN = re.compile(r"(\d+(?:\.\d+)?)\s+(\d+(?:\.\d+)?)\s+([AB])\d*:\s*(.*)")
 """Fisher writes a line for each turn: `0.53 1.87 A: hello`."""
 _SPEAKER_LABEL = re.compile(r"\[(SPEAKER_\d+)\]:\s*")
+_CUE_MARKUP = re.compile(r"<rt>.*?(</rt>|(?=</ruby>))|</?[A-Za-z][^<>]*>|<[\d:.]+>|\{\\[^}]*\}")
+"""The reading above a ruby's characters, tags, times and styles. The signs in `a < b` are text."""
 _MARKED_LINE = re.compile(
     rf"{_SPEAKER_LABEL.pattern}|[\[(]?\d+:\d\d[:.,\])]|[\d.]+\s+[\d.]+\s+\S|[\d.]+\s+[^\s\d]+$|.*-->"
 )
@@ -56,7 +58,7 @@ def subtitles(data: bytes, format: str) -> dict[str, Any]:
         cues = webvtt.from_buffer([*map(str.rstrip, text.split("\n")), ""], format=format)
     except (webvtt.errors.MalformedFileError, webvtt.errors.MalformedCaptionError) as error:
         raise BadRow("malformed", f"not valid subtitles: {error}") from None
-    if len(cues) != (timed := len(re.findall(r"(?m)^\s*\d.*-->", text))):
+    if len(cues) < (timed := len(re.findall(r"(?m)^\s*\d.*-->.*\n(?=.*\S)", text))):  # a cue without text is no loss
         raise BadRow("malformed", f"only {len(cues)} of its {timed} cues can be read")
     if sum(1 for cue in cues if re.search(r"<\d+:\d\d", cue.raw_text)) > 1 and _roll_up(cues):
         raise BadRow(
@@ -64,7 +66,8 @@ def subtitles(data: bytes, format: str) -> dict[str, Any]:
         )
     turns = []
     for cue in cues:
-        said, speaker = " ".join(html.unescape(re.sub(r"\{\\[^}]*\}", "", cue.text)).split()), cue.voice
+        said = " ".join(html.unescape(_CUE_MARKUP.sub("", cue.raw_text)).split())
+        speaker = cue.voice if cue.raw_text.count("<v") == 1 else None
         if label := _SPEAKER_LABEL.match(said):
             said, speaker = said[label.end() :], label[1]
         start, end = (time.in_milliseconds() / 1000 for time in (cue.start_time, cue.end_time))
@@ -83,7 +86,11 @@ def textgrid(data: bytes, chosen: tuple[str, ...] | None) -> dict[str, Any]:
     parser, errors = (require(f"praatio.utilities.{name}", "audio") for name in ("textgrid_io", "errors"))
     try:
         is_utf16 = data.startswith((codecs.BOM_UTF16_BE, codecs.BOM_UTF16_LE))  # Praat's own choice beyond ASCII
-        grid = parser.parseTextgridStr(load_text(data.decode("utf-16").encode() if is_utf16 else data) + "\n")
+        text = load_text(data.decode("utf-16").encode() if is_utf16 else data)
+        stated = sum(map(int, re.findall(r"(?m)^\s*intervals: size = (\d+)", text)))
+        if stated > (found := len(re.findall(r"(?m)^\s*text = ", text))):
+            raise ValueError(f"it states {stated} intervals, and ends after {found}")
+        grid = parser.parseTextgridStr(text + "\n")
         tiers = {
             tier["name"]: [(float(start), float(end), said) for start, end, said in tier["entries"] if said.strip()]
             for tier in grid["tiers"]

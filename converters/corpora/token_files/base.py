@@ -10,6 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from converters.fields.arrays import gather
+from converters.fields.numeric import require_one_dimension
+from converters.fields.tokens import ID_COLUMNS, MASK_COLUMNS
 from converters.reading import files, roles
 from converters.reading.reader import UNIT_BYTES, Reader, Source, Unit
 from converters.reading.rows import BATCH_BYTES, SPLIT, Rows, cells
@@ -25,11 +27,7 @@ TEXT = "text"
 TOKEN_UNIT_BYTES = 4 * UNIT_BYTES
 """Tokens are only copied, so a unit of the usual size would be done before its shard had paid for itself."""
 MAX_UNIT_DOCUMENTS = 1 << 19
-TOKEN_COLUMNS = ("input_ids", "tokens", "token_ids", "ids", TEXT)
-MASK_COLUMNS = {"labels": "labels", "attention_mask": "attention_mask"} | dict.fromkeys(
-    ("loss_mask", "completion_mask", "assistant_masks"), "loss_mask"
-)
-"""The key of a tokens field that each names."""
+TOKEN_COLUMNS = (*ID_COLUMNS, "ids", TEXT)
 _LARGEST_VOCABULARY = 1 << 20
 _SAMPLED_DOCUMENTS = 64
 _THREADS = 16
@@ -71,8 +69,13 @@ class TokenFiles(Reader):
     title: ClassVar[str]
     """What a message calls the format."""
 
+    states_dtype: ClassVar[bool] = False
+    """Whether the files always say what type their ids have."""
+
     def __init__(self, source: Source) -> None:
         super().__init__(source)
+        if self.states_dtype and (source.fields.get(TEXT) or {}).get("dtype"):
+            raise ConfigError(f"fields.text.dtype has no effect, since {self.title} files state their own.")
         self.names = files.source_files(source, self.choose)
         """The files that `choose` took, each with its name below the source's folder."""
         self.vocabulary = StatedTokens(source)
@@ -166,8 +169,7 @@ class TokenFiles(Reader):
         if isinstance(column, Ragged):
             return column
         arrays = gather(column, rows, TEXT, None)
-        wide = (arrays.outer > 1) & (arrays.inner > 1)
-        rows.reject(wide, "wrong_shape", lambda row: f"text: expected one dimension, found {arrays.shape(row)}")
+        require_one_dimension(TEXT, arrays, rows)
         return Ragged(arrays.values, arrays.sizes, arrays.present)
 
     def read(self, unit: Unit, columns: Collection[str] | None) -> Iterator[Rows]:

@@ -70,7 +70,7 @@ class FlatTokens(TokenFiles):
         self._eos = self._find_eos(path, self._layout(path))
 
     def _find_eos(self, path: str, layout: _Layout) -> int:
-        """An end token that the user has not named must occur where a file surely has several documents."""
+        """An end token that the user has not named must occur among the first tokens of a file that is not tiny."""
         is_gpt2 = layout.is_llm_c and layout.dtype.itemsize == 2
         eos = _GPT2_END_OF_TEXT if self.vocabulary.eos is None and is_gpt2 else self.vocabulary.eos
         if eos is None:
@@ -78,13 +78,13 @@ class FlatTokens(TokenFiles):
                 f"{path} holds flat tokens, so only an end token can tell where its documents end. Name the "
                 "`tokenizer` that made them (--tokenizer NAME), or the token's id: fields.text.eos=ID."
             )
-        if (layout.is_llm_c or layout.tokens > STRETCH) and not self.vocabulary.eos_is_given:
+        if (layout.is_llm_c or layout.tokens > _HEAD_BYTES) and not self.vocabulary.eos_is_given:
             counts = [min(count, layout.tokens) for count in (_HEAD_BYTES, STRETCH)]
             spans = (ByteRange(path, layout.header_bytes, count * layout.dtype.itemsize) for count in counts)
             if not any(eos in folders.read_joined([span]).view(layout.dtype) for span in spans):
                 raise ConfigError(
                     f"{path}: the end token {eos} is not among its first {counts[-1]:,} tokens. Name the one that "
-                    "parts its documents: fields.text.eos=ID."
+                    f"parts its documents: fields.text.eos=ID. If the file is one document, set fields.text.eos={eos}."
                 )
         return eos
 

@@ -12,8 +12,9 @@ import numpy as np
 
 from converters.corpora import folders, schemas
 from converters.corpora.schemas import Count, Schema
-from converters.corpora.token_files.base import MASK_COLUMNS, TEXT, TokenTables, batch_ranges, document_ranges
+from converters.corpora.token_files.base import TEXT, TokenTables, batch_ranges, document_ranges
 from converters.corpora.token_files.zarr_arrays import METADATA, ZarrArray
+from converters.fields.tokens import MASK_COLUMNS
 from converters.reading import files
 from converters.reading.reader import Source, Unit
 from converters.reading.rows import Rows
@@ -37,7 +38,7 @@ class Levanter(TokenTables):
     and have the rows that its ledger states. The column is `input_ids`, unless `fields.text.from` names another.
     """
 
-    name, title = "levanter", "Levanter"
+    name, title, states_dtype = "levanter", "Levanter", True
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)

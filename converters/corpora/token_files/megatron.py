@@ -73,9 +73,8 @@ class _MegatronIndex(NamedTuple):
         return offsets[borders - low]
 
     def _read(self, start: int, count: int, dtype: str) -> np.ndarray:
-        return folders.read_joined([ByteRange(self.path, _HEADER.size + start, count * np.dtype(dtype).itemsize)]).view(
-            dtype
-        )
+        span = ByteRange(self.path, _HEADER.size + start, count * np.dtype(dtype).itemsize)
+        return folders.read_joined([span]).view(dtype)
 
     def _unfit(self, how: str) -> DataError:
         return DataError(f"{self.path} does not fit its data: {how}. If a file is cut, restore it or tokenise again.")
@@ -89,7 +88,7 @@ class Megatron(TokenFiles):
     the others and the size of the `.bin`. Multimodal indexes, and those of floats, are not read.
     """
 
-    name, title = "megatron", "Megatron"
+    name, title, states_dtype = "megatron", "Megatron", True
 
     def __init__(self, source: Source) -> None:
         super().__init__(self.with_suffixes(source))

@@ -150,3 +150,10 @@ def test_a_function_in_the_callers_script_starts_no_worker(calls, monkeypatch):
     monkeypatch.setattr(processes._Pool, "run", lambda pool, settings, delay: seen.append(settings) or run(pool, [], 0))
     report = derive({"n": {"kind": "number", "from": "text", "function": "__main__:lengths"}}, workers=None)
     assert (column(report, "n")[0], seen[0]) == (len("clip 1"), [])
+
+
+def test_a_name_that_the_function_never_gives_is_warned_of(calls):
+    fields = {"loud": {"kind": "category", "from": "text", "function": "mine:shout"}}
+    removed = {"loud": {"not": ["CLIP 1", "clip 2"]}}
+    report = converters.convert({"source": "v1", "output": "v2", "fields": fields, "filter": removed})
+    assert (report.written, report.warnings) == (11, ("filter: no example has the loud 'clip 2'. Is it misspelt?",))

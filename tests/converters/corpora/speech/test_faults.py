@@ -128,6 +128,7 @@ def test_what_a_list_does_not_tell_is_asked_for(tmp_path, text, message, remedy,
         ({"ann_1.txt": "[00:00] Hello\n[00:04] there\n"}, "markup"),
         ({"ann_1.srt": "1\n00:00:00,000 --> 00:00:00,020\nHi\n\n2\n00:00:00 --> 00:00:01\nthere\n"}, "1 of its 2 cues"),
         ({"ann_1.TextGrid": "no grid"}, "not a valid TextGrid"),
+        ({"ann_1.TextGrid": 'intervals: size = 2\ntext = "a"\n'}, "states 2 intervals, and ends after 1"),
         ({"stm/ann_1.stm": "ann_1 1 ann 0 1 <o> hi\n"}, "lhotse prepare tedlium"),
         ({"ann_1.eaf": "<xml/>"}, r"ann_1\.eaf is named like an audio file"),
     ],
@@ -270,3 +271,17 @@ def test_a_changed_audio_file_is_noticed(tmp_path):
     with pytest.raises(DataError, match=r"ann_1\.wav, which has changed"):
         convert(source, tmp_path / "out")
     assert stored(convert(source, tmp_path / "out", "overwrite=true"))[0] == (CLIPS[0].text, CLIPS[2].codes)
+
+
+@pytest.mark.parametrize(
+    ("name", "cue", "text"),
+    [
+        ("ann_1.srt", "if a < b and <i>c</i> > d", "if a < b and c > d"),
+        ("ann_1.srt", "Hi\n\n2\n00:00:01,000 --> 00:00:02,000\n", "Hi"),
+        ("ann_1.en-GB.srt", "<ruby>漢<rt>kan</rt></ruby>", "漢"),
+    ],
+)
+def test_subtitles_give_all_that_is_said_and_no_more(tmp_path, name, cue, text):
+    subtitles = f"1\n00:00:00,000 --> 00:00:00,{round(1000 * CLIPS[0].seconds):03}\n{cue}\n"
+    source = put(tmp_path / "corpus", audio_in("{name}.wav", CLIPS[:1]) | {name: subtitles})
+    assert stored(convert(source, tmp_path / "out")) == [(text, CLIPS[0].codes)]

@@ -238,3 +238,20 @@ def test_examples_parse_as_protobuf_wrote_them_and_damage_stays_in_its_row(rows,
     for name in "abc":
         found = [each.tolist() if isinstance(each, np.ndarray) else each for each in cells(parsed.column(name))]
         assert found[:-1] == [row.get(name) for row in rows]
+
+
+def test_token_files_beside_their_text_are_asked_about(tmp_path):
+    write(tmp_path / "in/input.txt", b"all of the text, that of val.bin too")
+    for name in ("train", "val"):
+        stream(ENDED, "<u2").tofile(tmp_path / f"in/{name}.bin")
+    config = {"source": tmp_path / "in", "output": tmp_path / "out", "fields": {"text": {"eos": EOS}}}
+    with pytest.raises(jaxdata.ConfigError, match="--format flat_tokens or --format text"):
+        converters.convert(config)
+    assert converters.convert(config | {"format": "flat_tokens"}).splits == {"train": len(ENDED), "val": len(ENDED)}
+
+
+def test_an_end_token_that_a_flat_file_lacks_is_asked_about(tmp_path):
+    np.full(1 << 17, 5, "<u2").tofile(tmp_path / "a.bin")
+    train_tokenizer(tmp_path / "model")
+    with pytest.raises(jaxdata.ConfigError, match="is not among its first 131,072 tokens"):
+        converters.convert({"source": tmp_path / "a.bin", "output": tmp_path / "out", "tokenizer": tmp_path / "model"})
