@@ -9,7 +9,7 @@ import numpy as np
 from jaxdata.errors import ConfigError, DataError
 from jaxdata.jit import kernel
 from jaxdata.layouts import IGNORED
-from jaxdata.layouts.engine.pair import REJECTED
+from jaxdata.pairs import REJECTED
 
 if TYPE_CHECKING:
     from jaxdata.pipeline.pipeline import Pipeline

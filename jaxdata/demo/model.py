@@ -72,7 +72,9 @@ class TinyModel(nnx.Module):
     def __init__(self, channels: Channels, width: int, layers: int, rngs: nnx.Rngs) -> None:
         self.channels, columns = channels, channels.columns()
         if not any(("", channel) in columns for channel in ("latents", *_LABELS.values())):
-            raise ConfigError("The layout gives neither labels nor latents, so there is nothing to learn.")
+            raise ConfigError(
+                "The tiny model learns `token_labels`, `code_labels` or `latents`, and the layout has none."
+            )
         spellings = {"tokens": (4, 256), "codes": (1, channels.code_values)}
         self.ids = nnx.Dict(
             {

@@ -8,7 +8,6 @@ import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -59,9 +58,9 @@ class Prompts(CheckpointableDataset):
     ) -> None:
         super().__init__()
         rows = pipeline.config.batch.rows
-        if not isinstance(repeats, Integral) or repeats < 1 or rows % repeats:
+        if not isinstance(repeats, int | np.integer) or repeats < 1 or rows % repeats:
             raise ConfigError(f"Expected `repeats` to divide the {rows} rows of `batch.rows`, found {repeats!r}.")
-        if length is not None and (not isinstance(length, Integral) or length < 1):
+        if length is not None and (not isinstance(length, int | np.integer) or length < 1):
             raise ConfigError(f"Expected `length` to be a number of positions above 0, found {length!r}.")
         host.check(rows)
         self._pipeline, self._repeats, self._rows, self._job = pipeline, repeats, host(rows), job
@@ -138,9 +137,12 @@ class Prompts(CheckpointableDataset):
             if (transform := self._pipeline.run.sources.transform) is not None:
                 add_random_keys([whole], source, planned)
                 [whole] = call_on_each(as_function(transform), [whole], seeds_of(source, planned), str(source.snapshot))
-            arrays = layout.prompt(whole)
-            if not (excess := self._excess(arrays)):
-                return arrays, kept
+            # The planned turns may not all fit: `length` can be shorter than a row, and a choice takes its audio here.
+            turns = whole.get("context") or []
+            for first in range(len(turns) + 1):
+                arrays = layout.prompt({**whole, "context": turns[first:]})
+                if not (excess := self._excess(arrays)):
+                    return arrays, kept
         raise DataError(f"The prompt of example {segment.id!r} of {source.snapshot} {excess}.")
 
     def _length_of(self, arrays: Mapping[str, np.ndarray]) -> int:

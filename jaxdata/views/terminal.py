@@ -58,10 +58,9 @@ def step(view: View, rows: range, columns: int) -> str:
         for each in row["segments"]:
             sizes = " ".join(f"{_MARKS[part['kind']][0]}{part['positions']}" for part in each["parts"])
             place = str(number), f"{each['start']}-{each['start'] + each['positions'] - 1}"
-            listed.append(
-                (*place, each["id"], str(each["source"]), str(each["epoch"]), each["reference"] or "-", sizes)
-            )
-    header = (">row", ">positions", "id", ">source", ">epoch", "reference", "parts")
+            source = view["source_names"][each["source"]]
+            listed.append((*place, each["id"], source, str(each["epoch"]), each["reference"] or "-", sizes))
+    header = (">row", ">positions", "id", "source", ">epoch", "reference", "parts")
     found = []
     if listed:
         found.append(Table("Examples", header, listed, "Under parts, each mark is followed by its positions."))

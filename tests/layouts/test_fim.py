@@ -91,3 +91,8 @@ def test_the_end_of_a_document_is_still_what_stops_a_model(path):
     applied = pipeline(path, layout=layout()).layout
     assert np.flatnonzero(applied.allowed(3))[-2:].tolist() == [8999, EOS]
     assert applied.decode([5, 6, EOS, 7]).tolist() == [5, 6]
+
+
+def test_a_key_that_the_preset_sets_itself_is_refused(path):
+    with pytest.raises(jaxdata.ConfigError, match=r"sets `fim\.when` itself"):
+        pipeline(path, layout={"name": "text", "fim": {"when": "text"}})

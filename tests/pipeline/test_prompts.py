@@ -97,6 +97,16 @@ def test_prompts_without_audio_get_references_from_the_training_split(path, tmp_
     assert held_out == sorted(row["id"] for row in ROWS if row["split"] == "test")
 
 
+def test_a_short_prompt_keeps_the_latest_turns_that_fit(path):
+    pipeline = run(path, layout="csm", context={"by": "group", "turns": 3})
+    whole, short = ({each["id"]: each for each in rows_of(pipeline.prompts(length=n))} for n in (128, 30))
+    assert short.keys() == whole.keys()
+    for id, prompt in short.items():
+        ids = whole[id]["input_ids"]
+        starts = [0, *np.flatnonzero(ids == 128003) + 1]  # that token ends a turn
+        assert prompt["input_ids"].tolist() == ids[next(at for at in starts if len(ids) - at <= 30) :].tolist()
+
+
 def test_an_encoders_attention_mask_stays_the_encoders(path):
     batch = next(iter(run(path, layout="dia").prompts()))
     for id, ids, mask in zip(batch["id"], batch["input_ids"], batch["attention_mask"], strict=True):

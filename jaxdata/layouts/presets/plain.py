@@ -49,9 +49,11 @@ def text(
             )
     parts: list[Part] = [Text(text, special_tokens=special_tokens, when=text)]
     if fim is not None:
+        for key in fim.keys() & {"fim", "when"}:
+            raise ConfigError(f"layout text: the preset sets `fim.{key}` itself. Remove it, or write out the `parts`.")
         around = (field.tokenizer.prefix, field.tokenizer.suffix) if special_tokens and field.tokenizer else ((), ())
         before, after = (Tokens(tokens, when=text, ordinary=True) for tokens in around)
-        parts = [before, Fim(text, **fim | {"when": text}), after]
+        parts = [before, Fim(text, when=text, **fim), after]
     if eos is not None and not field.holds_eos:
         parts.append(Tokens(eos, when=text, ordinary=True))
     return Layout(parts=tuple(parts), arrays={"inputs": "tokens", "targets": "token_labels"}, labels="shifted")
