@@ -178,9 +178,7 @@ def _places(stream: ContinuedStream, number: int, id: str, epoch: int) -> Iterat
             ordered, source = span.bound[number]
             record = ordered.snapshot.record_of(id)
             if source and record >= 0 and source.same_records(np.array([record]), ordered.snapshot)[0] >= 0:
-                if ordered.turns_with_loss:
-                    record = ordered.pool_around(np.array([record]), span.pooling).example_of(record)
-                pool, positions = span.order.locate(number, record, epoch)
+                pool, positions = span.order.locate(ordered, record, epoch)
                 places = (Place(epoch, position, pool=pool + span.begins[1]) for position in positions.tolist())
                 yield from (place for place in places if stream.span_at(pool_of(place)) is span)
 

@@ -40,6 +40,11 @@ class BareExamples(NamedTuple):
         start, end = (None if column is None else column[which] for column in (self.start, self.end))
         return BareExamples(self.record[which], start, end, self.turns.take(which) if self.turns else None)
 
+    def hold(self, record: int) -> np.ndarray:
+        """Whether each example is this record, a piece of it, or an excerpt with it."""
+        is_own = self.record == record
+        return is_own | (self.turns.sums(self.turns.records == record) > 0) if self.turns else is_own
+
     def all_turns(self) -> np.ndarray:
         """The records of all turns of the excerpts, end to end."""
         assert self.turns is not None

@@ -117,16 +117,16 @@ class EpochStream:
         """By the source's number, the pages of this pool and of the epoch's later ones."""
         return self._by_source(self._pool_of_page(epoch) >= pool)
 
-    def locate(self, number: int, record: int, epoch: int) -> tuple[int, np.ndarray]:
+    def locate(self, source: BoundSource, record: int, epoch: int) -> tuple[int, np.ndarray]:
         """The pool that has a record of this source in an epoch, and the positions there of the examples that hold it.
 
-        These are its pieces, or the excerpt of which it is the last turn. There are none if it takes no part.
+        These are its pieces, or the excerpt that it is a turn of. The record must take part in the run.
         """
-        owners, pages = self._all_pages()
-        found = self._pool_of_page(epoch)[(owners == number) & (pages[:, 0] <= record) & (record < pages[:, 1])]
+        (owners, pages), number, placing = self._all_pages(), source.number, source.placed_by(record)
+        found = self._pool_of_page(epoch)[(owners == number) & (pages[:, 0] <= placing) & (placing < pages[:, 1])]
         pool = int(found[0]) if len(found) else 0
         picked = self.pick(Place(epoch, pool=pool), self.pool_size(epoch, pool)) if len(found) else []
-        positions = [each.offsets[each.bare.record == record] for each in picked if each.pool.source.number == number]
+        positions = [each.offsets[each.bare.hold(record)] for each in picked if each.pool.source.number == number]
         return pool, np.sort(np.concatenate([np.empty(0, np.int64), *positions]))
 
     def check(self) -> None:

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxdata.errors import DataError
-from jaxdata.plan.choices.context import Conversations, Excerpts, whole_conversations
+from jaxdata.plan.choices.context import Conversations, Excerpts, whole_conversations, with_first_turns
 from jaxdata.plan.choices.pieces import NumberedPieces, TextPieces
 from jaxdata.plan.choices.references import Blocks
 from jaxdata.plan.choices.stated_lengths import resize_as_stated
 from jaxdata.plan.cursor import Shapes
 from jaxdata.plan.examples import BareExamples, PlannedExamples
-from jaxdata.plan.pages import Pages
+from jaxdata.plan.pages import Pages, holds, records_of
 from jaxdata.plan.selection import Members
 
 if TYPE_CHECKING:
@@ -40,16 +40,12 @@ class SourcePool:
         if context := source.config.context:
             self._conversations = Conversations(context, source.sizes, self._turns(), source.capacity)
             if context.windows:
-                self._numbering = self._conversations.excerpts(self.members)
+                self._numbering = self._conversations.excerpts()
         self.count = self.members.size if self._numbering is None else len(self._numbering)
 
     def pick(self, places: np.ndarray) -> BareExamples:
         """The examples that have these numbers."""
         return BareExamples(self.members.records(places)) if self._numbering is None else self._numbering.pick(places)
-
-    def example_of(self, record: int) -> int:
-        """The record under which a member is drawn. That is its own, unless it is an earlier turn of an excerpt."""
-        return self._conversations.last_turn(record) if isinstance(self._numbering, Excerpts) else record
 
     def plan(
         self, bare: BareExamples, epochs: np.ndarray, shapes: Shapes, blocks: Blocks | None = None
@@ -147,13 +143,22 @@ class SourcePool:
         return references, unmatched
 
     def _turns(self) -> Members:
-        """The turns of this pool's conversations. A turn outside the `subset` is still context for the others."""
+        """The turns of this pool's conversations. A turn outside the `subset` is still context for the others.
+
+        All excerpts of a conversation come in the pool of the turn that is stored first. That pool does not depend on
+        the row's length, so a change of length in mid-epoch neither loses nor repeats a turn.
+        """
         source, turns = self.source, self.members
         if source.config.subset is not None:
             turns, _ = source.selection.members(self.pages, ignore_subset=True)
         if self.pages is None:
             return turns
         assert source.same_conversation is not None
-        records = whole_conversations(turns.all(), source.same_conversation)
+        if source.turns_with_loss:
+            in_pages = np.concatenate(list(records_of(self.pages)))
+            records, firsts = with_first_turns(in_pages, source.same_conversation, source.config.split)
+            records = records[holds(self.pages, firsts)]
+        else:
+            records = whole_conversations(turns.all(), source.same_conversation)
         records = records[source.selection.eligible(records)]
         return Members(records, len(records))

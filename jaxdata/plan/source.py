@@ -11,7 +11,7 @@ from jaxdata.layouts.engine.bound import BoundLayout
 from jaxdata.layouts.presets import resolve
 from jaxdata.plan import pages as paging
 from jaxdata.plan.choices.chance import Chance
-from jaxdata.plan.choices.context import check_context, cut_excerpts
+from jaxdata.plan.choices.context import check_context, cut_excerpts, with_first_turns
 from jaxdata.plan.choices.crop import Crops
 from jaxdata.plan.choices.dropout import Dropout
 from jaxdata.plan.choices.named_references import NamedReferences
@@ -192,6 +192,13 @@ class BoundSource:
                 pools[key] = SourcePool(self, pages)
             self._pools.move_to_end(key)
             return self._pools[key]
+
+    def placed_by(self, record: int) -> int:
+        """The record whose page decides in which pool this one comes. It differs for a turn of an excerpt."""
+        if self.same_conversation is None or self.turns_with_loss is None:
+            return record
+        turns, firsts = with_first_turns(np.array([record]), self.same_conversation, self.config.split)
+        return int(firsts[turns == record][0])
 
     def sample_pool(self) -> tuple[SourcePool, float]:
         """A pool of some evenly spread pages, and how many times as many records the whole source has."""

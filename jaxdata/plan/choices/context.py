@@ -40,6 +40,15 @@ def whole_conversations(records: np.ndarray, same: Sameness) -> np.ndarray:
     return np.unique(np.concatenate(found))
 
 
+def with_first_turns(records: np.ndarray, same: Sameness, split: str) -> tuple[np.ndarray, np.ndarray]:
+    """A split's turns in the conversations of these records, and for each, the turn of its own that is stored first."""
+    turns = whole_conversations(records, same)
+    turns = turns[same.snapshot.in_split(turns, split)]
+    keys = same.keys(turns)
+    _, firsts, conversations = np.unique(keys, return_index=True, return_inverse=True)
+    return turns, np.where(keys == 0, turns, turns[firsts][conversations])
+
+
 class Conversations:
     """Lists some turns conversation by conversation, each in its order. A turn's place in that list is its rank."""
 
@@ -66,18 +75,8 @@ class Conversations:
             first = np.maximum(first, end - self._config.turns)
         return EarlierTurns(end - first, self._records[ranges(first, end - first)])
 
-    def excerpts(self, members: Members) -> "Excerpts":
-        """The excerpts whose last turn is one of these members, so that each belongs to one pool."""
-        excerpts = self._all_excerpts()
-        own = members.places(self._records[excerpts.lasts]) >= 0
-        return Excerpts(self._records, excerpts.firsts[own], excerpts.lasts[own])
-
-    def last_turn(self, record: int) -> int:
-        """The record that ends the excerpt which holds this one."""
-        lasts, rank = self._all_excerpts().lasts, self._ranks[self._turns.places(np.array([record]))[0]]
-        return int(self._records[lasts[np.searchsorted(lasts, rank)]])
-
-    def _all_excerpts(self) -> "Excerpts":
+    def excerpts(self) -> "Excerpts":
+        """Cuts all these conversations into excerpts that fit a row."""
         return cut_excerpts(self._records, self._first_of_conversation, self._sizes, self._capacity, self._config)
 
     def _conversations_and_times(self, records: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
