@@ -10,6 +10,7 @@ from converters.fields.arrays import gather, refuse_idle_dtype
 from converters.fields.frames import IntegerDtype
 from converters.fields.spec import Keys, Maker, Positive, Target
 from converters.fields.vocabulary import VocabularySpec, end_token, vocabulary_keys, with_one_end
+from converters.reading import roles
 from converters.reading.rows import Rows
 from jaxdata.errors import ConfigError
 from jaxdata.fields import Ragged
@@ -71,7 +72,7 @@ class TokensSpec(VocabularySpec):
 
     def columns_beside(self, name: str, sample: "Callable[[], Sample]", taken: set[str]) -> Keys:
         own = self.columns(name)[0]
-        found = masks_in(sample()) if own in ID_COLUMNS and own == ids_column(sample()) else {}
+        found = masks_in(sample()) if roles.find(ID_COLUMNS, [own]) and own == ids_column(sample()) else {}
         return {key: column for key, column in found.items() if getattr(self, key) is None and column not in taken}
 
     def keys_from_rows(self, name: str, first: Sequence[Rows], tokenizer: LoadedTokenizer | None) -> Keys:
@@ -109,7 +110,7 @@ class TokensSpec(VocabularySpec):
 
 def ids_column(sample: "Sample") -> str | None:
     """The column that the masks of a tokenised row belong to."""
-    return next((name for name in ID_COLUMNS if name in sample.columns), None)
+    return roles.find(ID_COLUMNS, sample.columns)
 
 
 def masks_in(sample: "Sample") -> dict[str, str]:
@@ -118,5 +119,5 @@ def masks_in(sample: "Sample") -> dict[str, str]:
     def is_list(cell: object) -> bool:
         return cell.startswith("[") if isinstance(cell, str) else isinstance(cell, list) or getattr(cell, "ndim", 0) > 0
 
-    present = [name for name in reversed(MASK_COLUMNS) if name in sample.columns]
-    return {MASK_COLUMNS[name]: name for name in present if any(map(is_list, sample.values(name)[:1]))}
+    found = ((key, roles.find([name], sample.columns)) for name, key in reversed(MASK_COLUMNS.items()))
+    return {key: column for key, column in found if column and any(map(is_list, sample.values(column)[:1]))}

@@ -233,5 +233,12 @@ def read(unit: Unit, options: CsvOptions) -> Iterator[Rows]:
     found = lines(path, unit.detail)
     if options.columns is not None:
         yield from batches(found, options.columns)
-    elif first := next(found, None):
-        yield from batches(found, header(path, first))
+    elif first := list(itertools.islice(found, 2)):
+        names = header(path, first[0])
+        unnamed = sum(bool(cell) and not name for name, cell in zip(names[1:], first[-1].cells[1:], strict=False))
+        if 2 * unnamed > len(names):
+            raise DataError(
+                f"{path}, line {first[0].number}: expected the names of the columns, and most have none. "
+                "Delete any title above the header, or name them with options.columns."
+            )
+        yield from batches(itertools.chain(first[1:], found), names)

@@ -212,7 +212,7 @@ def test_a_row_is_held_out_by_its_file_or_by_its_column(tmp_path, suffix):
     [
         ("a.csv", b'input_ids,labels\n"[5, 6, 7]","[-100, 6, 7]"\n', "input_ids"),
         ("a.csv", b'input_ids,loss_mask\n"[5, 6, 7]","[False, True, True]"\n', "input_ids"),
-        ("a.jsonl", [{"tokens": [5, 6, 7], "labels": [-100, 6, 7]}], "tokens"),
+        ("a.jsonl", [{"Tokens": [5, 6, 7], "Labels": [-100, 6, 7]}], "Tokens"),
         ("a.jsonl", [{"input_ids": [5, 6, 7], "label_mask": [False, True, True]}], "input_ids"),
     ],
 )
@@ -226,3 +226,8 @@ def test_a_file_of_the_same_name_in_another_folder_can_be_appended(tmp_path):
         source = write(tmp_path / day / "part.jsonl", [{"text": day}])
         report = converters.convert({"source": source, "output": tmp_path / "out", "append": True})
     assert column(report, "id") == ["part.jsonl/0", "part.jsonl-1/0"]
+
+
+def test_a_title_above_a_table_is_no_header(tmp_path):
+    with pytest.raises(DataError, match="line 1: expected the names of the columns"):
+        infer(write(tmp_path / "a.csv", b"Our report,,\n,,\nid,text,score\na,b,1\n"))
