@@ -31,7 +31,7 @@ class Finding(NamedTuple):
 
 
 class ClipChecks:
-    """Checks the example's own audio, a shard at a time."""
+    """Checks the example's own audio, which for a chat is all its clips, a shard at a time."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot, self._audio = snapshot, audio_field(snapshot.fields)
@@ -43,6 +43,7 @@ class ClipChecks:
         ]
         self._text = "text" if "text" in transcripts else next(iter(transcripts), None)
         self._tokenizer = snapshot.tokenizer(self._text) if self._audio and self._text else None
+        self._is_chat = any(field.has_loss for field in snapshot.fields.values())
 
     def findings(self, shard: AuditedShard) -> tuple[list[Finding], int]:
         """Also returns the number of clips whose levels are not known."""
@@ -50,8 +51,15 @@ class ClipChecks:
             return [], 0
         has_clip = (shard.splits != REFERENCE_ONLY) & self._is_present(self._audio, shard)
         levels = self._levels(self._audio, shard)
-        found = [each for row in np.flatnonzero(has_clip) for each in _of_levels(int(shard.records[row]), levels[row])]
         unmeasured = int(np.count_nonzero(has_clip & [each is None for each in levels]))
+        waveforms = [name for name, field in self._snapshot.fields.items() if self._is_chat and field.is_waveform]
+        further = [read_levels(self._snapshot.location, shard.info, name) for name in waveforms if name != self._audio]
+        found = [
+            finding
+            for row in np.flatnonzero(has_clip)
+            for clips in (levels, *further)
+            for finding in _of_levels(int(shard.records[row]), clips[row])
+        ]
         if self._text is not None and (rate := self._snapshot.fields[self._audio].rate):
             units = self._snapshot.column(self._audio, self._snapshot.fields[self._audio].count_column)
             has_both = has_clip & self._is_present(self._text, shard)
@@ -66,7 +74,7 @@ class ClipChecks:
                 f"Silence and clipping were not checked for {unmeasured:,} clips, because their {self._audio} came "
                 "ready made, or from a release that did not measure the audio."
             )
-        if self._audio is not None and self._text is None:
+        if self._audio is not None and self._text is None and not self._is_chat:
             yield "Transcripts were not checked, because no field holds text."
         elif self._audio is not None and not self._snapshot.fields[self._audio].rate:
             yield f"Transcripts were not checked, because {self._audio} has no `frame_rate`."

@@ -208,7 +208,8 @@ class RequestBuilder:
             elif isinstance(inferred, LeftOut) and column not in self._specs:
                 if inferred.stops:
                     raise ConfigError(f"join: cannot take the column {column} of {table}: {inferred.why}.")
-                request.notes.append(f"{column} of {table} is left out: {inferred.why}.")
+                if not any(column in self._columns_of(name, keys) for name, keys in self._specs.items()):
+                    request.notes.append(f"{column} of {table} is left out: {inferred.why}.")
             else:
                 request.fields[column] = self._completed(column, {})
         self._remake_corrected_text(set(table.columns).difference(left_out, request.dropped), request)

@@ -74,12 +74,7 @@ class SourceFiles(Origin):
         units = self._new_units(earlier)
         if not units:
             return None
-        keys = earlier.notes.config | {"guessed": earlier.notes.guessed, "fields": fields}
-        if self._requested["split"] == SPLIT:
-            keys["split"] = SPLIT
-        recipe, _ = resolve_schema(keys, self._reader, units)
-        self._refuse_another_recipe(earlier, recipe)
-        return self._plan(units, recipe, earlier)
+        return self._plan(units, self._stored_recipe(earlier, fields, units), earlier)
 
     def replace(self, previous: Manifest) -> JobPlan:
         plan, earlier = self.create(), self._earlier
@@ -184,6 +179,15 @@ class SourceFiles(Origin):
             for unit in (self._reader.new_units(changes.same) if repeated else units)
         ]
 
+    def _stored_recipe(self, earlier: _Earlier, fields: dict[str, Any], units: Sequence[Unit]) -> Recipe:
+        """The dataset's own recipe for these units, with nothing inferred anew. Refuses one that has changed."""
+        keys = earlier.notes.config | {"guessed": earlier.notes.guessed, "fields": fields}
+        if self._requested["split"] == SPLIT:
+            keys["split"] = SPLIT
+        recipe, _ = resolve_schema(keys, self._reader, units)
+        self._refuse_another_recipe(earlier, recipe)
+        return recipe
+
     def _check_config(self, earlier: _Earlier) -> dict[str, Any]:
         """Refuses a config that would give other examples. Returns the fields as they were resolved.
 
@@ -198,6 +202,8 @@ class SourceFiles(Origin):
             and all(load_tokenizer(each.name)[1].identity == each.identity for each in local)
             and not any(map(self._must_be_resolved_again, filter(None, fields.values())))
         ):
+            if any(spec_class(keys["kind"]) is ChatSpec for keys in fields.values() if keys):
+                self._stored_recipe(earlier, fields, ())  # a chat's template may have been edited
             return fields
         _, recipe, _ = self._resolved
         self._refuse_another_recipe(earlier, recipe)
@@ -208,7 +214,7 @@ class SourceFiles(Origin):
         codec = keys.get("codec", "")
         named = {each.get("codec") for each in (self._requested, *self._requested["fields"].values()) if each}
         names_code = is_plugin(keys["kind"]) or "function" in keys or (is_plugin(codec) and codec not in named)
-        return names_code or spec_class(keys["kind"]) is ChatSpec or os.path.isabs(codec)
+        return names_code or os.path.isabs(codec)
 
     def _refuse_another_recipe(self, earlier: _Earlier, recipe: Recipe) -> None:
         identity = self._identity(recipe)

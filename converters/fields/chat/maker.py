@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from converters.fields import scalars
 from converters.fields.chat.borders import END, GUARD, START, ChatEncoder, require_borders
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _MAX_DEPTH = 64
+_BASE64_CLIP = r'("data":\s*"|"data:[\w/+.-]*;base64,)[A-Za-z0-9+/=]{64,}"'
+"""The raw text goes without such a clip, which would otherwise stay when its field of audio is dropped."""
 
 
 class ChatMaker:
@@ -67,7 +70,10 @@ class ChatMaker:
         if spec.versus:
             _begin_together(tokens, loss, *self._encode(self._render_all(columns, spec.versus, reply, rows), rows))
         present = np.array([text is not None for text in rendered], bool)
-        raw_text = pa.table({column: as_text(values, rows) for column, values in columns.items()})
+        raw = {column: as_text(values, rows) for column, values in columns.items()}
+        if spec.clips:
+            raw = {column: pc.replace_substring_regex(each, _BASE64_CLIP, r'\1"') for column, each in raw.items()}
+        raw_text = pa.table(raw)
         return Ragged(join_loss(tokens.values, loss), tokens.lengths, present, raw_text=raw_text)
 
     def _refuse_unread_columns(self, rows: Rows) -> None:

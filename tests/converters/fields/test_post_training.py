@@ -10,7 +10,9 @@ import pytest
 import converters
 import jaxdata
 from jaxdata.errors import ConfigError
+from jaxdata.store.format.raw_text import read_raw_text
 from jaxdata.store.format.tokenizer import load_tokenizer
+from jaxdata.store.reading.snapshot import Snapshot
 from tests.converters.audio.sounds import audio_file, sound
 from tests.converters.fields.test_chat import SMOL, chat, convert, model, shown
 from tests.converters.fields.test_chat_content import ASK, PLAIN, outcomes, reply
@@ -200,3 +202,16 @@ def test_audio_beside_a_chat_needs_a_place_in_it(tmp_path):
         ("<|turn|>user:<s>a</s><|turn|>assistant:b</s>", "b</s>"),
         "wrong_clips",
     ]
+
+
+def test_chats_with_audio_can_be_appended_audited_and_stripped_of_it(tmp_path):
+    tokenizer, output = model(tmp_path / "model", WITH_AUDIO), tmp_path / "out"
+    loud, silent = (base64.b64encode(audio_file(each, 16000)).decode() for each in (sound(800), np.zeros(800)))
+    convert(write(tmp_path / "a.jsonl", [in_parts([{"data": loud}, {"data": silent}])]), output, tmp_path / "model")
+    report = convert(write(tmp_path / "b.jsonl", [in_parts([])]), output, tmp_path / "model", "append=true")
+    assert (report.status, report.written) == ("appended", 2)
+    assert converters.audit(output).select([0, 1]).to_pylist() == [{"id": "a.jsonl/0", "finding": "silent"}]
+    snapshot = Snapshot(output)
+    assert loud[:64] not in str(read_raw_text(snapshot.location, snapshot.manifest.shards[0], "text").to_pylist())
+    again = {"source": output, "output": tmp_path / "again", "fields": {"text": {"chat_template": f"#{WITH_AUDIO}"}}}
+    assert shown(converters.convert(again), tokenizer)[0][0] == "#<|turn|>user:<s><s>a</s><|turn|>assistant:b</s>"

@@ -230,4 +230,4 @@ def test_a_file_of_the_same_name_in_another_folder_can_be_appended(tmp_path):
 
 def test_a_title_above_a_table_is_no_header(tmp_path):
     with pytest.raises(DataError, match="line 1: expected the names of the columns"):
-        infer(write(tmp_path / "a.csv", b"Our report,,\n,,\nid,text,score\na,b,1\n"))
+        infer(write(tmp_path / "a.csv", b"Our report,,\n,,\nname,body,score\na,b,1\n"))
