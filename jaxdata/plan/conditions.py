@@ -24,7 +24,8 @@ class ListFile(Strict):
     """A list of values in a file: `{file: removed.txt}`. A state knows a long list by its length and its checksum."""
 
     file: Annotated[str, pydantic.BeforeValidator(str)] = pydantic.Field("", exclude=True)
-    """A UTF-8 file with one value to a line, or a `.csv` or `.parquet` table. It may have up to 1 GiB."""
+    """A UTF-8 file with one value to a line, or a `.csv` or `.parquet` table. It may have up to 1 GiB. A CSV file's
+    columns may be separated by commas, semicolons or tabs."""
     column: str = ""
     """The column of a table that holds the values. By default it is named like the field that is tested."""
     count: int = 0
@@ -212,7 +213,9 @@ def _cells(data: bytes, column: str, where: str) -> list[str] | None:
             table = parquet.read_table(pa.BufferReader(data))
         else:
             options = csv.ConvertOptions(column_types={column: pa.string()})
-            table = csv.read_csv(pa.BufferReader(data), None, csv.ParseOptions(newlines_in_values=True), options)
+            titles = data.partition(b"\n")[0].decode(errors="replace")
+            parsing = csv.ParseOptions(delimiter=max(",;\t", key=titles.count), newlines_in_values=True)
+            table = csv.read_csv(pa.BufferReader(data), None, parsing, options)
             if table.num_columns == 1 and column not in table.column_names:
                 return None
         if column not in table.column_names:

@@ -184,7 +184,7 @@ def test_a_bound_in_a_source_cannot_loosen_the_one_at_the_top(data):
         pipeline({"path": data[0], "filter": {"codes": {"max": 30}}}, filter={"codes": {"max": 20}})
 
 
-@pytest.mark.parametrize("form", ["table", "column", "parquet", "csv", "plain.csv"])
+@pytest.mark.parametrize("form", ["table", "column", "parquet", "csv", "plain.csv", "semicolons.csv"])
 @pytest.mark.parametrize("ids", [["clip-1", "clip-2", "clip-1"], []])
 def test_a_list_can_be_the_column_of_a_table(data, tmp_path, form, ids):
     table, file = (
@@ -193,6 +193,8 @@ def test_a_list_can_be_the_column_of_a_table(data, tmp_path, form, ids):
     )
     if form == "plain.csv":
         file.write_text("".join(f"{id}\n" for id in ids))
+    elif form == "semicolons.csv":
+        csv.write_csv(table, file, csv.WriteOptions(delimiter=";"))
     else:
         (parquet.write_table if form == "parquet" else csv.write_csv)(table, file)
     listed = {"table": table, "column": table["id"]}.get(form, {"file": file})
