@@ -21,6 +21,7 @@ import pytest
 import jaxdata
 from jaxdata.history import handover
 from jaxdata.pipeline.preview import sightings
+from jaxdata.plan import order
 from tests.pipeline.chain_data import EXAMPLES, SIZES, STEPS, Dataset
 from tests.runs import assert_same, joined, saved
 
@@ -409,7 +410,11 @@ def _passes(config, source, dataset, number, by_name=False):
 def run_chain(folder, seed):
     chain = Chain(folder, seed)
     try:
-        with mock.patch.object(handover, "_MOST_LINKS", 1 + seed % 4):
+        # In every third chain a window ends with its pool, as it does where pools have their real size.
+        with (
+            mock.patch.object(handover, "_MOST_LINKS", 1 + seed % 4),
+            mock.patch.object(order, "LARGE_POOL", order.LARGE_POOL if seed % 3 else 8),
+        ):
             chain.run()
     except BaseException as error:
         error.add_note(f"Chain {seed}: {chain.log}")

@@ -274,8 +274,9 @@ def test_each_frame_of_split_audio_comes_once_under_all_lengths(tmp_path, shuffl
 
 
 @pytest.mark.parametrize("shuffle", [True, {"pool": 64}])
-def test_each_turn_of_a_conversation_comes_once_under_all_lengths(tmp_path, shuffle):
+def test_each_turn_of_a_conversation_comes_once_under_all_lengths(tmp_path, monkeypatch, shuffle):
     rows = [row | {"group": f"talk-{i % 33}"} for i, row in enumerate(clips(300, frames=(2, 12)))]
+    monkeypatch.setattr("jaxdata.plan.order.LARGE_POOL", 1)  # so that a window ends with its pool
     stages = [{"step": 3, "batch": {"length": 200}}, {"step": 5, "batch": {"length": 48}}]
     config = {"layout": "csm", "length": 96, "context": {"by": "group", "windows": True}, "shuffle": shuffle}
     run = pipeline(write(tmp_path, rows), stages=stages, **config)
