@@ -123,7 +123,7 @@ def _derived():
 
 
 def _staged_runs():
-    """States before and within a stage, and after a removal, in pools of two pages."""
+    """States before and within a stage, after a removal, and of excerpts and truncation, in pools of two pages."""
     named = [{"name": "a", "path": "a", "weight": 2}, {"name": "b", "path": "b", "weight": 1, "epochs": 40.5}]
     stages = [{"step": 20, "batch": {"length": 5}, "weights": {"a": 5}}, {"positions": 3000, "batch": {"rows": 6}}]
     keys = {"sources": named, "layout": "text", "too_long": "split", "shuffle": {"pool": 32}, "stages": stages}
@@ -133,6 +133,11 @@ def _staged_runs():
         runs += [(staged, state_at(jaxdata.Pipeline.from_config(staged), step)) for step in (7, 22)]
         fewer = staged | {"filter": {"id": {"not": ["a150-3"]}}}
         runs.append((fewer, state_at(jaxdata.Pipeline.from_config(fewer).change(runs[-1][1]), 24)))
+    turns = {"parts": [{"repeat": [{"tokens": [256]}, {"text": "text"}]}]}
+    excerpts = {"layout": turns, "context": {"by": "group", "windows": True}}
+    for length, own in [(12, excerpts), (3, {"too_long": "truncate"})]:
+        pooled = keys | own | {"stages": [], "epochs": None, "batch": {"rows": 4, "length": length}}
+        runs.append((pooled, state_at(jaxdata.Pipeline.from_config(pooled), 7)))
     return runs
 
 
