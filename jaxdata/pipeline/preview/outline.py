@@ -29,6 +29,10 @@ def opened(config: Pipeline | ConfigLike, overrides: Iterable[str]) -> Pipeline:
 def step(config: Pipeline | ConfigLike, number: int, overrides: Iterable[str] = ()) -> dict[str, Any]:
     """Each row of a global batch: its examples, their parts, and the stretches that have a label.
 
+    ```python
+    first_row = views.step("run.yaml", 0)["rows"][0]
+    ```
+
     It replays the plan up to the step.
 
     Each of the `rows` has `supervised`, a list of `[start, end)` stretches, and `segments`. A segment has the keys of

@@ -10,7 +10,12 @@ from jaxdata.pipeline.pipeline import Pipeline
 
 
 def history(pipeline: Pipeline) -> dict[str, Any]:
-    """The phases of a run up to the pipeline's first step, and what each source has given until then."""
+    """The phases of a run up to the pipeline's first step, and what each source has given until then.
+
+    ```python
+    phases = views.history(pipeline.resume(state))["phases"]
+    ```
+    """
     phases = pipeline.run.header.phases
     headers = [pipeline.run.history.header(number) for number in range(len(phases))]
     listed = [
