@@ -13,7 +13,7 @@ from converters.corpora.schemas import Schema
 from converters.formats.parquet import arrow_rows
 from converters.reading import files
 from converters.reading.reader import UNIT_BYTES
-from converters.reading.rows import BATCH_BYTES, BATCH_ROWS, Rows
+from converters.reading.rows import BATCH_BYTES, BATCH_ROWS, Rows, outer_columns
 from jaxdata.configuration import is_url
 from jaxdata.errors import ConfigError, DataError, require, suggest
 
@@ -138,10 +138,7 @@ def read(piece: RowRange, columns: Collection[str] | None) -> Iterator[Rows]:
     count, place = piece.end - piece.first, 0
     step = max(1, min(BATCH_ROWS, BATCH_BYTES * count // max(piece.size, 1)))
     with _opened(piece.path) as reader:
-        names = reader.schema.names
-        if columns is not None:
-            names = [name for name in names if any(each == name or each.startswith(f"{name}.") for each in columns)]
-        batches = []
+        names, batches = outer_columns(reader.schema.names, columns), []
         for batch in reader:
             low, high = max(piece.first - place, 0), min(piece.end - place, len(batch))
             if low < high:

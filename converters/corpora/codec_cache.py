@@ -135,7 +135,7 @@ class CodecCache(Reader):
         )
         table = {name: records[name] for name in ("text_ids", "duration_s", "audio_sha256")}
         table |= {"ref_id": pairs["reference"], "speaker": pairs["speaker"], "split": splits}
-        rows = Rows(
+        yield Rows(
             table | {"codes": Ragged(codes.reshape(-1, CODEBOOKS), frames)},
             ids,
             place=lambda row: f"line {lines[row]}",
@@ -143,11 +143,8 @@ class CodecCache(Reader):
             ids=ids,
             reference_only=np.array([split is None for split in splits]),
             size=unit.size,
+            faults=pairs["fault"],
         )
-        for row, fault in enumerate(pairs["fault"]):
-            if fault:
-                rows.reject(row, *fault)
-        yield rows
 
     def account(self, rows: Rows, fields: Mapping[str, Any]) -> dict[str, Any]:
         table: Any = rows.columns

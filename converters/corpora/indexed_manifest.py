@@ -113,7 +113,7 @@ class IndexedManifest(Reader):
             "ref_codes": codes | {"axes": "frames_first", "optional": True},
             "mode": {"kind": "category", "classes": list(MODES)},
         }
-        if tokenizer := (self.source.fields.get("text") or {}).get("tokenizer", self.source.tokenizer):
+        if tokenizer := self.source.text_tokenizer:
             text = {"kind": "text", "tokenizer": tokenizer, "defaults": {"conditioned_prompt": "None", "lang": "None"}}
             fields["text"] = text | {"template": moss_prompt.without_reference(AFTER_REFERENCE)}
             fields["text_after_reference"] = text | {"template": AFTER_REFERENCE}

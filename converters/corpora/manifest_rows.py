@@ -43,7 +43,7 @@ def parse(line: bytes) -> Row | str:
 
 
 def batch(lines: list[tuple[int, bytes]], parsed: list[Row | str], fetched: Fetched, size: int) -> Rows:
-    records, faults = [], {}
+    records, faults = [], list[Any]([None] * len(lines))
     for place, ((_, line), row) in enumerate(zip(lines, parsed, strict=True)):
         try:
             if isinstance(row, str):
@@ -53,10 +53,7 @@ def batch(lines: list[tuple[int, bytes]], parsed: list[Row | str], fetched: Fetc
             records.append({"uid": load_json(line)["uid"]})
             faults[place] = fault.reason, fault.detail
     ids = [record["uid"] for record in records]
-    rows = Rows.from_dicts(records, ids, place=lambda row: f"line {lines[row][0]}", ids=ids, size=size)
-    for place, (reason, detail) in faults.items():
-        rows.reject(place, reason, detail)
-    return rows
+    return Rows.from_dicts(records, ids, place=lambda row: f"line {lines[row][0]}", ids=ids, size=size, faults=faults)
 
 
 def _example(row: Row, fetched: Fetched) -> dict[str, Any]:

@@ -180,11 +180,7 @@ def _columns(cut: Cut, heads: Collection[str] | None) -> dict[str, Any]:
 
 def _rows(batch: list[_CutRecord], size: int) -> Rows:
     ids, lines, records, faults, _ = zip(*batch, strict=True)
-    rows = Rows.from_dicts(records, ids, place=lambda row: f"line {lines[row]}", ids=ids, size=size)
-    for row, fault in enumerate(faults):
-        if fault:
-            rows.reject(row, *fault)
-    return rows
+    return Rows.from_dicts(records, ids, place=lambda row: f"line {lines[row]}", ids=ids, size=size, faults=faults)
 
 
 def _members(path: str, time_axis: int) -> Iterator[_FieldValue]:

@@ -24,7 +24,7 @@ def by_segment(reader: Reader, first: Rows) -> Reader:
     """The reader that cuts each row's audio at its times, if the `first` rows hold more than those segments."""
     options, rows = reader.options, first.slice(0, _PROBED_ROWS)
     names = [name for name, _ in rows.leaves() if times.is_time(name.rpartition(".")[2])]
-    audio = _audio_column(rows, rows.columns)
+    audio = audio_column(rows, rows.columns)
     clips, records = rows.audio(audio) if audio else [], _records(rows, names)
     is_cut = any(isinstance(clip, Clip) and clip != Clip(clip.source) for clip in clips)
     if not clips or not names or is_cut:
@@ -46,7 +46,8 @@ def by_segment(reader: Reader, first: Rows) -> Reader:
     return SegmentReader(reader, columns) if is_segmented else reader
 
 
-def _audio_column(rows: Rows, names: Collection[str]) -> str | None:
+def audio_column(rows: Rows, names: Collection[str]) -> str | None:
+    """The one of these columns that holds each row's own recording, if any does."""
     if rows.clips:
         return roles.find(roles.AUDIO, rows.clips) or next(iter(rows.clips))
 
@@ -96,7 +97,7 @@ class SegmentReader(WrappingReader):
 
     def read(self, unit: Unit, columns: Collection[str] | None) -> Iterator[Rows]:
         for rows in self.inner.read(unit, None if columns is None else [*columns, *self._names]):
-            if audio := _audio_column(rows, rows.columns if columns is None else columns):
+            if audio := audio_column(rows, rows.columns if columns is None else columns):
                 clips = list(rows.audio(audio))
                 for row, record in enumerate(_records(rows, self._names)):
                     if clips[row] is not None and self._columns.is_segment(record):

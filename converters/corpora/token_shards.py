@@ -58,7 +58,7 @@ class TokenShards(Reader):
         self._path = folders.existing(f"{self._folder}/{MANIFEST}", "source")
         # Workers get the shards with their units.
         self._manifest = schemas.document(_TokenManifest, self._path).model_copy(update={"shards": []})
-        self._tokenizer = (source.fields.get("text") or {}).get("tokenizer", source.tokenizer)
+        self._tokenizer = source.text_tokenizer
         self._eos = self._find_eos()
 
     @classmethod
@@ -72,7 +72,7 @@ class TokenShards(Reader):
 
     def _find_eos(self) -> int | None:
         """The config's, else the manifest's, else that of a tokenizer which the config names."""
-        given, size = (self.source.fields.get("text") or {}).get("eos"), self._manifest.vocab_size
+        given, size = self.source.text_keys.get("eos"), self._manifest.vocab_size
         eos = self._manifest.eos_id if given is None else given
         if self._tokenizer is not None:
             tokenizer, info, _ = load_tokenizer(self._tokenizer)

@@ -5,9 +5,10 @@ import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
-from converters.audio import Clip, is_audio
+from converters.audio import Clip
 from converters.audio.paths import root_near
 from converters.corpora.speech.corpus import SpeechCorpus
+from converters.corpora.timed_rows import audio_column
 from converters.corpora.turn_lists import AUDIO, audio_key, find_turns, turn_keys
 from converters.formats import listing
 from converters.reading import roles, times
@@ -64,7 +65,8 @@ class TurnReader(WrappingReader):
 
     def _each_turn(self, unit: Unit, rows: Rows, columns: Collection[str] | None) -> Rows:
         shared = self._shared_values(rows, with_split=columns is not None)
-        recordings, own_ids = _recordings(rows), cells(rows.column("id"))
+        audio, own_ids = audio_column(rows, rows.columns), cells(rows.column("id"))
+        recordings = rows.audio(audio) if audio else [None] * len(rows)
         turns: list[_Turn] = []
         for row, cell in enumerate(cells(rows.column(self._column))):
             default = rows.ids[row] if rows.ids else f"{unit.name}/{rows.keys[row]}"
@@ -155,7 +157,7 @@ def _timed_from(start: float, words: Any) -> Any:
 
 def _rows(turns: list[_Turn], conversations: Rows) -> Rows:
     ids, audio = [turn.id for turn in turns], [turn.audio for turn in turns]
-    rows = Rows.from_dicts(
+    return Rows.from_dicts(
         [turn.values for turn in turns],
         ids,
         place=lambda row: f"{conversations.place(turns[row].row)}, turn {turns[row].values.get(TURN, 0)}",
@@ -164,22 +166,8 @@ def _rows(turns: list[_Turn], conversations: Rows) -> Rows:
         size=conversations.size,
         clips={AUDIO: audio} if any(each is not None for each in audio) else {},
         untyped=conversations.untyped,
+        faults=(turn.fault for turn in turns),
     )
-    for row, turn in enumerate(turns):
-        if turn.fault:
-            rows.reject(row, *turn.fault)
-    return rows
-
-
-def _recordings(rows: Rows) -> list[Any]:
-    """Each conversation's audio, or None."""
-    if rows.clips:
-        return rows.clips.get(AUDIO) or next(iter(rows.clips.values()))
-    for name, column in rows.columns.items():
-        first = next((cell for cell in cells(column[:1]) if not isinstance(cell, str)), None)
-        if is_audio(first) or (isinstance(first, bytes) and is_audio(name)):
-            return cells(column)
-    return [None] * len(rows)
 
 
 def _list_fault(cell: Any, column: str) -> tuple[str, str] | None:

@@ -217,7 +217,7 @@ class Derivation(Work):
         with ShardEditor(parent, unit.piece, self.location, self.fields, self.column_groups or (), changed) as editor:
             for examples in batches:
                 editor.write(examples)
-            return editor.finish(self._original(unit).source)
+            return editor.finish()
 
     def _rewrite(self, unit: Unit, batches: list[tuple[ShardRows, ExampleColumns]]) -> list[ShardInfo]:
         original = self._original(unit)

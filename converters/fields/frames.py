@@ -8,7 +8,7 @@ import pydantic
 
 from converters.fields import numeric
 from converters.fields.arrays import FLAT, LEVELS, Arrays, gather, refuse_idle_dtype
-from converters.fields.numeric import _snac_frames
+from converters.fields.numeric import snac_frames
 from converters.fields.shapes import SNAC_WIDTH, FrameKeys, FrameShapes
 from converters.fields.spec import Keys, Maker, Positive, Target
 from converters.fields.waveforms import FromAudioSpec
@@ -87,7 +87,7 @@ class FramesSpec(FromAudioSpec):
         ):
             own = values[first : first + length * width]
             if in_levels:
-                tables.append(_snac_frames(own[:length], own[length : 3 * length], own[3 * length :]))
+                tables.append(snac_frames(own[:length], own[length : 3 * length], own[3 * length :]))
             else:
                 tables.append(own.reshape(width, length).T if is_turned else own.reshape(length, width))
         upright_values = np.concatenate(tables, out=np.empty((lengths.sum(), width), values.dtype))
@@ -207,4 +207,4 @@ def _stacked(target: Target, columns: list[Arrays], values: list[np.ndarray], ro
     rows.reject(present.all(1) & (lengths == 0), "no_frames", f"{name}: it is empty")
     if not even.all():
         values = [each[np.repeat(even, column.sizes)] for each, column in zip(values, columns, strict=True)]
-    return Ragged(_snac_frames(*values) if snac else np.stack(values, axis=1), lengths, present.any(1))
+    return Ragged(snac_frames(*values) if snac else np.stack(values, axis=1), lengths, present.any(1))

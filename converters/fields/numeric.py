@@ -7,8 +7,8 @@ from converters.reading.rows import Rows
 from jaxdata.fields import Field
 
 
-def _snac_frames(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
-    """From levels of T, 2T and 4T codes."""
+def snac_frames(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
+    """Arranges SNAC's levels of T, 2T and 4T codes as T frames of seven."""
     return np.stack([a, b[::2], c[::4], c[1::4], b[1::2], c[2::4], c[3::4]], axis=1)
 
 

@@ -80,15 +80,29 @@ def with_one_end(tokens: Ragged, target: Target) -> Ragged:
     eos, keeps = target.field.end_token, target.field.holds_eos
     if eos is None or (keeps and "holds_eos" not in target.guessed):
         return tokens
-    values, ends = tokens.values, np.cumsum(tokens.lengths)
-    if not keeps and not (values[ends[tokens.lengths > 0] - 1] == eos).any():
+    return with_ends(tokens, bare_lengths(tokens, eos), eos, present(tokens) * int(keeps))
+
+
+def bare_lengths(tokens: Ragged, eos: int | None) -> np.ndarray:
+    """The length of each document without the end tokens that it ends with."""
+    bare = np.array(tokens.lengths, np.int64)
+    starts, ending = np.cumsum(bare) - bare, np.flatnonzero(bare)
+    while eos is not None and len(ending):
+        ending = ending[tokens.values[starts[ending] + bare[ending] - 1] == eos]
+        bare[ending] -= 1
+        ending = ending[bare[ending] > 0]
+    return bare
+
+
+def with_ends(tokens: Ragged, bare: np.ndarray, eos: int, counts: np.ndarray) -> Ragged:
+    """Gives each document its first `bare` tokens, and then the end token once or not at all, as `counts` says."""
+    if (tokens.lengths == bare + counts).all():
         return tokens
-    others = np.append(-1, np.flatnonzero(values != eos))
-    trailing = np.minimum(ends - 1 - others[np.searchsorted(others, ends) - 1], tokens.lengths)
-    wanted = present(tokens) * int(keeps)
-    if (trailing == wanted).all():
-        return tokens
-    bare = tokens.lengths - trailing
-    values = values[np.arange(len(values)) < np.repeat(ends - trailing, tokens.lengths)]
-    values = np.insert(values, np.cumsum(bare)[wanted > 0], eos)
-    return tokens._replace(values=values, lengths=bare + wanted)
+    values = tokens.values.astype(np.promote_types(tokens.values.dtype, np.min_scalar_type(eos)), copy=False)
+    ends, starts = (
+        (values[:0], np.full(1, eos, values.dtype)),
+        np.cumsum(tokens.lengths, dtype=np.int64) - tokens.lengths,
+    )
+    stretches = zip(starts.tolist(), (starts + bare).tolist(), counts.tolist(), strict=True)
+    pieces = [piece for start, stop, count in stretches for piece in (values[start:stop], ends[count])]
+    return tokens._replace(values=np.concatenate(pieces), lengths=bare + counts)

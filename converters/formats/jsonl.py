@@ -4,7 +4,7 @@ import io
 import itertools
 import re
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple
 
 from converters.formats.members import MAX_VALUE_BYTES, load_json
@@ -52,7 +52,7 @@ def _pieces(file: BinaryIO, path: str, size: int) -> Iterator[list[int]]:
         rows += ends - len(_BLANK_LINE.findall(b"\n" + block))
 
 
-def read(unit: Unit, columns: Collection[str] | None) -> Iterator[Rows]:
+def read(unit: Unit) -> Iterator[Rows]:
     path = unit.files[0]
     first, end, row, number = unit.piece or (0, None, 0, 0)
     with files.open_stream(path) as file:
@@ -129,16 +129,15 @@ def _is_document(file: Any, path: str) -> bool:
 
 
 def _rows(numbers: list[int], lines: list[bytes], first: int, size: int) -> Rows:
-    records, faults = [], {}
+    records, faults = [], list[Any]([None] * len(lines))
     for row, line in enumerate(lines):
         try:
             records.append(load_json(line))
         except BadRow as fault:
             records.append({})
-            faults[row] = fault
-    rows = Rows.from_dicts(records, range(first, first + len(lines)), place=lambda i: f"line {numbers[i]}", size=size)
-    for row, each in faults.items():
-        rows.reject(row, each.reason, each.detail)
+            faults[row] = fault.reason, fault.detail
+    keys = range(first, first + len(lines))
+    rows = Rows.from_dicts(records, keys, place=lambda row: f"line {numbers[row]}", size=size, faults=faults)
     return _only_objects(rows, records)
 
 

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from converters.reading import files
 from converters.reading.reader import UNIT_BYTES, Unit
-from converters.reading.rows import BATCH_BYTES, BATCH_ROWS, Rows
+from converters.reading.rows import BATCH_BYTES, BATCH_ROWS, Rows, outer_columns
 from jaxdata.configuration import is_url
 from jaxdata.errors import DataError
 
@@ -40,8 +40,7 @@ def read(unit: Unit, columns: Collection[str] | None) -> Iterator[Rows]:
         names = file.schema_arrow.names
         if len(set(names)) != len(names):
             raise DataError(f"{path} has two columns of one name, among {names}. Rename either.")
-        if columns is not None:
-            names = [name for name in names if any(each == name or each.startswith(f"{name}.") for each in columns)]
+        names = outer_columns(names, columns)
         groups = [file.metadata.row_group(number) for number in range(first, end)]
         count = sum(group.num_rows for group in groups)
         row_bytes = max(_decoded_bytes(group, names) // max(group.num_rows, 1) for group in groups)

@@ -128,6 +128,6 @@ class Shards(Reader):
             case "csv":
                 return delimited.read(unit, self.options)
             case "text":
-                return text.read(unit, columns, self.options.separator)
+                return text.read(unit, self.options.separator)
             case _:
-                return jsonl.read(unit, columns)
+                return jsonl.read(unit)

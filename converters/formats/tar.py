@@ -188,12 +188,12 @@ class _TarIndex:
             fitting = int(np.searchsorted(bytes_before, bytes_before[first] + BATCH_BYTES))
             last = min(first + BATCH_ROWS, max(fitting, first + 1), end)
             members = table[starts[first] : starts[last]] - (first, 0, 0, 0)
-            for rows in self._decode(store.fileno(), members, keys[first:last]):
-                rows.size = min(self._span, source_size) * len(rows) // len(keys)
-                first += len(rows)
-                yield rows
+            rows = self._decode(store.fileno(), members, keys[first:last])
+            rows.size = min(self._span, source_size) * len(rows) // len(keys)
+            first += len(rows)
+            yield rows
 
-    def _decode(self, descriptor: int, members: np.ndarray, keys: list[str]) -> Iterator[Rows]:
+    def _decode(self, descriptor: int, members: np.ndarray, keys: list[str]) -> Rows:
         """The samples as one batch, or the first of them if compressed members grow too large."""
         columns: dict[str, list[Any]] = {}
         kinds = {}
@@ -201,7 +201,7 @@ class _TarIndex:
             if number >= 0 and number in members[:, 1]:
                 targets = [(name, columns.setdefault(name, [None] * len(keys))) for name in self._names[number]]
                 kinds[number] = suffix, decoder(suffix), suffix.endswith(("gz", "npz")), targets
-        faults: dict[int, BadRow] = {}
+        faults: dict[int, tuple[str, str]] = {}
         grown, previous = 0, -1
         for row, number, offset, size in zip(*members.T.tolist(), strict=True):
             if grown > 4 * BATCH_BYTES and row != previous:
@@ -220,7 +220,7 @@ class _TarIndex:
             except BadRow as fault:
                 value = None
                 if self._wanted is not None:
-                    faults.setdefault(row, BadRow(fault.reason, f"{suffix}: {fault.detail}"))
+                    faults.setdefault(row, (fault.reason, f"{suffix}: {fault.detail}"))
             for name, column in targets:
                 if column[row] is not None:
                     raise DataError(
@@ -228,10 +228,8 @@ class _TarIndex:
                         "Remove the repeat, or give the whole suffix under `from`."
                     )
                 column[row] = value
-        rows = Rows(columns, keys, place=lambda row: f"sample {keys[row]}")
-        for row, each in faults.items():
-            rows.reject(row, each.reason, each.detail)
+        rows = Rows(columns, keys, place=lambda row: f"sample {keys[row]}", faults=map(faults.get, range(len(keys))))
         if self._without_suffix:
             unnamed = [row for row, key in enumerate(keys) if key in self._without_suffix]
             rows.reject(unnamed, "no_suffix", "its member has no suffix, such as .txt, to name its column")
-        yield rows
+        return rows

@@ -1,7 +1,7 @@
 """Text files, in the column `text`. Each is one document, unless separators part several. Small files share a unit."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from converters.formats.members import load_text
@@ -34,7 +34,7 @@ def units(names: Mapping[str, str]) -> list[Unit]:
     return found
 
 
-def read(unit: Unit, columns: Collection[str] | None, separator: str | Literal[False] | None = None) -> Iterator[Rows]:
+def read(unit: Unit, separator: str | Literal[False] | None = None) -> Iterator[Rows]:
     """`separator` is the text between documents. None is the end-of-text token, and False keeps files whole."""
     documents = (
         _Document(path, name, number, text)
@@ -57,14 +57,11 @@ def _documents(path: str, separator: str | Literal[False] | None) -> Sequence[st
 
 
 def _rows(batch: list[_Document], size: int) -> Rows:
-    rows = Rows(
+    return Rows(
         {"text": [each.text if isinstance(each.text, str) else None for each in batch]},
         [each.number for each in batch],
         files=[each.path for each in batch],
         ids=[f"{each.name}/{each.number}" for each in batch],
         size=size,
+        faults=(None if isinstance(each.text, str) else (each.text.reason, each.text.detail) for each in batch),
     )
-    for row, each in enumerate(batch):
-        if isinstance(each.text, BadRow):
-            rows.reject(row, each.text.reason, each.text.detail)
-    return rows

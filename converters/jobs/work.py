@@ -283,8 +283,7 @@ def write_shards(
     with contextlib.ExitStack() as scratch:
 
         def finish(full: ShardWriter) -> None:
-            shards.append(full.seal(origins))
-            full.store()
+            shards.append(full.finish(origins))
             origins.clear()
             scratch.close()
 

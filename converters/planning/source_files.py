@@ -23,7 +23,8 @@ from converters.reading.reader import Reader, Unit
 from converters.reading.rows import SPLIT
 from converters.reading.splits import TRAIN, named_splits
 from converters.recipes.recipe import Recipe
-from converters.recipes.resolve import requested_keys, resolve_schema
+from converters.recipes.request import requested_keys
+from converters.recipes.resolve import resolve_schema
 from jaxdata.checksums import digest
 from jaxdata.errors import ConfigError, DataError
 from jaxdata.plugins import is_plugin

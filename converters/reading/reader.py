@@ -45,6 +45,16 @@ class Source:
         return [column for name, keys in audio.items() if isinstance(column := keys.get("from", name), str)]
 
     @property
+    def text_keys(self) -> Mapping[str, Any]:
+        """The user's keys for the field `text`."""
+        return self.fields.get("text") or {}
+
+    @property
+    def text_tokenizer(self) -> str | None:
+        """The tokenizer of the field `text`, which is its own or else the config's."""
+        return self.text_keys.get("tokenizer", self.tokenizer)
+
+    @property
     def encodes_audio(self) -> bool:
         return bool(self.codec or self.audio_columns)
 

@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
@@ -48,6 +48,7 @@ class Rows:
     `keys` tell the rows of a file apart: tar keys, or row numbers from 0. They are the column `__key__`.
     For the ledger, `place` says where row i lies (default: "row <key>") and `files` in which file (default:
     the unit's first). `ids` replaces the default ids. Rows marked in `reference_only` are stored in no split.
+    `faults` has for each row either None, or the reason and the detail for which it is rejected.
     """
 
     def __init__(
@@ -62,6 +63,7 @@ class Rows:
         size: int = 0,
         clips: Mapping[str, list[Any]] | None = None,
         untyped: bool = False,
+        faults: Iterable[tuple[str, str] | None] = (),
     ) -> None:
         self.columns, self.keys, self.files, self.ids, self.reference_only = columns, keys, files, ids, reference_only
         self.place = place or (lambda row: f"row {keys[row]}")
@@ -71,7 +73,7 @@ class Rows:
         """The audio that a column of paths names, as a `Clip` for each row. The column itself stays text."""
         self.untyped = untyped
         """Every cell is text, as in a CSV file, so a field of numbers has to parse it."""
-        self.rejected: dict[int, tuple[str, str]] = {}
+        self.rejected = {row: fault for row, fault in enumerate(faults) if fault}
         self.levels: dict[str, list[Any]] = {}
         """Once the fields are made: for each one that comes from audio, the `Levels` of each clip that was decoded."""
 
@@ -115,7 +117,7 @@ class Rows:
         def pick(column: Any) -> Any:
             return None if column is None else take(column, numbers)
 
-        taken = Rows(
+        return Rows(
             _Taken(self.columns, numbers),
             pick(self.keys),
             place=lambda row: self.place(numbers[row]),
@@ -125,9 +127,8 @@ class Rows:
             size=self.size * len(numbers) // max(len(self), 1),
             clips={name: pick(clips) for name, clips in self.clips.items()},
             untyped=self.untyped,
+            faults=map(self.rejected.get, numbers) if self.rejected else (),
         )
-        taken.rejected = {row: self.rejected[old] for row, old in enumerate(numbers) if old in self.rejected}
-        return taken
 
     def add_columns(self, columns: Mapping[str, Column]) -> None:
         """Adds columns, which replace any of the same names."""
@@ -170,6 +171,11 @@ def in_batches(items: Iterable[Item], size_of: Callable[[Item], int]) -> Iterato
             batch, size = [], 0
     if batch:
         yield batch, size
+
+
+def outer_columns(names: Iterable[str], wanted: Collection[str] | None) -> list[str]:
+    """Those of a table's columns that are wanted, or that a wanted dotted name reaches into. None wants all."""
+    return [name for name in names if wanted is None or any(f"{each}.".startswith(f"{name}.") for each in wanted)]
 
 
 def rough_size(value: Any, depth: int = _LISTED_DEPTH) -> int:

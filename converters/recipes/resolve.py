@@ -20,13 +20,11 @@ from converters.reading.rows import Rows
 from converters.reading.splits import split_of_folders
 from converters.recipes.infer import split_column
 from converters.recipes.recipe import Recipe
-from converters.recipes.request import is_from_audio, requested_keys, with_audio, with_inferred
+from converters.recipes.request import is_from_audio, with_audio, with_inferred
 from converters.recipes.sample import Sample, batches_of, first_batches, first_file, require_readable_row, require_rows
 from jaxdata.errors import ConfigError, suggest
 from jaxdata.fields import Field
 from jaxdata.store.format.tokenizer import LoadedTokenizer, load_tokenizer
-
-__all__ = ["requested_keys", "resolve_schema"]
 
 _GLANCE_ROWS = 256
 """Enough for shapes, where the fields are named and all their columns show."""

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from converters.fields.numeric import _snac_frames
+from converters.fields.numeric import snac_frames
 from jaxdata import ConfigError
 from jaxdata.audio import load_codec
 from jaxdata.audio.codecs.pretrained import PretrainedCodec
@@ -113,7 +113,7 @@ def snac(folder):
     (folder / "config.json").write_text(json.dumps(SNAC))
     torch.save(model.state_dict(), folder / "pytorch_model.bin")
     return (
-        lambda audio: torch.tensor(_snac_frames(*(level[0] for level in model.encode(audio[None, None]))).T[None]),
+        lambda audio: torch.tensor(snac_frames(*(level[0] for level in model.encode(audio[None, None]))).T[None]),
         lambda codes: model.decode([codes[0, rows].T.reshape(1, -1) for rows in ([0], [1, 4], [2, 3, 5, 6])]),
     )
 

@@ -177,13 +177,14 @@ class SpeechCorpus(Reader):
             size=size,
             clips=clips,
             untyped=any(each.untyped for each in utterances),
+            faults=(
+                each.fault or (_audio_fault(each, audio) if self.source.encodes_audio else None)
+                for each, audio in batch
+            ),
         )
         if columns is not None:
             own_ids = {} if "id" in rows.columns else {"id": ids}
             rows.add_columns({SPLIT: [each.split or TRAIN for each in utterances], **own_ids})
-        for row, (each, audio) in enumerate(batch):
-            if fault := each.fault or (self.source.encodes_audio and _audio_fault(each, audio)):
-                rows.reject(row, *fault)
         return rows
 
 

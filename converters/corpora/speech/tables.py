@@ -48,7 +48,7 @@ class ClipList:
         if self.format == "parquet":
             return (rows for unit in parquet.units(self.path, "") for rows in parquet.read(unit, None))
         if self.format == "jsonl":
-            return jsonl.read(Unit("", (self.path,), files.size_of(self.path)), None)
+            return jsonl.read(Unit("", (self.path,), files.size_of(self.path)))
         return self._delimited()
 
     @functools.cached_property

@@ -11,7 +11,9 @@ import pyarrow as pa
 
 from converters.fields.arrays import gather
 from converters.fields.numeric import require_one_dimension
+from converters.fields.spec import present
 from converters.fields.tokens import ID_COLUMNS, MASK_COLUMNS
+from converters.fields.vocabulary import bare_lengths, with_ends
 from converters.reading import files, roles
 from converters.reading.reader import UNIT_BYTES, Reader, Source, Unit
 from converters.reading.rows import BATCH_BYTES, SPLIT, Rows, cells
@@ -37,8 +39,7 @@ class StatedTokens:
     """What a config says of the tokens in its source: their tokenizer, their number and the one that ends a text."""
 
     def __init__(self, source: Source) -> None:
-        keys = source.fields.get(TEXT) or {}
-        self.tokenizer: str | None = keys.get("tokenizer", source.tokenizer)
+        keys, self.tokenizer = source.text_keys, source.text_tokenizer
         self.size: int | None = keys.get("vocab_size")
         self.eos_is_given = keys.get("eos") is not None
         self.special: set[int] = set()
@@ -74,7 +75,7 @@ class TokenFiles(Reader):
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)
-        if self.states_dtype and (source.fields.get(TEXT) or {}).get("dtype"):
+        if self.states_dtype and source.text_keys.get("dtype"):
             raise ConfigError(f"fields.text.dtype has no effect, since {self.title} files state their own.")
         self.names = files.source_files(source, self.choose)
         """The files that `choose` took, each with its name below the source's folder."""
@@ -154,7 +155,7 @@ class TokenFiles(Reader):
             for name in reversed(MASK_COLUMNS)
             if name in columns and isinstance(_first_value(columns[name]), numbers.Real)
         }
-        if masks or (self.source.fields.get(TEXT) or {}).get("holds_eos") is False:
+        if masks or self.source.text_keys.get("holds_eos") is False:
             return keys | masks  # the field then sees to the end tokens
         documents = self._documents(self._first_rows)
         last = set(documents.values[np.cumsum(documents.lengths)[documents.lengths > 0] - 1].tolist())
@@ -184,32 +185,15 @@ class TokenFiles(Reader):
         is_wanted = column is not None and (columns is None or column in columns)
         for rows in batches:
             if column is not None and is_wanted and "eos" in self._token_keys:
-                rows.add_columns({column: with_one_end(self._documents(rows), self._token_keys["eos"], rows)})
+                documents, eos = self._documents(rows), self._token_keys["eos"]
+                bare, is_there = bare_lengths(documents, eos), present(documents)
+                rows.reject((bare == 0) & is_there, "empty_text", "text: the document has no tokens")
+                rows.add_columns({column: documents if eos is None else with_ends(documents, bare, eos, is_there)})
             yield rows
 
     def account(self, rows: Rows, fields: Mapping[str, Any]) -> dict[str, Any]:
         documents = fields.get(TEXT)
         return {"tokens": int(documents.lengths[rows.kept].sum())} if isinstance(documents, Ragged) else {}
-
-
-def with_one_end(documents: Ragged, eos: int | None, rows: Rows) -> Ragged:
-    """Adds the end token where it is missing, drops its repeats, and rejects the documents that have nothing else."""
-    values, lengths = documents.values, np.asarray(documents.lengths, np.int64)
-    ends, content = np.cumsum(lengths), lengths.copy()
-    ending = np.flatnonzero(content) if eos is not None else np.zeros(0, np.int64)
-    while len(ending):
-        ending = ending[values[(ends - lengths + content)[ending] - 1] == eos]
-        content[ending] -= 1
-        ending = ending[content[ending] > 0]
-    is_present = True if documents.present is None else documents.present
-    rows.reject((content == 0) & is_present, "empty_text", "text: the document has no tokens")
-    if eos is None or (lengths == content + 1).all():
-        return documents
-    values = values.astype(np.promote_types(values.dtype, np.min_scalar_type(eos)), copy=False)
-    end, starts = np.full(1, eos, values.dtype), ends - lengths
-    stretches = zip(starts.tolist(), (starts + content).tolist(), strict=True)
-    pieces = [piece for start, stop in stretches for piece in (values[start:stop], end)]
-    return Ragged(np.concatenate(pieces), content + 1, documents.present)
 
 
 def without_bare_ends(rows: Rows, column: str, eos: int) -> Rows:

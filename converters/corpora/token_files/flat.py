@@ -61,7 +61,7 @@ class FlatTokens(TokenFiles):
     def __init__(self, source: Source) -> None:
         super().__init__(source)
         path = max(itertools.islice(self.names, 8), key=files.size_of)
-        stated = (source.fields.get(TEXT) or {}).get("dtype")
+        stated = source.text_keys.get("dtype")
         head, _ = folders.head_and_size(path, _HEAD_BYTES)
         if stated not in (None, "uint8", "int16", "uint16", "int32", "uint32", "int64"):
             raise ConfigError(f"fields.text.dtype: expected a type of integers, such as uint16, found {stated!r}.")

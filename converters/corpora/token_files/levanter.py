@@ -12,7 +12,7 @@ import numpy as np
 
 from converters.corpora import folders, schemas
 from converters.corpora.schemas import Count, Schema
-from converters.corpora.token_files.base import TEXT, TokenTables, batch_ranges, document_ranges
+from converters.corpora.token_files.base import TokenTables, batch_ranges, document_ranges
 from converters.corpora.token_files.zarr_arrays import METADATA, ZarrArray
 from converters.fields.tokens import MASK_COLUMNS
 from converters.reading import files
@@ -47,7 +47,7 @@ class Levanter(TokenTables):
         root = next(path.removesuffix(name) for path, name in self.names.items())
         self._rows = {path: rows for ledger in self.names for path, rows in _caches(ledger)}
         self.names = {path: path.removeprefix(root) for path in self._rows}
-        self._column = (source.fields.get(TEXT) or {}).get("from", "input_ids")
+        self._column = source.text_keys.get("from", "input_ids")
 
     @classmethod
     def choose(cls, paths: list[str]) -> list[str]:

@@ -21,7 +21,7 @@ from converters.corpora.token_files.base import TEXT, TOKEN_COLUMNS, TokenTables
 from converters.formats.members import load_json
 from converters.reading import files, roles
 from converters.reading.reader import Source, Unit
-from converters.reading.rows import BadRow, Column, Rows, cells
+from converters.reading.rows import BadRow, Column, Rows, cells, outer_columns
 from jaxdata.errors import ConfigError, DataError
 from jaxdata.fields import Ragged
 
@@ -80,7 +80,7 @@ class Mds(TokenTables):
         is_wanted = (keys := source.fields.get(TEXT, {})) is not None and "from" not in keys
         if encodings.get(column := roles.find(TOKEN_COLUMNS, encodings) or "") == "pkl" and is_wanted:
             raise DataError(f"{first.files[0]}: cannot read the column {column}: {_PICKLED}.")
-        self._raw_dtype = (source.fields.get(TEXT) or {}).get("dtype")
+        self._raw_dtype = source.text_keys.get("dtype")
         raw = [name for name in _RAW_TOKENS if encodings.get(name) == "bytes"][:1]
         if raw and self._raw_dtype is None and (rows := next(self.batches(first, raw), None)):
             self._raw_dtype = self.vocabulary.dtype_of(b"".join(filter(None, cells(rows.column(raw[0])))) or bytes(1))
@@ -125,11 +125,11 @@ class Mds(TokenTables):
         path, shard = unit.files[0], unit.detail
         data = _contents(path, shard)
         starts, ends = _cell_ranges(path, data, shard)
-        heads = None if columns is None else {*columns, *(column.partition(".")[0] for column in columns)}
+        wanted = outer_columns(shard.column_names, columns)
         for first, last in batch_ranges(np.append(starts[:1, 0], ends[:, -1])):
             rows = Rows({}, range(first, last), size=int(ends[last - 1, -1] - starts[first, 0]))
             for number, name in enumerate(shard.column_names):
-                if heads is None or name in heads:
+                if name in wanted:
                     places = _Cells(data, starts[first:last, number], ends[first:last, number])
                     column, faults = self._decoded(name, shard.column_encodings[number], places)
                     rows.add_columns({name: column})

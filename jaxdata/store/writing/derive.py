@@ -4,7 +4,7 @@
     with ShardEditor(parent, number, location, fields, groups, changed={"score"}) as editor:
         for examples in read_examples(parent, number, fields=[]):
             editor.write(dataclasses.replace(examples, columns={"score": scores_of(examples.ids)}))
-        shard = editor.finish("scores.parquet")
+        shard = editor.finish()
 
 A shard that loses records goes through `ExampleColumns.select` and a plain `ShardWriter` with the same column groups.
 Then `build_snapshot(..., parent=parent, column_groups=groups)` joins the shards.
@@ -110,7 +110,6 @@ class ShardEditor(ShardWriter):
 
         self._original_table = read_table(parent.location, self._original)
         self._first_record = parent.shard_starts.item(shard_number)
-        self._shared_files: list[str] = []
         moved = {name for group in new_groups for name in group.fields}
         digested = [name for name, field in fields.items() if field.in_digest]
         digest_changes = digested != [name for name, field in parent.fields.items() if field.in_digest] or any(
@@ -138,8 +137,8 @@ class ShardEditor(ShardWriter):
             kept = read_columns(self._parent, self._fields_to_read, first + np.flatnonzero(mask))
             super().write(dataclasses.replace(some, columns=kept | some.columns))
 
-    def seal(self, sources: Mapping[str, int]) -> ShardInfo:
-        """The shard keeps the sources that it had."""
+    def finish(self, sources: str | Mapping[str, int] = "") -> ShardInfo:
+        """Stores the new files, and links or copies the parent's. The shard keeps the sources that it had."""
         original = self._original
         if self.count != original.count:
             raise ValueError(f"An edited shard keeps its {original.count} records, and got {self.count}.")
@@ -149,31 +148,27 @@ class ShardEditor(ShardWriter):
             table = with_notes(table, self._moments, sources_of(self._original_table, original))
         else:
             table = table.drop_columns(list(LABELS))
-        own = self._seal(original.source, table)
+        own = self._store(original.source, table)
 
         records = {number: original.records[number] for number in self._shared_groups}
         raw_text = {
             name: key for name, key in original.raw_text.items() if name in self._fields and name not in self._changed
         }
         stems = tuple(f"parts/{each.name}{self._back_end.suffix}" for each in records.values())
-        self._shared_files = [key for key in original.files if key.startswith(stems)]
-        self._shared_files += [*raw_text.values(), *([] if self._needs_table else [original.table])]
+        shared = [key for key in original.files if key.startswith(stems)]
+        shared += [*raw_text.values(), *([] if self._needs_table else [original.table])]
+        share_files(self._location, self._parent.location, shared)
         return ShardInfo(
             name=own.name if self._needs_table else original.name,
             source=original.source,
             count=original.count,
-            files={key: original.files[key] for key in self._shared_files} | own.files,
+            files={key: original.files[key] for key in shared} | own.files,
             table=own.table if self._needs_table else original.table,
             records=records | own.records,
             raw_text=raw_text | own.raw_text,
             inherits=self._shard_number,
             update=own.table,
         )
-
-    def store(self) -> None:
-        """Also links or copies the parent's files."""
-        share_files(self._location, self._parent.location, self._shared_files)
-        super().store()
 
     def _complete_moments(self, splits: pa.Array) -> None:
         """Adds the moments of the latents that `write` has not seen, which depend on the records in `train`."""

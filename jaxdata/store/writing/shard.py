@@ -78,7 +78,6 @@ class ShardWriter:
         self._tables: list[pa.Table] = []
         self._moments = {name: Moments() for name, field in fields.items() if field.has_moments}
         self._sizes = dict.fromkeys(self._record_writers, 0)
-        self._sealed: dict[str, Path] = {}
         self.count = 0
 
     def __enter__(self) -> Self:
@@ -111,20 +110,14 @@ class ShardWriter:
         self._tables.append(pa.table(table))
         self.count += count
 
-    def finish(self, source: str) -> ShardInfo:
-        """Stores the shard durably. It holds at least one example, and joins the dataset with `build_snapshot`."""
-        shard = self.seal({source: self.count})
-        self.store()
-        return shard
+    def finish(self, sources: str | Mapping[str, int]) -> ShardInfo:
+        """Stores the shard durably. It holds at least one example, and joins the dataset with `build_snapshot`.
 
-    def seal(self, sources: Mapping[str, int]) -> ShardInfo:
-        """The half of `finish` that computes. It takes the number of examples from each source, in their order."""
+        `sources` is the name of its source, or the number of examples from each source, in their order.
+        """
+        sources = {sources: self.count} if isinstance(sources, str) else sources
         source = next(iter(sources))
-        return self._seal(source, with_notes(self._whole_table(source), self._moments, sources))
-
-    def store(self) -> None:
-        """The half of `finish` that waits for the disk or the bucket."""
-        self._location.move_in(self._sealed)
+        return self._store(source, with_notes(self._whole_table(source), self._moments, sources))
 
     def _add_moments(self, name: str, latents: Ragged, splits: pa.Array) -> None:
         train = pc.equal(splits, "train").fill_null(False).to_numpy(zero_copy_only=False)
@@ -175,7 +168,7 @@ class ShardWriter:
         self._tables.clear()
         return table
 
-    def _seal(self, source: str, table: pa.Table) -> ShardInfo:
+    def _store(self, source: str, table: pa.Table) -> ShardInfo:
         if any(writer.count != self.count for writer in self._text_writers.values()):
             raise ValueError("Either all examples of a shard come with a field's raw text, or none does.")
         with self._location.naming(SCRATCH, "write"):
@@ -188,7 +181,7 @@ class ShardWriter:
             infos = [FileInfo(size=path.stat().st_size, checksum=file_checksum(path)) for path in paths]
         name = checksum("".join(info.checksum for info in infos).encode())[:24]
         keys = [f"parts/{name}{path.relative_to(self._folder).as_posix().removeprefix(_STEM)}" for path in paths]
-        self._sealed = dict(zip(keys, paths, strict=True))
+        self._location.move_in(dict(zip(keys, paths, strict=True)))
         return ShardInfo(
             name=name,
             source=source,
