@@ -36,11 +36,10 @@ class OwnKindSpec(FieldSpec):
 
     def _kind_and_options(self, name: str) -> tuple[type[Field], Any]:
         kind = KINDS.get(self.kind) or load_plugin(self.kind, f"fields.{name}.kind", Field)
-        shared = (
-            self.model_dump(include={"sample_rate"}, exclude_none=True)
-            if "sample_rate" in kind.Options.model_fields
-            else {}
-        )
+        for method in ("describe", "convert"):
+            if getattr(getattr(kind, method), "__func__", None) is getattr(Field, method).__func__:
+                raise ConfigError(f"fields.{name}.kind: {self.kind} has no `{method}`, which a kind of your own needs.")
+        shared = self.model_dump(include={"sample_rate"} & kind.Options.model_fields.keys(), exclude_none=True)
         return kind, validate(kind.Options, shared | (self.model_extra or {}), f"fields.{name}")
 
     def describe(self, name: str, tokenizer: "LoadedTokenizer | None") -> Keys:

@@ -20,6 +20,7 @@ from converters.reading.reader import Reader, Unit
 from converters.reading.rows import Rows
 from converters.recipes.recipe import Recipe, valid_utf8
 from jaxdata.configuration import Strict
+from jaxdata.errors import Error
 from jaxdata.store.format.column_groups import ColumnGroup
 from jaxdata.store.format.examples import ExampleColumns
 from jaxdata.store.format.manifest import Manifest, ShardInfo, StoreName, checksum
@@ -233,7 +234,11 @@ class Work:
                 yield unit, rows
 
     def _convert(self, unit: Unit, rows: Rows, tally: TaskTally) -> ExampleColumns:
-        examples, counted = self._apply_recipe(unit, rows)
+        try:
+            examples, counted = self._apply_recipe(unit, rows)
+        except Error as error:
+            error.args = (f"{_origin(unit)}: {error}",)  # a field knows a row's place, but not its file
+            raise
         add_numbers(tally.accounting, counted)
         if column := self.recipe.own_split:
             tally.own_splits.update(labels(rows.column(column), rows, column).drop_null().unique().to_pylist())

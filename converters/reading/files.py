@@ -176,7 +176,12 @@ def open_file(path: str) -> io.BufferedReader:
 
 
 def size_of(path: str) -> int:
-    """The stored bytes of a file or an object, as in `size_of("gs://corpus/0.tar")`."""
+    """The stored bytes of a file or an object, which a reader states as the size of its unit.
+
+    ```python
+    Unit(name, (path,), size_of(path))
+    ```
+    """
     with naming(path):
         size = remote.sizes_of([unlock(path)])[0] if is_url(path) else os.path.getsize(path)
     if size is None:

@@ -67,7 +67,8 @@ def with_inferred(keys: Mapping[str, Any], sample: Sample) -> tuple[dict[str, An
     given = with_audio(keys, sample)
     encodes_audio = any(map(is_from_audio, given.values()))
     found = infer(sample, keys.get("tokenizer"), encodes_audio)
-    notes = [f"{column} is left out: {why}." for column, (why, _) in found.left_out.items()]
+    named = {name for name, field in given.items() if field and "kind" in field}
+    notes = [f"{column} is left out: {why}." for column, (why, _) in found.left_out.items() if column not in named]
     if "duration" in given and "stated_duration" in found.fields:
         found.fields["duration"] = found.fields.pop("stated_duration")
     _refuse_unknown_nulls(given, [*found.fields, *found.left_out, *sample.columns, "text", "codes", "words"])

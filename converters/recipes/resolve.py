@@ -70,6 +70,8 @@ class _Resolver:
             _refuse_idle_keys(keys, recipe)
         batches = batches_of(self._reader, self._units, recipe.columns)
         first = self._first_rows(recipe, batches)
+        if not (own_split or isinstance(split, str) or keys.get("only_train") or self.appending):
+            recipe.lacks_splits = all(rows.find("split") is None for rows in first)
         self._settle_sample_rates(recipe, first)
         self._settle_shapes(recipe, first, batches)
         for name, spec in recipe.specs.items():

@@ -12,6 +12,11 @@ class ArrayField(Field):
 
     With `per`, it has one number or vector for each token or frame of that field, such as a weight or a teacher's
     logits. Numbers of 64 bits are stored in 32, as a batch would hold them.
+
+    ```python
+    field = jaxdata.open("data/weighted").fields["weights"]
+    print(field.per, field.dtype)  # text float32
+    ```
     """
 
     name = "array"

@@ -43,6 +43,10 @@ class Codec(Protocol):
 
     To be listened to, a codec also has `decode(codes)`, which turns one clip's `[frames, codebooks]` into a mono
     float32 waveform.
+
+    ```python
+    [(codes, latents)] = load_codec("kyutai/mimi").encode([np.zeros(24000, np.float32)])
+    ```
     """
 
     @property

@@ -46,6 +46,7 @@ def calls(tmp_path, monkeypatch):
     """Makes the dataset `v1` of three shards, and the module `mine`. Counts the rows that its functions get."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "mine", raising=False)  # other tests have a module of this name
     monkeypatch.setattr(Shards, "sized", False)
     write(tmp_path / "mine.py", MODULE.encode())
     for first in (1, 5, 9):

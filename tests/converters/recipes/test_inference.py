@@ -231,3 +231,16 @@ def test_a_file_of_the_same_name_in_another_folder_can_be_appended(tmp_path):
 def test_a_title_above_a_table_is_no_header(tmp_path):
     with pytest.raises(DataError, match="line 1: expected the names of the columns"):
         infer(write(tmp_path / "a.csv", b"Our report,,\n,,\nname,body,score\na,b,1\n"))
+
+
+def test_a_split_that_only_later_rows_name_is_not_lost(tmp_path):
+    write(tmp_path / "in/a.jsonl", [{"text": "a"}] * 1000)
+    write(tmp_path / "in/b.jsonl", [{"text": "b", "split": "test"}])
+    with pytest.raises(ConfigError, match=r"b\.jsonl: line 1 has the split 'test'"):
+        infer(tmp_path / "in")
+    assert infer(tmp_path / "in", "split=null").splits == {"train": 1001}
+
+
+def test_a_kind_of_ones_own_is_told_which_method_it_lacks(tmp_path):
+    with pytest.raises(ConfigError, match="has no `describe`"):
+        infer(write(tmp_path / "a.jsonl", [{"text": "a"}]), "fields.text.kind=jaxdata.extend:Field")
