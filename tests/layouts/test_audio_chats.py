@@ -213,6 +213,22 @@ def test_ultravox_cuts_long_clips_into_chunks_and_tells_where_each_begins(tmp_pa
         pipeline(path, layout="ultravox", length=300)
 
 
+def test_ultravox_gets_the_features_of_whispers_extractor_as_its_processor_calls_it(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    path, _ = chats(tmp_path, "ultravox")
+    batch = pipeline(path, layout="ultravox", mode="pad", rows=len(CLIPS), length=300, shuffle=False).batch_at(0)
+    ours = audio_chat_inputs(batch, "ultravox")
+    keys = {"padding": "longest", "pad_to_multiple_of": 160, "truncation": False, "return_attention_mask": True}
+    clips = [np.float32(clip) for own in CLIPS for clip in own]
+    # The longest clip of a call is mirrored at its end, where all others are followed by silence.
+    theirs = transformers.WhisperFeatureExtractor(128)([*clips, np.zeros(20_000)], sampling_rate=16_000, **keys)
+    frames = np.sum(theirs.attention_mask, axis=1)[:-1]
+    assert ours["audio_lens"].tolist() == frames.tolist()
+    assert ours["audio_token_len"].tolist() == np.ceil(frames / 16).tolist()
+    for mine, expected, count in zip(ours["audio_values"], theirs.input_features[:-1], frames, strict=True):
+        np.testing.assert_allclose(mine[:, :count], expected[:, :count], atol=1e-3)
+
+
 def test_prompts_static_features_and_refusals(tmp_path):
     jax = pytest.importorskip("jax")
     path, tokenizer = chats(tmp_path, "qwen3_omni")
