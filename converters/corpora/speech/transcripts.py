@@ -18,6 +18,7 @@ _CALL_TURN = re.compile(r"(\d+(?:\.\d+)?)\s+(\d+(?:\.\d+)?)\s+([AB])\d*:\s*(.*)"
 _SPEAKER_LABEL = re.compile(r"\[(SPEAKER_\d+)\]:\s*")
 _CUE_MARKUP = re.compile(r"<rt>.*?(</rt>|(?=</ruby>))|</?[A-Za-z][^<>]*>|<[\d:.]+>|\{\\[^}]*\}")
 """The reading above a ruby's characters, tags, times and styles. The signs in `a < b` are text."""
+_VOICE = re.compile(r"<v(?:\.[^\s<>]+)?\s([^<>]+)>")
 _MARKED_LINE = re.compile(
     rf"{_SPEAKER_LABEL.pattern}|[\[(]?\d+:\d\d[:.,\])]|[\d.]+\s+[\d.]+\s+\S|[\d.]+\s+[^\s\d]+$|.*-->"
 )
@@ -60,14 +61,17 @@ def subtitles(data: bytes, format: str) -> dict[str, Any]:
         raise BadRow("malformed", f"not valid subtitles: {error}") from None
     if len(cues) < (timed := len(re.findall(r"(?m)^\s*\d.*-->.*\n(?=.*\S)", text))):  # a cue without text is no loss
         raise BadRow("malformed", f"only {len(cues)} of its {timed} cues can be read")
-    if sum(1 for cue in cues if re.search(r"<\d+:\d\d", cue.raw_text)) > 1 and _roll_up(cues):
+    # In the raw text of an SRT cue, the library escapes the tags that SRT does not know. They stay in its plain text.
+    written = [cue.text if format == "srt" else cue.raw_text for cue in cues]
+    if sum(1 for each in written if re.search(r"<\d+:\d\d", each)) > 1 and _roll_up(written):
         raise BadRow(
             "markup", "its cues repeat each other's lines, as automatic captions do, so they are no transcript"
         )
     turns = []
-    for cue in cues:
-        said = " ".join(html.unescape(_CUE_MARKUP.sub("", cue.raw_text)).split())
-        speaker = cue.voice if cue.raw_text.count("<v") == 1 else None
+    for cue, marked_up in zip(cues, written, strict=True):
+        said = " ".join(_without_markup(marked_up).split())
+        voices = _VOICE.findall(marked_up)
+        speaker = html.unescape(voices[0]).strip() if len(voices) == 1 else None
         if label := _SPEAKER_LABEL.match(said):
             said, speaker = said[label.end() :], label[1]
         start, end = (time.in_milliseconds() / 1000 for time in (cue.start_time, cue.end_time))
@@ -75,9 +79,13 @@ def subtitles(data: bytes, format: str) -> dict[str, Any]:
     return {"turns": turns}
 
 
-def _roll_up(cues: Any) -> bool:
+def _without_markup(cue: str) -> str:
+    return html.unescape(_CUE_MARKUP.sub("", cue))
+
+
+def _roll_up(cues: list[str]) -> bool:
     """Whether most cues begin with the line that the one before ended with."""
-    lines = [cue.text.strip().split("\n") for cue in cues]
+    lines = [_without_markup(cue).strip().split("\n") for cue in cues]
     return 2 * sum(before[-1] == after[0] for before, after in itertools.pairwise(lines)) >= len(lines) - 1
 
 
