@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pydantic
 
+from converters.fields.late_columns import LateColumn
 from converters.reading.rows import Rows
 from jaxdata.configuration import Strict
 from jaxdata.fields import Field, Ragged
@@ -152,6 +153,10 @@ class FieldSpec(Strict):
     def columns_beside(self, name: str, sample: "Callable[[], Sample]", taken: set[str]) -> Keys:
         """Keys that name further columns which belong to the field's own. Other fields keep those that are `taken`."""
         return {}
+
+    def late_columns(self, name: str, sample: "Callable[[], Sample]") -> list[LateColumn]:
+        """The columns that would belong to the field's own, if its first rows had used them."""
+        return []
 
     def with_companions(self, name: str, batches: Iterator[Rows]) -> tuple[Self, dict[str, Keys]]:
         """The spec, and the fields that must come with it. `batches` are those of the whole source."""

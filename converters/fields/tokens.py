@@ -8,6 +8,7 @@ import numpy as np
 from converters.fields import masks, numeric
 from converters.fields.arrays import gather, refuse_idle_dtype
 from converters.fields.frames import IntegerDtype
+from converters.fields.late_columns import LateColumn
 from converters.fields.spec import Keys, Maker, Positive, Target
 from converters.fields.vocabulary import VocabularySpec, end_token, vocabulary_keys, with_one_end
 from converters.reading import roles
@@ -71,9 +72,20 @@ class TokensSpec(VocabularySpec):
         return dict.fromkeys([*self.columns(name), *self.mask_columns], self.optional)
 
     def columns_beside(self, name: str, sample: "Callable[[], Sample]", taken: set[str]) -> Keys:
-        own = self.columns(name)[0]
-        found = masks_in(sample()) if roles.find(ID_COLUMNS, [own]) and own == ids_column(sample()) else {}
+        found = masks_in(sample()) if self._takes_masks(name, sample) else {}
         return {key: column for key, column in found.items() if getattr(self, key) is None and column not in taken}
+
+    def late_columns(self, name: str, sample: "Callable[[], Sample]") -> list[LateColumn]:
+        remedy = "Convert the rows that have this mask by themselves, and mix both datasets. To go without it, set"
+        return [
+            LateColumn(column, _is_list, f"{remedy} fields.{name}.{key}=false.")
+            for column, key in MASK_COLUMNS.items()
+            if getattr(self, key) is None and self._takes_masks(name, sample)
+        ]
+
+    def _takes_masks(self, name: str, sample: "Callable[[], Sample]") -> bool:
+        own = self.columns(name)[0]
+        return bool(roles.find(ID_COLUMNS, [own])) and own == ids_column(sample())
 
     def keys_from_rows(self, name: str, first: Sequence[Rows], tokenizer: LoadedTokenizer | None) -> Keys:
         if self.dtype and first:
@@ -115,9 +127,9 @@ def ids_column(sample: "Sample") -> str | None:
 
 def masks_in(sample: "Sample") -> dict[str, str]:
     """The keys for the masks beside the ids. A `labels` of one number to a row is a class, and no mask."""
-
-    def is_list(cell: object) -> bool:
-        return cell.startswith("[") if isinstance(cell, str) else isinstance(cell, list) or getattr(cell, "ndim", 0) > 0
-
     found = ((key, roles.find([name], sample.columns)) for name, key in reversed(MASK_COLUMNS.items()))
-    return {key: column for key, column in found if column and any(map(is_list, sample.values(column)[:1]))}
+    return {key: column for key, column in found if column and any(map(_is_list, sample.values(column)[:1]))}
+
+
+def _is_list(cell: object) -> bool:
+    return cell.startswith("[") if isinstance(cell, str) else isinstance(cell, list) or getattr(cell, "ndim", 0) > 0

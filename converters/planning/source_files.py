@@ -183,6 +183,7 @@ class SourceFiles(Origin):
     def _stored_recipe(self, earlier: _Earlier, fields: dict[str, Any], units: Sequence[Unit]) -> Recipe:
         """The dataset's own recipe for these units, with nothing inferred anew. Refuses one that has changed."""
         keys = earlier.notes.config | {"guessed": earlier.notes.guessed, "fields": fields}
+        keys["only_train"] = self._requested.get("only_train")
         if self._requested["split"] == SPLIT:
             keys["split"] = SPLIT
         recipe, _ = resolve_schema(keys, self._reader, units)

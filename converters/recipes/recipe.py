@@ -14,14 +14,14 @@ from tokenizers import Tokenizer
 from converters.audio import Clip
 from converters.audio.fields import AudioFields
 from converters.fields import functions, scalars
+from converters.fields.late_columns import LateColumn
 from converters.fields.plain_arrays import length_column
 from converters.fields.spec import FieldSpec, Made, Maker, Target, present
 from converters.fields.text import TextMaker
 from converters.reading.reader import Reader, Unit
-from converters.reading.rows import KEY, Column, Rows, cells
-from converters.reading.splits import TRAIN, is_held_out, split_of_folders
+from converters.reading.rows import KEY, Column, Rows
+from converters.reading.splits import TRAIN, is_held_out
 from jaxdata.checksums import digest
-from jaxdata.errors import ConfigError
 from jaxdata.fields import Field, Ragged
 from jaxdata.fields.ragged import hash_texts
 from jaxdata.plugins import is_plugin
@@ -41,8 +41,9 @@ class Recipe:
     turns: str | None = None
     own_split: str | None = None
     """Where `split` gives shares, the column of the source's own splits. Only its `train` is divided."""
-    lacks_splits: bool = False
-    """The first rows name no split, and the user has not asked for `train` alone. No later row may name one then."""
+    late_columns: list[LateColumn] = dataclasses.field(default_factory=list)
+    asks_for_late_columns: bool = False
+    """Whether the reader can be asked for a column that it may lack. Otherwise only those that it gives are checked."""
     split_seed: int = 0
     """A derivation draws with another seed where the examples of an earlier draw stay held out."""
     raw_text: bool = True
@@ -151,7 +152,8 @@ class Recipe:
 
     def read(self, reader: Reader, unit: Unit, sample: bool = False) -> Iterator[Rows]:
         """A unit's batches with all columns that the fields need. With `sample`, the caller may stop early."""
-        for rows in (reader.sample if sample else reader.read)(unit, self.columns):
+        late = [each.name for each in self.late_columns if self.asks_for_late_columns]
+        for rows in reader.sample(unit, self.columns) if sample else reader.read(unit, [*self.columns, *late]):
             for name, spec in self.specs.items():
                 if not set(spec.offered_columns(name)).isdisjoint(self.audio.sources.values()):
                     spec.add_columns(name, rows, unit.files[0] if unit.files else f"{reader.source.folder}/{unit.name}")
@@ -172,6 +174,8 @@ class Recipe:
         `known` holds, for fields that are made from audio, an array or None for each row. Audio is encoded last,
         and only for the rows that still need it.
         """
+        for late in self.late_columns:
+            late.refuse_in(rows)
         ids = self.ids(unit, rows)
         groups = None if self.group is None else scalars.names(rows.column(self.group), rows, self.group)
         splits = self._splits(rows, ids, groups)
@@ -225,8 +229,6 @@ class Recipe:
             np.zeros(len(rows), bool) if rows.reference_only is None else np.asarray(rows.reference_only, bool)
         )
         splits = None
-        if self.lacks_splits and (late := rows.find("split")) is not None:
-            _refuse_held_out(cells(late), rows)
         if column := self._split_column:
             splits = scalars.labels(rows.column(column), rows, column)
             detail = f"split: {column} is null, empty or absent. `split: null` puts all rows in train"
@@ -267,15 +269,6 @@ def _drawn_splits(shares: Mapping[str, float], keys: pa.Array, seed: int) -> pa.
         points = (hash_texts(keys) >> np.uint64(11)) / 2.0**53
         numbers = np.searchsorted(np.cumsum([shares[name] for name in held_out]), points, side="right")
     return pa.array([*held_out, TRAIN]).take(numbers)
-
-
-def _refuse_held_out(splits: list[Any], rows: Rows) -> None:
-    for name in dict.fromkeys(each for each in splits if isinstance(each, str)):
-        if split_of_folders([name]) not in (None, TRAIN):
-            raise ConfigError(
-                f"{rows.place(splits.index(name))} has the split {name!r}, and the first rows have none. Give every "
-                "row a `split`, or put the held-out ones into a file of that name. `split: null` puts all in train."
-            )
 
 
 def _is_train(splits: pa.Array) -> pa.Array:

@@ -11,13 +11,14 @@ from tokenizers.models import Unigram
 from converters.audio.fields import AudioFields
 from converters.fields import functions
 from converters.fields.kinds import field_spec, spec_class
+from converters.fields.late_columns import LateColumn
 from converters.fields.plain_arrays import length_column
 from converters.fields.spec import FieldSpec, Keys
 from converters.fields.tokens import INPUT_IDS
 from converters.reading import roles
 from converters.reading.reader import Reader, Unit
 from converters.reading.rows import Rows
-from converters.reading.splits import split_of_folders
+from converters.reading.splits import TRAIN, split_of_folders
 from converters.recipes.infer import split_column
 from converters.recipes.recipe import Recipe
 from converters.recipes.request import is_from_audio, with_audio, with_inferred
@@ -70,8 +71,9 @@ class _Resolver:
             _refuse_idle_keys(keys, recipe)
         batches = batches_of(self._reader, self._units, recipe.columns)
         first = self._first_rows(recipe, batches)
-        if not (own_split or isinstance(split, str) or keys.get("only_train") or self.appending):
-            recipe.lacks_splits = all(rows.find("split") is None for rows in first)
+        if first and not keys.get("from_dataset"):
+            recipe.late_columns = self._late_columns(recipe, bool(keys.get("only_train")))
+            recipe.asks_for_late_columns = self._reads_plain_rows
         self._settle_sample_rates(recipe, first)
         self._settle_shapes(recipe, first, batches)
         for name, spec in recipe.specs.items():
@@ -90,10 +92,25 @@ class _Resolver:
         own = self._reader.defaults().get("split") or self._split_column(columns)
         return (split, own) if split else (own, None)
 
+    @property
+    def _reads_plain_rows(self) -> bool:
+        """A corpus names its fields and splits itself, and a user's own reader may fail on a column that it lacks."""
+        return type(self._reader).__module__.startswith("converters.") and not self._reader.defaults().get("fields")
+
+    def _late_columns(self, recipe: Recipe, only_train: bool) -> list[LateColumn]:
+        """The columns that later rows must not use, since the recipe would pass them over."""
+        specs = {name: spec for name, spec in recipe.specs.items() if not spec.function}
+        late = [each for name, spec in specs.items() for each in spec.late_columns(name, self.sample)]
+        late = [each for each in late if each.name not in recipe.columns]
+        if not (recipe.own_split or isinstance(recipe.split, str) or only_train):
+            remedy = "Put the held-out rows into a file with their split's name. `split: null` puts all rows in train."
+            late += [LateColumn(column, _names_held_out_split, remedy) for column in ("split", "Split")]
+        return late
+
     def _split_column(self, columns: Iterable[str]) -> str | None:
         """A column `split` with the usual names of splits, which counts even where the config names its fields."""
-        if not type(self._reader).__module__.startswith("converters.") or self._reader.defaults().get("fields"):
-            return None  # a user's own reader may fail on a column that it lacks, and a corpus names its splits itself
+        if not self._reads_plain_rows:
+            return None
         wanted = (*roles.SPLIT, "Split", "json.split")
         first = first_batches(batches_of(self._reader, self._units, [*wanted, *columns]), _GLANCE_ROWS)
         has_column = any(rows.find(column) is not None for rows in first for column in wanted)
@@ -197,6 +214,10 @@ class _Resolver:
         recipe.fields[name] = Field(**keys | (recipe.audio.field_keys(name) if spec.from_audio else {})).with_defaults()
         if (settings := spec.settings(name, loaded)) is not None:
             recipe.settings[name] = settings
+
+
+def _names_held_out_split(cell: Any) -> bool:
+    return isinstance(cell, str) and split_of_folders([cell]) not in (None, TRAIN)
 
 
 def _add_guesses(recipe: Recipe, name: str, keys: Keys) -> None:

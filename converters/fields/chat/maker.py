@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from converters.fields import scalars
 from converters.fields.chat.borders import END, GUARD, START, ChatEncoder, require_borders
-from converters.fields.chat.conversation import Completion, column_cells, conversation, role_of
+from converters.fields.chat.conversation import Completion, column_cells, conversation
 from converters.fields.chat.messages import AudioPart, Message, Reply, as_text, options_of, parts_of, tools_of
 from converters.fields.chat.settings import ChatSettings
 from converters.fields.spec import Target
@@ -62,7 +62,6 @@ class ChatMaker:
     def __call__(self, rows: Rows) -> Ragged:
         spec, name = self._spec, self._name
         columns = {column: column_cells(rows.column(column)) for column in spec.own_columns(name)}
-        self._refuse_unread_columns(rows)
         self._reject_bad_replies(rows)
         reply = spec.columns(name)[-1]
         rendered = self._render_all(columns, reply, spec.versus, rows)
@@ -75,17 +74,6 @@ class ChatMaker:
             raw = {column: pc.replace_substring_regex(each, _BASE64_CLIP, r'\1"') for column, each in raw.items()}
         raw_text = pa.table(raw)
         return Ragged(join_loss(tokens.values, loss), tokens.lengths, present, raw_text=raw_text)
-
-    def _refuse_unread_columns(self, rows: Rows) -> None:
-        name, spec = self._name, self._spec
-        for column in spec.unread(name, rows):
-            listed = f"from=[{', '.join([column, *spec.columns(name)])}]"
-            reading = listed if role_of(column) else f"{'audios' if column == 'audios' else 'tools'}={column}"
-            place = rows.place(next(row for row, cell in enumerate(column_cells(rows.column(column))) if cell))
-            raise ConfigError(
-                f"fields.{name}: {place} has {column!r}, which the first rows lack. To put it into the chats, set "
-                f"'fields.{name}.{reading}'. To go without it, set 'fields.{name}.ignored=[{column}]'."
-            )
 
     def _reject_bad_replies(self, rows: Rows) -> None:
         if label := self._spec.label:

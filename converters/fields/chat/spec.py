@@ -1,7 +1,7 @@
 """The kind `chat`, which is stored as a text field with a loss mask."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import pydantic
@@ -11,6 +11,7 @@ from converters.fields.chat.conversation import HISTORY, PROMPT_COLUMNS, SYSTEM,
 from converters.fields.chat.maker import ChatMaker
 from converters.fields.chat.messages import is_chat, messages_of, text_of
 from converters.fields.chat.settings import ChatSettings, load_settings
+from converters.fields.late_columns import LateColumn
 from converters.fields.spec import Keys, Target
 from converters.fields.vocabulary import VocabularySpec, end_token, refuse_spelled_specials, vocabulary_keys
 from converters.reading import roles
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 
 _LABELS = ("label", "kto_tag")
 _SELDOM_FILLED = (*PROMPT_COLUMNS[SYSTEM], "tools", "functions", "audios")
-"""In JSON lines, these keys may first appear long after the rows that inference sees."""
+"""These columns may first be filled long after the rows that inference sees."""
 MAX_CLIPS = 256
 SEARCHED_ROWS = 1000
 
@@ -68,7 +69,7 @@ class ChatSpec(VocabularySpec):
     KTO needs. If a column `label` or `kto_tag` holds a false and this key is not set, the conversion stops to ask."""
     ignored: tuple[str, ...] = ()
     """Columns such as `system` and `tools` that stay out of the chat. By default they are those that the first rows
-    have and the field does not read. The conversion stops at any other that a later JSON line fills."""
+    have and the field does not read. The conversion stops at any other that a later row fills."""
     audios: str | None = None
     """The column that lists a row's clips, each of which takes the place of the next `<audio>` in its messages."""
     clips: Annotated[int, pydantic.Field(ge=0, le=MAX_CLIPS)] = 0
@@ -87,11 +88,6 @@ class ChatSpec(VocabularySpec):
             raise ValueError("`versus` and `label` judge a reply, and a row that is `prompt_only` has none")
         return self
 
-    @property
-    def plain(self) -> Self:
-        """A `function` gives whole chats, so no column beside them is missed."""
-        return super().plain.model_copy(update={"ignored": _SELDOM_FILLED}) if self.function else self
-
     def uses_template(self, name: str) -> bool:
         """Whether even strings go through the template."""
         has_messages = any(role_of(column) in (SYSTEM, HISTORY) for column in self.columns(name)[:-1])
@@ -108,19 +104,42 @@ class ChatSpec(VocabularySpec):
         }
 
     def columns_beside(self, name: str, sample: "Callable[[], Sample]", taken: set[str]) -> Keys:
-        if self.label is not None or self.prompt_only or self.versus:
-            return {}
-        for column in sample().columns:
-            values = sample().values(column) if roles.find(_LABELS, [column.split(".")[-1]]) else []
-            written = {str(value).lower() for value in values}
-            if written and written <= {"true", "false", "0", "1"}:
-                if written == {"true"}:
-                    return {"label": column}
+        keys: Keys = {}
+        if not self.ignored and not self.function:
+            keys["ignored"] = tuple(sorted(each for each in self._unread(name) if any(sample().values(each))))
+        for column in sample().columns if self._may_be_labelled else ():
+            is_label = roles.find(_LABELS, [column.split(".")[-1]])
+            marks = _marks(sample().values(column)) if is_label else None
+            if marks == {"true"}:
+                return keys | {"label": column}
+            if marks:
                 raise ConfigError(
-                    f"fields.{name}: the column {column} may mark replies as bad. To leave those rows out, set "
-                    f"fields.{name}.label={column}. To give them loss too, as KTO needs, set fields.{name}.label=false."
+                    f"fields.{name}: the column {column} may mark replies as bad. {_label_remedy(name, column)}"
                 )
-        return {}
+        return keys
+
+    def late_columns(self, name: str, sample: "Callable[[], Sample]") -> list[LateColumn]:
+        late = []
+        for column in self._unread(name):
+            listed = f"from=[{', '.join([column, *self.columns(name)])}]"
+            reading = listed if role_of(column) else f"{'audios' if column == 'audios' else 'tools'}={column}"
+            remedy = (
+                f"To put it into the chats, set 'fields.{name}.{reading}'. "
+                f"To go without it, set 'fields.{name}.ignored=[{column}]'."
+            )
+            late.append(LateColumn(column, bool, remedy))
+        for column in _LABELS if self._may_be_labelled else ():
+            if _marks(sample().values(column)) is not None:
+                late.append(LateColumn(column, _is_bad_mark, _label_remedy(name, column)))
+        return late
+
+    def _unread(self, name: str) -> list[str]:
+        """The usual columns of a system prompt, tools and clips that the field neither reads nor ignores."""
+        return [each for each in _SELDOM_FILLED if each not in {*self.own_columns(name), *self.ignored}]
+
+    @property
+    def _may_be_labelled(self) -> bool:
+        return self.label is None and not self.prompt_only and not self.versus
 
     def offered_columns(self, name: str) -> list[str]:
         return [*super().offered_columns(name), *clip_columns(name, self.clips)]
@@ -150,12 +169,7 @@ class ChatSpec(VocabularySpec):
             columns[-1] = [each.removesuffix(ending) if isinstance(each, str) else each for each in columns[-1]]
             texts = ["".join(map(all_text, values)) for values in zip(*columns, strict=True)]
             refuse_spelled_specials(name, texts, tokenizer)
-        return {"ignored": tuple(sorted({column for rows in first for column in self.unread(name, rows)})) or None}
-
-    def unread(self, name: str, rows: Rows) -> list[str]:
-        """The columns of a system prompt or of tools that these rows fill, and that the field does not read."""
-        known = {*self.own_columns(name), *self.ignored}
-        return [each for each in _SELDOM_FILLED if each not in known and any(column_cells(rows.column(each)))]
+        return {}
 
     def settings(self, name: str, tokenizer: LoadedTokenizer | None) -> ChatSettings:
         assert tokenizer is not None
@@ -170,6 +184,23 @@ class ChatSpec(VocabularySpec):
 
     def maker(self, target: Target) -> ChatMaker:
         return ChatMaker(self, target)
+
+
+def _marks(values: Iterable[Any]) -> set[str] | None:
+    """The spellings of true and false among these values, or None if there are others, as among classes."""
+    written = {str(value).lower() for value in values}
+    return written if written <= {"true", "false", "0", "1"} else None
+
+
+def _is_bad_mark(cell: Any) -> bool:
+    return str(cell).lower() in ("false", "0")
+
+
+def _label_remedy(name: str, column: str) -> str:
+    return (
+        f"To leave bad replies out, set fields.{name}.label={column}. "
+        f"To give them loss too, as KTO needs, set fields.{name}.label=false."
+    )
 
 
 def all_text(cell: Any) -> str:

@@ -197,7 +197,7 @@ def test_a_system_prompt_that_only_later_rows_have_is_not_lost(tmp_path):
     assert shown(convert(*appending), tokenizer)[1][0] == turns("user:c", "assistant:d")  # its first rows have it
     write(tmp_path / "in/a.jsonl", [{"messages": chat("a", "b")}] * 1000)
     late.rename(tmp_path / "in/b.jsonl")
-    with pytest.raises(ConfigError, match=r"line 1 has 'system'.*from=\[system, messages\]"):
+    with pytest.raises(ConfigError, match=r"line 1 has 's' in the column system.*from=\[system, messages\]"):
         convert(tmp_path / "in", tmp_path / "all", tmp_path / "model")
     report = convert(tmp_path / "in", tmp_path / "all", tmp_path / "model", "fields.text.from=[system, messages]")
     assert tokenizer.decode(stored(report)[-1][0], False) == turns("system:s", "user:c", "assistant:d")

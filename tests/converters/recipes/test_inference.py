@@ -236,7 +236,7 @@ def test_a_title_above_a_table_is_no_header(tmp_path):
 def test_a_split_that_only_later_rows_name_is_not_lost(tmp_path):
     write(tmp_path / "in/a.jsonl", [{"text": "a"}] * 1000)
     write(tmp_path / "in/b.jsonl", [{"text": "b", "split": "test"}])
-    with pytest.raises(ConfigError, match=r"b\.jsonl: line 1 has the split 'test'"):
+    with pytest.raises(ConfigError, match=r"b\.jsonl: line 1 has 'test' in the column split"):
         infer(tmp_path / "in")
     assert infer(tmp_path / "in", "split=null").splits == {"train": 1001}
 
