@@ -10,7 +10,7 @@ class Rules:
     Code that changes what a config and a dataset give keeps the earlier way under a name of its own:
 
     ```python
-    if rules.has("references_follow_filter"):
+    if rules.has("not_keeps_nulls"):
         ...
     ```
 
