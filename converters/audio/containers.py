@@ -15,7 +15,7 @@ from jaxdata.jit import bare_kernel
 MP4, MATROSKA = "mov,mp4,m4a,3gp,3g2,mj2", "matroska,webm"
 """FFmpeg's names of two demuxers."""
 
-_STREAMED_SIZE = 0x7FFF_0000
+STREAMED_SIZE = 0x7FFF_0000
 """A WAV that was written to a pipe declares at least this many bytes, for want of its real size."""
 _ZEROED_TAIL = 16 << 10
 """No block of a Matroska file holds so many zeros."""
@@ -129,7 +129,7 @@ def _wav(file: _Bytes) -> None:
         if name == b"ds64":  # RF64 has the size of the data here
             large_size = int.from_bytes(chunk[16:], "little")
         if name == b"data":
-            file.require(position + 8 + (large_size or (0 if size >= _STREAMED_SIZE else size)))
+            file.require(position + 8 + (large_size or (0 if size >= STREAMED_SIZE else size)))
             return
         position += 8 + size + size % 2
 

@@ -11,11 +11,12 @@ from typing import Any, BinaryIO, cast
 
 import numpy as np
 
-from converters.audio import short_files
+from converters.audio import short_flac
 from converters.audio.clip import Channel, Clip
 from converters.audio.ffmpeg import FileRecording
 from converters.audio.levels import Levels, Meter
 from converters.audio.recording import ArrayRecording, Recording, StoredRecording
+from converters.audio.wav import WavRecording, wav_header
 from converters.reading import files
 from converters.reading.rows import BadRow
 from jaxdata.audio import packets, stored
@@ -66,9 +67,11 @@ def _open_path(path: str) -> BinaryIO:
 def _open_file(file: BinaryIO) -> Recording:
     with contextlib.ExitStack() as closing:
         closing.enter_context(file)
-        if not (recording := short_files.decoded(file.fileno())):
-            recording = FileRecording(file)
-            closing.pop_all()
+        if whole := short_flac.decoded(file.fileno()):
+            return whole
+        header = wav_header(file.fileno())
+        recording = WavRecording(file, header) if header else FileRecording(file)
+        closing.pop_all()
     return recording
 
 

@@ -15,10 +15,11 @@ import pytest
 import scipy.signal
 import soundfile
 
-from converters.audio import Clip, decoding, is_audio, segments, short_files
+from converters.audio import Clip, decoding, is_audio, segments, short_flac
 from converters.audio.fields import AudioFields
 from converters.audio.levels import measure
 from converters.audio.recording import ArrayRecording
+from converters.audio.wav import WavRecording
 from converters.fields.kinds import field_spec
 from converters.reading.rows import Rows
 from jaxdata import ConfigError
@@ -66,9 +67,9 @@ def stereo(samples):
 @pytest.fixture
 def small_chunks(monkeypatch):
     """A few seconds of audio then behave as hours do."""
-    for module in ("ffmpeg", "recording"):
+    for module in ("ffmpeg", "recording", "wav"):
         monkeypatch.setattr(f"converters.audio.{module}.CHUNK_SAMPLES", 10_000)
-    monkeypatch.setattr(short_files, "MAX_VALUES", 0)
+    monkeypatch.setattr(short_flac, "MAX_VALUES", 0)
     monkeypatch.setattr("converters.audio.recording._HELD_VALUES", 30_000)
     monkeypatch.setattr("converters.audio.waiting.GROUP_BYTES", 50_000)
     monkeypatch.setattr(decoding, "_SEGMENTS_PER_THREAD", 3)
@@ -91,7 +92,7 @@ def test_lossless_files_give_the_bits_of_libsndfile_and_scipy(format, subtype):
 
 
 @pytest.mark.parametrize("rate", [16000, 11025, 12000, 22000, 192_000])
-def test_short_files_are_read_without_ffmpeg_to_the_same_bits(rate, tmp_path):
+def test_usual_files_are_read_without_ffmpeg_to_the_same_bits(rate, tmp_path):
     files = [ffmpeg_file(stereo(9000), rate, "flac", "flac"), ffmpeg_file(sound(99), rate, "wav", "pcm_s16le")]
     for length, subtype, level in ((1, "PCM_16", 0.6), (5000, "PCM_24", 0.6), (200_000, "PCM_16", 0)):
         soundfile.write(file := io.BytesIO(), stereo(length), rate, subtype, format="FLAC", compression_level=level)
@@ -102,7 +103,7 @@ def test_short_files_are_read_without_ffmpeg_to_the_same_bits(rate, tmp_path):
         recording = segments.open_recording(str(path), 1 << 30)
         found = np.concatenate(list(recording.read(0, None)), axis=1).T
         np.testing.assert_array_equal(found, soundfile.read(path, dtype="float32", always_2d=True)[0])
-        direct += isinstance(recording, ArrayRecording)
+        direct += isinstance(recording, ArrayRecording | WavRecording)
         recording.close()
     assert direct == len(files) or rate > 48000  # there frames may be longer, and predictors of a higher order
 
