@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import sys
 from typing import Any, Literal, TypeVar, cast
 
@@ -9,11 +10,13 @@ import numpy as np
 
 from jaxdata.errors import ConfigError, suggest
 
-Array = TypeVar("Array")
+Array = TypeVar("Array", bound=Any)
 
 SAMPLE_RATE = 16_000
 WHISPER_SAMPLES = 30 * SAMPLE_RATE
 HOP = 160
+_CACHED_SAMPLES = 1 << 19
+"""A CPU takes about so many samples at a time, so that each step finds its input in the cache."""
 _DYNAMIC_RANGE = 8.0
 """How many powers of ten Whisper keeps below a clip's loudest value."""
 
@@ -131,13 +134,28 @@ def log_mel(
     it would get alone, and its later frames are 0.
     """
     chosen = _chosen(settings, mels, samples)
+    if chosen.samples is not None and lengths is not None:
+        raise ConfigError(f"`lengths` can have no effect, since each clip is padded to {chosen.samples} samples.")
+    if not _is_eager_on_cpu(audio) or audio.ndim == 1 or not len(audio):
+        return _log_mel(audio, lengths, chosen)
+    xp, _ = _library_of(audio)
+    count = max(1, _CACHED_SAMPLES // max(math.prod(audio.shape[1:-1]) * (chosen.samples or audio.shape[-1]), 1))
+    groups = [slice(first, first + count) for first in range(0, len(audio), count)]
+    features = [_log_mel(audio[clips], None if lengths is None else lengths[clips], chosen) for clips in groups]
+    return cast(Array, xp.concatenate(features))
+
+
+def _is_eager_on_cpu(array: Any) -> bool:
+    """Whether each operation writes its whole result to main memory, as numpy and torch do, and XLA does not."""
+    return isinstance(array, np.ndarray) or getattr(array, "is_cpu", False)
+
+
+def _log_mel(audio: Array, lengths: Array | None, chosen: MelSettings) -> Array:
     xp, constant = _library_of(audio)
-    waveform: Any = xp.asarray(cast(Any, audio)[..., : chosen.samples], dtype=xp.float32)
+    waveform: Any = xp.asarray(audio[..., : chosen.samples], dtype=xp.float32)
     if chosen.samples is not None:
-        if lengths is not None:
-            raise ConfigError(f"`lengths` can have no effect, since each clip is padded to {chosen.samples} samples.")
         waveform = xp.concatenate([waveform, _zeros(waveform, chosen.samples - waveform.shape[-1])], axis=-1)
-    ends: Any = None if lengths is None else cast(Any, lengths)[..., None]
+    ends: Any = None if lengths is None else lengths[..., None]
 
     hann = np.hanning(chosen.window + 1)[:-1].astype(np.float32)
     spectrum = xp.fft.rfft(_frames(waveform, ends, chosen) * constant(hann), n=chosen.fft or chosen.window)

@@ -110,3 +110,13 @@ def test_each_clip_of_a_padded_batch_gets_what_its_models_own_code_gives_it_alon
 def test_wrong_arguments_are_refused(keys, message):
     with pytest.raises(ConfigError, match=message):
         log_mel(np.zeros(1000), **keys)
+
+
+@pytest.mark.parametrize("library", [np.asarray, torch.tensor])
+def test_a_cpu_that_takes_a_few_clips_at_a_time_gives_the_features_of_the_whole_batch(library, monkeypatch):
+    monkeypatch.setattr("jaxdata.audio.features._CACHED_SAMPLES", 20_000)
+    lengths = np.random.default_rng(0).integers(1000, 4000, (5, 2))
+    audio = signal(40_000, 1).reshape(5, 2, 4000) * (np.arange(4000) < lengths[..., None])
+    whole = log_mel(jax.numpy.asarray(audio), settings="qwen3_omni", lengths=jax.numpy.asarray(lengths))
+    found = log_mel(library(audio), settings="qwen3_omni", lengths=library(lengths))
+    np.testing.assert_allclose(found, whole, atol=1e-4)
