@@ -102,15 +102,16 @@ def _peer_seconds(script: str, packages: Path, model: str, paths: list[Path]) ->
 
 
 def _rate(name: str, model: str) -> Iterator[Row]:
-    """Each side gets the faster of two runs."""
+    """Each side gets the faster of two runs. The peers keep no raw text, so jaxdata is timed without it too."""
     paths = sorted(_source().iterdir())
-    seconds, peak = min(timed(functools.partial(ours, {"tokenizer": model}), _source()) for _ in range(2))
-    rate = _megabytes(paths) / seconds
-    if not with_peers():
-        yield figure(name, "MB/s", rate, peak_mb=peak)
+    peers = []
     for peer_name, (script, requirements, shards) in _PEERS.items() if with_peers() else ():
         theirs = min(_peer_seconds(script, _installed(requirements), model, paths[:shards]) for _ in range(2))
-        yield figure(name, "MB/s", rate, peer=_megabytes(paths[:shards]) / theirs, peer_name=peer_name, peak_mb=peak)
+        peers.append({"peer": _megabytes(paths[:shards]) / theirs, "peer_name": peer_name})
+    for label, keys in {name: {}, f"{name}, without raw text": {"raw_text": False}}.items():
+        seconds, peak = min(timed(functools.partial(ours, {"tokenizer": model} | keys), _source()) for _ in range(2))
+        for peer in peers or [{}]:
+            yield figure(label, "MB/s", _megabytes(paths) / seconds, peak_mb=peak, **peer)
 
 
 def _size(name: str, model: str) -> Iterator[Row]:

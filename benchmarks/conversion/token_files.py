@@ -82,7 +82,9 @@ def _read_mds(source: Path, number: int) -> None:
 
 
 def _mosaic(source: Path, output: Path) -> Job:
-    importlib.import_module("streaming.base.local")  # off the clock
+    from benchmarks.torch_peers import import_streaming
+
+    import_streaming()  # off the clock
     return _on_all_cores(_read_mds, source, output)
 
 
