@@ -5,7 +5,7 @@ import os
 import re
 import struct
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -120,18 +120,29 @@ def has_one_audio_page(descriptor: int) -> bool:
     return False
 
 
-def _wav(file: _Bytes) -> None:
+def wav_chunks(descriptor: int) -> Iterator[tuple[bytes, range]]:
+    """The name of each chunk of a WAV file, and the bytes that it declares, which may reach past the file's end."""
+    return _wav_chunks(_Bytes(descriptor))
+
+
+def _wav_chunks(file: _Bytes) -> Iterator[tuple[bytes, range]]:
     start = file.after_tags()
     order = ">" if file.read(start, 4) == b"RIFX" else "<"
-    position, large_size = start + 12, None
-    while len(chunk := file.read(position, 24)) >= 8:
-        name, size = struct.unpack_from(f"{order}4sI", chunk)
-        if name == b"ds64":  # RF64 has the size of the data here
-            large_size = int.from_bytes(chunk[16:], "little")
-        if name == b"data":
-            file.require(position + 8 + (large_size or (0 if size >= STREAMED_SIZE else size)))
-            return
+    position = start + 12
+    while len(head := file.read(position, 8)) == 8:
+        name, size = struct.unpack(f"{order}4sI", head)
+        yield name, range(position + 8, position + 8 + size)
         position += 8 + size + size % 2
+
+
+def _wav(file: _Bytes) -> None:
+    large_size = None
+    for name, body in _wav_chunks(file):
+        if name == b"ds64":  # RF64 has the size of the data here
+            large_size = int.from_bytes(file.read(body.start + 8, 8), "little")
+        if name == b"data":
+            file.require(body.start + (large_size or (0 if len(body) >= STREAMED_SIZE else len(body))))
+            return
 
 
 def _w64(file: _Bytes) -> None:

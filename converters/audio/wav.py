@@ -3,13 +3,14 @@
 Other kinds of samples, and files that are cut or state no length, are left to FFmpeg.
 """
 
+import itertools
 import os
 import struct
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from converters.audio.containers import STREAMED_SIZE
+from converters.audio.containers import STREAMED_SIZE, wav_chunks
 from converters.audio.recording import CHUNK_SAMPLES, Chunks, Recording
 from converters.reading.rows import BadRow
 
@@ -34,15 +35,11 @@ def wav_header(descriptor: int) -> WavHeader | None:
     tag, channels, rate, _, frame_bytes, bits = struct.unpack("<HHIIHH", head[20:])
     if (tag, bits) not in _DTYPES or not channels or frame_bytes != channels * bits // 8:
         return None
-    start = 12
-    for _ in range(_MAX_HEADER_CHUNKS):
-        name, size = struct.unpack("<4sI", os.pread(descriptor, 8, start).ljust(8, b"\0"))
-        data = range(start + 8, start + 8 + size)
+    for name, body in itertools.islice(wav_chunks(descriptor), _MAX_HEADER_CHUNKS):
         if name == b"data":
-            is_whole = 0 < size < STREAMED_SIZE and size % frame_bytes == 0
-            is_whole = is_whole and data.stop <= os.fstat(descriptor).st_size
-            return WavHeader(rate, channels, np.dtype(_DTYPES[tag, bits]), data) if is_whole else None
-        start = data.stop + size % 2
+            is_whole = 0 < len(body) < STREAMED_SIZE and len(body) % frame_bytes == 0
+            is_whole = is_whole and body.stop <= os.fstat(descriptor).st_size
+            return WavHeader(rate, channels, np.dtype(_DTYPES[tag, bits]), body) if is_whole else None
     return None
 
 
